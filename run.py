@@ -1,0 +1,65 @@
+"""Set up `.venv` if need be, then run the demo or the tests. Needs nothing but Python 3.10 to 3.12.
+
+python run.py demo [--no-serve]   train on phantoms, segment one, and serve them to Slicer
+python run.py test [PYTEST ARGS]  ruff, mypy and pytest
+python run.py install             only the set-up
+"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+
+def call(*command: str | Path) -> None:
+    """Run a command, and end with its status if it fails."""
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        while process.returncode is None:
+            try:
+                process.wait()
+            except KeyboardInterrupt:  # the child got Ctrl+C as well; let it clean up
+                continue
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
+def install() -> None:
+    stamp = VENV / "installed.txt"
+    wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "setup.cfg").read_bytes()).hexdigest()
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return
+    if not PYTHON.exists():
+        if not (3, 10) <= sys.version_info[:2] <= (3, 12):
+            sys.exit(f"MONAI Label needs Python 3.10, 3.11 or 3.12, and this is {sys.version.split()[0]}.")
+        call(sys.executable, "-m", "venv", VENV)
+    print(f"Installing into {VENV}. The first time, this downloads several GB.", flush=True)
+    # The pip that Python 3.11 and older ship with searches monailabel's dependencies without end.
+    call(PYTHON, "-m", "pip", "install", "--upgrade", "pip>=25")
+    call(PYTHON, "-m", "pip", "install", "--editable", ".[dev]")
+    stamp.write_text(wanted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["demo", "test", "install"])
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo or to pytest")
+    args = parser.parse_args()
+
+    install()
+    if args.command == "demo":
+        call(PYTHON, "-m", "sample_data.demo", *args.arguments)
+    elif args.command == "test":
+        call(PYTHON, "-m", "ruff", "check", ".")
+        call(PYTHON, "-m", "ruff", "format", "--check", ".")
+        call(PYTHON, "-m", "mypy")
+        call(PYTHON, "-m", "pytest", *args.arguments)
+
+
+if __name__ == "__main__":
+    main()

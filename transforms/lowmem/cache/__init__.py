@@ -1,0 +1,1 @@
+"""Scans and labels in a compressed, chunked store on disk."""

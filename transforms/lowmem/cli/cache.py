@@ -1,0 +1,87 @@
+"""`lowmem cache list`, `prepare` and `clear`."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from lowmem.cache.store import Cache
+from lowmem.cli.options import add_command, add_model_options, model_from, scans_in
+from lowmem.errors import LowmemError
+from lowmem.models.settings import Settings, parse_layer, resolve
+from lowmem.progress import with_progress
+from lowmem.training.cases import labelled_cases
+from lowmem.transforms.model_input import ModelInput
+from lowmem.volumes.files import list_volumes
+
+logger = logging.getLogger(__name__)
+
+
+def add_to(commands: Any) -> None:
+    summary = "List, fill or empty the disk cache."
+    parser = commands.add_parser("cache", help=summary, description=summary)
+    actions = parser.add_subparsers(title="actions", required=True, metavar="ACTION")
+    listing = add_command(actions, "list", "Show what is cached.", run_list)
+    prepare = add_command(
+        actions, "prepare", "Cache scans and labels; with --model, measure intensities too.", run_prepare
+    )
+    prepare.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="scans, or folders of scans and labels")
+    clear = add_command(actions, "clear", "Delete every cached copy. Scans and labels stay as they are.", run_clear)
+    for action in (listing, prepare, clear):
+        add_model_options(action, required=False)
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    if args.model:
+        return model_from(args).training_settings()
+    return resolve(parse_layer(dict(args.set), "--set", Path.cwd()))
+
+
+def run_list(args: argparse.Namespace) -> int:
+    cache = Cache(_settings(args).cache_dir)
+    for entry in sorted(cache.entries(), key=lambda entry: entry.source):
+        kind, shape = entry.folder.name.partition("-")[0], "x".join(map(str, entry.geometry.shape))
+        print(f"{kind:<5} {entry.disk_bytes / 1e6:8.1f} MB  {shape:>14}  {entry.source}")
+    print(_summary(cache))
+    return 0
+
+
+def run_prepare(args: argparse.Namespace) -> int:
+    settings = _settings(args)
+    cache = Cache(settings.cache_dir)
+    files = [file for path in args.paths for file in _scans_and_labels(path).items()]
+    failed = 0
+    for scan, label in with_progress(files, len(files), "Preparing scans"):
+        try:
+            entry = cache.scan(scan)
+            if args.model:
+                ModelInput.of(entry, settings)
+            if label:
+                cache.label(label)
+        except LowmemError as error:
+            logger.error("%s", error)
+            failed += 1
+    print(_summary(cache))
+    if failed:
+        raise LowmemError(f"{failed} of {len(files)} scan(s) could not be prepared.")
+    return 0
+
+
+def run_clear(args: argparse.Namespace) -> int:
+    cache = Cache(_settings(args).cache_dir)
+    summary = _summary(cache)
+    cache.clear()
+    print(f"Deleted {summary}")
+    return 0
+
+
+def _scans_and_labels(path: Path) -> dict[Path, Path | None]:
+    labelled = {case.scan: case.label for case in labelled_cases(path)} if path.is_dir() else {}
+    return {**dict.fromkeys(list_volumes(path) if labelled else scans_in([path])), **labelled}
+
+
+def _summary(cache: Cache) -> str:
+    entries = cache.entries()
+    return (
+        f"{len(entries)} cached volume(s), {sum(entry.disk_bytes for entry in entries) / 1e6:.1f} MB, in {cache.root}"
+    )

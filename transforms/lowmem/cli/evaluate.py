@@ -1,0 +1,39 @@
+"""`lowmem evaluate`."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from lowmem.cli.options import STUDIES_HELP, add_command, add_model_options, model_from
+from lowmem.errors import LowmemError
+from lowmem.training.cases import find_cases
+from lowmem.training.validation import Scores, evaluate
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, "evaluate", "Run a model on labelled scans and print Dice per label.", run)
+    parser.add_argument("studies", type=Path, help=STUDIES_HELP)
+    add_model_options(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, with the Dice of every case")
+
+
+def run(args: argparse.Namespace) -> int:
+    scores = evaluate(model_from(args), find_cases(args.studies))
+    print(json.dumps(asdict(scores), indent=1) if args.json else _table(scores))
+    if scores.skipped:
+        raise LowmemError(f"These cases are not in the scores: {', '.join(scores.skipped)}")
+    return 0
+
+
+def _table(scores: Scores) -> str:
+    if scores.mean is None:
+        return str(scores)
+    rows = [
+        (label, dice, sum(label in case for case in scores.by_case.values())) for label, dice in scores.by_label.items()
+    ]
+    rows.append(("mean", scores.mean, len(scores.by_case)))
+    width = max(5, *(len(label) for label, _, _ in rows))
+    lines = [f"{label:<{width}}  {dice:.3f}  {cases:5d}" for label, dice, cases in rows]
+    return "\n".join([f"{'label':<{width}}   Dice  cases", *lines])

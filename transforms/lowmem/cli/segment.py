@@ -1,0 +1,65 @@
+"""`lowmem segment`."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import Any
+
+from lowmem.cli.options import add_command, add_model_options, model_from, scans_in
+from lowmem.errors import LowmemError
+from lowmem.inference.predict import load_network
+from lowmem.inference.segment import segment
+from lowmem.volumes.files import EXTENSIONS
+
+logger = logging.getLogger(__name__)
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, "segment", "Write a mask for each scan.", run)
+    parser.add_argument("scans", nargs="+", type=Path, metavar="SCAN", help="NIfTI or NRRD files, or folders of them")
+    add_model_options(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, help="a folder, or for one scan a .nii.gz, .nii or .nrrd file"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace masks that exist")
+    parser.add_argument(
+        "--contiguous", action="store_true", help="number the labels from 1, not with the values declared in 'labels'"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    model = model_from(args)
+    masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite)
+    load_network(model.served())  # a fault of the model is reported once, not for every scan
+    failed, labels = 0, {}
+    for scan, mask in masks.items():
+        try:
+            result = segment(scan, model, mask, declared_values=not args.contiguous)
+        except LowmemError as error:
+            logger.error("No mask for %s: %s", scan.name, error)
+            failed += 1
+        else:
+            labels = result.labels
+            print(f"{result.path} ({result.seconds:.1f} s)")
+    if labels:
+        print("Values:", ", ".join(f"{value} {name}" for name, value in labels.items()))
+    if failed:
+        raise LowmemError(f"{failed} of {len(masks)} scan(s) could not be segmented.")
+    return 0
+
+
+def _mask_paths(scans: list[Path], output: Path, overwrite: bool) -> dict[Path, Path]:
+    is_file = output.name.lower().endswith(EXTENSIONS)
+    if not is_file and output.suffix.lower() in (".gz", ".mha", ".mhd", ".nhdr", ".dcm", ".png"):
+        raise LowmemError(f"{output}: masks can be written as {', '.join(EXTENSIONS)}, or into a folder.")
+    masks = {scan: output if is_file else output / scan.name for scan in scans}
+    sources, taken = {scan.resolve() for scan in scans}, set()
+    for mask in masks.values():
+        if mask in taken:
+            raise LowmemError(f"Two scans would be written to {mask}. Give a folder, and scans of different names.")
+        if mask.resolve() in sources:
+            raise LowmemError(f"A mask would overwrite the scan {mask}. Choose another --output.")
+        if mask.exists() and not overwrite:
+            raise LowmemError(f"{mask} exists. Choose another --output, or add --overwrite.")
+        taken.add(mask)
+    return masks

@@ -1,0 +1,24 @@
+"""`lowmem train`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lowmem.cli.options import STUDIES_HELP, add_command, add_model_options, model_from
+from lowmem.training.cases import find_cases
+from lowmem.training.trainer import train
+
+
+def add_to(commands: Any) -> None:
+    parser = add_command(commands, "train", "Train a model on labelled scans and publish its weights.", run)
+    parser.add_argument("studies", type=Path, help=STUDIES_HELP)
+    add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    result = train(model_from(args), find_cases(args.studies))
+    dice = "no held-out score" if result.dice is None else f"held-out Dice {result.dice:.3f}"
+    print(f"{result.weights} ({result.steps} steps, {dice}, {'published' if result.published else 'not published'})")
+    if result.skipped:
+        print(f"Skipped, for the reasons above: {', '.join(result.skipped)}")
+    return 0

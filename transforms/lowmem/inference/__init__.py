@@ -1,0 +1,1 @@
+"""Run: windows, blending, and restoring to the scan's grid, all streamed."""

@@ -1,0 +1,117 @@
+"""From a cell's logits to labels on the scan's own grid.
+
+The result is that of interpolating every logit and taking the argmax. But where the eight model
+voxels around a scan voxel share an argmax, every linear mix of them has it too, so only the
+voxels at borders are interpolated.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lowmem.errors import LowmemError
+from lowmem.inference.blending import Cell
+from lowmem.transforms.grid import ModelGrid
+from lowmem.volumes.geometry import Box, spans
+
+_BORDER = -1
+_VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
+_LOGITS_AT_ONCE = 2**19
+
+
+@dataclass(frozen=True)
+class Block:
+    """Finished labels."""
+
+    box: Box  # on the scan's grid, in RAS order
+    classes: np.ndarray  # uint8
+
+
+@dataclass(frozen=True)
+class _Between:
+    """Along one axis: scan voxels, and where they lie between the planes of a cell."""
+
+    span: range
+    lower: torch.Tensor  # the plane before each voxel
+    fraction: torch.Tensor  # of the way from there to the next plane
+
+    def part(self, part: range) -> "_Between":
+        cut = slice(part.start, part.stop)
+        return _Between(self.span[cut], self.lower[cut], self.fraction[cut])
+
+
+def restore(cell: Cell, grid: ModelGrid) -> Block:
+    """The scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
+    axes = [_between(grid, axis, planes, cell.logits.device) for axis, planes in enumerate(cell.box)]
+    mask = np.empty([len(axis.span) for axis in axes], np.uint8)
+    if mask.size:
+        agreed = _agreed_class(_argmax(cell.logits))
+        rows = cell.logits.permute(1, 2, 3, 0).contiguous()
+        for part in spans(len(mask), max(_VOXELS_AT_ONCE // mask[0].size, 1)):
+            layer = _restore_layer(agreed, rows, [axes[0].part(part), *axes[1:]])
+            mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
+    return Block(tuple(axis.span for axis in axes), mask)
+
+
+def _restore_layer(agreed: torch.Tensor, rows: torch.Tensor, axes: list[_Between]) -> torch.Tensor:
+    first, second, third = (axis.lower for axis in axes)
+    planes = agreed[first[0] : first[-1] + 1]
+    classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
+    borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
+    for part in spans(len(borders), _LOGITS_AT_ONCE // rows.shape[3]):
+        places = borders[part.start : part.stop]
+        classes.view(-1)[places] = _interpolate(rows, axes, places).argmax(dim=1).to(classes.dtype)
+    return classes
+
+
+def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) -> _Between:
+    positions = grid.scan_to_model(axis)
+    lower = np.clip(positions.astype(int), 0, max(grid.shape[axis] - 2, 0))
+    # A cell's last plane is the next one's first, so the voxels past it are left to that one.
+    start, stop = np.searchsorted(lower, [planes.start, planes.stop - (grid.shape[axis] > 1)])
+    return _Between(
+        range(start, stop),
+        torch.from_numpy(lower[start:stop] - planes.start).to(device),
+        torch.from_numpy((positions - lower)[start:stop].astype(np.float32)).to(device),
+    )
+
+
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    """`logits.argmax(0)`, which on a CPU is not vectorised and takes several times as long."""
+    top = logits.amax(dim=0)
+    if not top.isfinite().all():
+        raise LowmemError(
+            "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
+        )
+    countdown = torch.arange(len(logits), 0, -1, dtype=logits.dtype, device=logits.device).view(-1, 1, 1, 1)
+    is_top = (logits - top).sign_().add_(1)
+    return (len(logits) - is_top.mul_(countdown).amax(dim=0)).to(torch.int16)
+
+
+def _agreed_class(classes: torch.Tensor) -> torch.Tensor:
+    """For each 2×2×2 neighbourhood, the class that all of it has, or `_BORDER`."""
+    for axis, size in enumerate(classes.shape):
+        if size > 1:
+            before, after = classes.narrow(axis, 0, size - 1), classes.narrow(axis, 1, size - 1)
+            classes = before.masked_fill(before != after, _BORDER)
+    return classes
+
+
+def _interpolate(rows: torch.Tensor, axes: list[_Between], places: torch.Tensor) -> torch.Tensor:
+    """(N, classes) logits at flat `places` in the box of `axes`. `rows` is (R, A, S, classes)."""
+    _, height, depth, classes = rows.shape
+    strides = (height * depth, depth, 1)
+    base, weights = torch.zeros_like(places), torch.ones((1, len(places)), device=rows.device)
+    for axis, stride in zip(axes[::-1], strides[::-1], strict=True):
+        rest = places.div(len(axis.span), rounding_mode="trunc")
+        voxel, places = places - rest * len(axis.span), rest
+        base += axis.lower.index_select(0, voxel) * stride
+        far = weights * axis.fraction.index_select(0, voxel)
+        weights = torch.cat([weights - far, far])
+    steps = ((0, stride if size > 1 else 0) for stride, size in zip(strides, rows.shape[:3], strict=True))
+    corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)], device=rows.device)
+    return torch.nn.functional.embedding_bag(
+        base[:, None] + corners, rows.view(-1, classes), per_sample_weights=weights.T.contiguous(), mode="sum"
+    )

@@ -1,0 +1,1 @@
+"""Where work and data are kept, and how much memory they take."""

@@ -1,0 +1,1 @@
+"""Models as data: settings, model files, networks and weights."""

@@ -1,0 +1,78 @@
+"""Weights on disk.
+
+Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}}}`, which the stock app
+loads as well. Foreign ones are a state dict, bare or under "model".
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowmem.atomic import atomic_write
+from lowmem.errors import LowmemError
+from lowmem.models.settings import TRAINED, Layer, Settings, parse_layer
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: Mapping[str, torch.Tensor]
+    trained: Layer  # the settings that it was trained with; empty for foreign weights
+
+    def misfits(self, network: torch.nn.Module) -> list[str]:
+        """The tensors that only one side has, or that differ in shape."""
+        ours = {name: tensor.shape for name, tensor in self.state.items()}
+        theirs = {name: tensor.shape for name, tensor in network.state_dict().items()}
+        return [name for name in theirs | ours if ours.get(name) != theirs.get(name)]
+
+    def load_into(self, network: torch.nn.Module) -> None:
+        if misfits := self.misfits(network):
+            raise LowmemError(
+                f"{self.path} does not fit the network: {len(misfits)} tensors are missing, extra or of another "
+                f"shape, such as {misfits[0]}. Set 'network' and 'labels' to what these weights were trained with."
+            )
+        network.load_state_dict(self.state)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # unpickling a damaged file can raise almost anything
+        raise LowmemError(
+            f"{path} cannot be read as weights ({type(error).__name__}). "
+            "It must be a whole state dict saved by torch.save, bare or under 'model'."
+        ) from error
+    state = content.get("model", content) if isinstance(content, Mapping) else None
+    if not isinstance(state, Mapping) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
+        raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
+    record = content.get("lowmem", {"format": FORMAT, "settings": {}})
+    if record["format"] > FORMAT:
+        raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
+    trained = {name: value for name, value in record["settings"].items() if name in TRAINED}
+    return Checkpoint(path, state, parse_layer(trained, str(path), path.parent))
+
+
+def trained_settings(path: Path) -> Layer:
+    """`read_checkpoint(path).trained`, cheap enough for every poll of a client."""
+    status = path.stat()
+    return _trained_settings(path, status.st_mtime_ns, status.st_size, status.st_ino)
+
+
+@functools.lru_cache(maxsize=64)
+def _trained_settings(path: Path, *version: int) -> Layer:
+    return read_checkpoint(path).trained
+
+
+def write_checkpoint(path: Path, network: torch.nn.Module, settings: Settings) -> None:
+    state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
+    if not all(tensor.isfinite().all() for tensor in state.values()):
+        raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
+    trained: dict[str, Any] = settings.model_dump(mode="json", include=set(TRAINED))
+    with atomic_write(path) as file:
+        torch.save({"model": state, "lowmem": {"format": FORMAT, "settings": trained}}, file)

@@ -1,0 +1,43 @@
+"""Fetch pretrained weights."""
+
+import http.client
+import logging
+import urllib.request
+from pathlib import Path
+
+from lowmem.atomic import atomic_write
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.progress import with_progress
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 10
+_BLOCK_BYTES = 2**20
+
+
+def download(url: str, path: Path) -> None:
+    """Leave all of `url` at `path`, or nothing."""
+    logger.info("Downloading %s to %s", url, path)
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, atomic_write(path) as file:
+            length = int(reply.headers.get("Content-Length", 0))
+            blocks = iter(lambda: reply.read(_BLOCK_BYTES), b"")
+            for block in with_progress(blocks, -(-length // _BLOCK_BYTES), f"Downloading {path.name} (MiB)"):
+                file.write(block)
+            if file.tell() < length:
+                raise OSError("the connection closed early")
+            file.flush()
+            _check(Path(file.name))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise LowmemError(
+            f"The pretrained weights could not be downloaded from {url} ({error}). "
+            f"Save that file as {path}, or train the model."
+        ) from error
+
+
+def _check(path: Path) -> None:
+    try:
+        read_checkpoint(path)
+    except LowmemError as error:  # such as the login page of a hospital's proxy
+        raise ValueError("the reply is not a weights file") from error

@@ -1,0 +1,136 @@
+"""A model: its settings from every source, and which weights it is served with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import Checkpoint, read_checkpoint, trained_settings
+from lowmem.models.download import download
+from lowmem.models.network import is_plain_monai
+from lowmem.models.settings import NOT_BY_REQUEST, Layer, Settings, as_text, merge, parse_layer, resolve
+
+
+@dataclass(frozen=True)
+class Served:
+    """Weights, with the settings to run them with and what the user should be told of them."""
+
+    settings: Settings
+    checkpoint: Checkpoint
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Made by `load_model`. Weights are looked up at each use, so new ones need no restart."""
+
+    name: str
+    weights_dir: Path
+    inherited: Layer  # from a built-in model
+    stated: Layer  # by the user's model file and flags
+    is_builtin: bool
+    requested: Layer
+
+    @property
+    def published_path(self) -> Path:
+        return self.weights_dir / f"{self.name}.pt"
+
+    @property
+    def pretrained_path(self) -> Path:
+        return self.weights_dir / f"pretrained_{self.name}.pt"
+
+    @property
+    def run_dir(self) -> Path:
+        return self.weights_dir / self.name
+
+    @property
+    def configured(self) -> Settings:
+        """The settings without regard to any weights."""
+        return resolve(merge(self.inherited, self.stated, self.requested))
+
+    def with_request(self, request: Mapping[str, Any]) -> "Model":
+        """This model with a client's settings on top."""
+        for key in request:
+            if key.partition(".")[0].strip().replace("-", "_") in NOT_BY_REQUEST:
+                raise LowmemError(f"A request cannot set {key!r}. Set it in the model file or with --conf.")
+        return replace(self, requested=parse_layer(request, "Request", self.weights_dir))
+
+    def weights_path(self) -> Path | None:
+        """Published weights come before the setting `weights`, and that before pretrained ones."""
+        if self.published_path.is_file():
+            return self.published_path
+        if self.configured.weights:
+            return self.configured.weights
+        return self.pretrained_path if self._pretrained_applies() and self.pretrained_path.is_file() else None
+
+    def fetch_pretrained(self) -> None:
+        """Download the pretrained weights if they are wanted and there are no others."""
+        settings = self.configured
+        wanted = settings.pretrained_file and settings.use_pretrained_model and self._pretrained_applies()
+        if wanted and self.weights_path() is None:
+            download(f"{settings.pretrained_path.rstrip('/')}/{settings.pretrained_file}", self.pretrained_path)
+
+    def training_settings(self) -> Settings:
+        """What the user states, and for the rest what the served weights were trained with."""
+        settings = resolve(merge(self.inherited | self._carried(), self.stated, self.requested))
+        if not settings.labels:
+            raise LowmemError(f"Model {self.name!r} has no labels. Add a setting such as 'labels: [liver, spleen]'.")
+        return settings
+
+    def run_settings(self) -> Settings:
+        """The settings that Run would use now. Cheap."""
+        return self._run_settings(self._carried())
+
+    def served(self) -> Served:
+        """Read the weights that Run uses. There is no Run without them."""
+        self.fetch_pretrained()
+        path = self.weights_path()
+        if path is None:
+            raise LowmemError(
+                f"Model {self.name!r} has no weights yet. Train it first, or put weights at {self.published_path}."
+            )
+        checkpoint = read_checkpoint(path)
+        if not (checkpoint.trained or self.is_builtin or "spacing" in self.stated):
+            raise LowmemError(
+                f"{path} does not say at what spacing it was trained, and a guess would give a wrong mask. "
+                f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
+                "The stock segmentation model uses 1.5."
+            )
+        settings, wished = self._run_settings(checkpoint.trained), self.training_settings()
+        notes = [
+            f"{path.name} was trained with {name} {as_text(value)}, which Run keeps to; "
+            f"{as_text(getattr(wished, name))} applies to training only."
+            for name, value in checkpoint.trained.items()
+            if value != getattr(wished, name)
+        ]
+        if settings.weights and settings.weights != path:
+            notes.append(f"The published weights {path} are used, not {settings.weights}.")
+        return Served(settings, checkpoint, notes)
+
+    def _pretrained_applies(self) -> bool:
+        """A built-in model's pretrained weights know its own labels and no others."""
+        return not self.is_builtin or list(self.configured.labels) == list(self.inherited["labels"])
+
+    def _carried(self) -> Layer:
+        """The settings in the served weights. Unreadable weights are reported when they are used."""
+        path = self.weights_path()
+        try:
+            carried = trained_settings(path) if path else {}
+        except (LowmemError, OSError):
+            return {}
+        self._check_network(carried)
+        return carried
+
+    def _run_settings(self, carried: Layer) -> Settings:
+        self._check_network(carried)
+        return resolve(merge(self.inherited, self.stated, self.requested) | carried)
+
+    def _check_network(self, carried: Layer) -> None:
+        # Weights are passed around. Only the user's own model file or flags may name other code.
+        network = carried.get("network")
+        if network and network != self.configured.network and not is_plain_monai(network):
+            raise LowmemError(
+                f"{self.weights_path()} asks for the network {network}, which is not plain MONAI. "
+                "If you trust it, state the same 'network' in the model file."
+            )

@@ -1,0 +1,91 @@
+"""Build a network from its description, and call it with checks."""
+
+import inspect
+import pydoc
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from monai.bundle import ConfigComponent, ConfigParser
+from monai.networks import nets
+
+from lowmem.errors import LowmemError
+from lowmem.models.settings import Settings, as_text, nearest
+
+
+def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
+    """The class that `spec` names, once it is known to take the arguments in `spec`."""
+    target = str(spec["_target_"])
+    try:
+        found = getattr(nets, target, None) or _locate(target)
+    except Exception as error:  # importing a user's module can raise anything
+        raise LowmemError(f"network: {target!r} cannot be imported ({error}).") from error
+    if not (inspect.isclass(found) and issubclass(found, torch.nn.Module)):
+        guess = nearest(target, [name for name in dir(nets) if name[0].isupper()])
+        raise LowmemError(f"network: {target!r} is not a network class. The nearest one in MONAI is {guess!r}.")
+    parameters = inspect.signature(found).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in spec:
+            if not name.startswith("_") and name not in parameters:
+                guess = nearest(name, list(parameters))
+                raise LowmemError(f"network: {target} has no argument {name!r}. The nearest valid name is {guess!r}.")
+    return found
+
+
+def _locate(target: str) -> Any:
+    return pydoc.locate(ConfigComponent({"_target_": target}).resolve_module_name())
+
+
+def is_plain_monai(spec: Mapping[str, Any]) -> bool:
+    """Whether building `spec` runs no code but that of one of MONAI's networks."""
+
+    def is_data(value: Any) -> bool:
+        if isinstance(value, Mapping):
+            return "_target_" not in value and all(map(is_data, value.values()))
+        if isinstance(value, list | tuple):
+            return all(map(is_data, value))
+        return not (isinstance(value, str) and value.startswith(("$", "@", "%")))
+
+    target = str(spec.get("_target_"))
+    arguments = {name: value for name, value in spec.items() if name != "_target_"}
+    is_ours = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", target)
+    return bool(is_ours) and is_data(arguments) and not any(name.startswith("_") for name in arguments)
+
+
+def build_network(settings: Settings) -> torch.nn.Module:
+    """A network on the CPU, with initial weights that `settings.seed` decides."""
+    cls = network_class(settings.network)
+    implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.classes, "img_size": settings.roi_size}
+    spec = {name: value for name, value in implied.items() if name in inspect.signature(cls).parameters}
+    spec |= settings.network | {"_target_": f"{cls.__module__}.{cls.__qualname__}"}
+    if spec.get("out_channels", settings.classes) != settings.classes:
+        raise LowmemError(
+            f"network: out_channels is {spec['out_channels']}, but {len(settings.labels)} labels and the background "
+            f"need {settings.classes}. Leave it out to have it filled in."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            return ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
+
+
+def logits_of(network: torch.nn.Module, images: torch.Tensor, classes: int) -> torch.Tensor:
+    """(B, 1, R, A, S) images to (B, classes, R, A, S) logits."""
+    window = as_text(tuple(images.shape[2:]))
+    try:
+        logits = network(images)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise LowmemError(
+            f"The network failed on a window of {window} voxels ({error}). "
+            "Most networks need a 'roi_size' in multiples of 8, 16 or 32."
+        ) from error
+    expected = (len(images), classes, *images.shape[2:])
+    if not isinstance(logits, torch.Tensor) or logits.shape != expected:
+        found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+        raise LowmemError(f"The network returns {found}, where 'labels' and 'roi_size' call for one {expected} tensor.")
+    return logits

@@ -1,0 +1,139 @@
+"""Every setting, under the one name that it has in model files, flags and requests."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from lowmem.errors import LowmemError
+from lowmem.models import values
+
+Layer = dict[str, Any]  # the settings that one source states, parsed
+_Positive = Annotated[float, Field(gt=0)]
+_Count = Annotated[int, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """The defaults. docs/settings.md says what each one means."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    description: str = ""
+    labels: Annotated[dict[str, int], BeforeValidator(values.labels)] = {}
+    spacing: Annotated[tuple[_Positive, ...], BeforeValidator(values.triple)] = (1.5, 1.5, 1.5)
+    roi_size: Annotated[tuple[_Count, ...], BeforeValidator(values.triple)] = (96, 96, 96)
+    intensity: Annotated[str | tuple[float, float], BeforeValidator(values.intensity)] = "radiology"
+    network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
+    overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
+
+    weights: Path | None = None
+    use_pretrained_model: bool = True
+    pretrained_path: str = "https://github.com/Project-MONAI/MONAILabel/releases/download/pretrained"
+    pretrained_file: str = ""
+
+    device: Annotated[str, BeforeValidator(values.device)] = "auto"
+    all_in_gpu: bool = False
+    cache_dir: Path | None = None
+    workers: Annotated[int, Field(ge=0, le=64)] = 2
+
+    pretrained: bool = True
+    max_epochs: _Count = 50
+    steps_per_epoch: _Count = 100
+    max_minutes: Annotated[float, Field(ge=0)] = 0.0
+    batch_size: _Count = 1
+    learning_rate: _Positive = 0.003
+    val_split: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    val_interval: Annotated[int, Field(ge=0)] = 0
+    early_stop_patience: int = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    @property
+    def classes(self) -> int:
+        return len(self.labels) + 1
+
+
+NAMES = tuple(Settings.model_fields)
+# What gives weights their meaning. Our checkpoints carry these.
+TRAINED = ("labels", "spacing", "roi_size", "intensity", "network")
+# A request never chooses code, weights or a path, nor what the classes are.
+NOT_BY_REQUEST = (
+    "labels",
+    "network",
+    "weights",
+    "use_pretrained_model",
+    "pretrained_path",
+    "pretrained_file",
+    "cache_dir",
+)
+
+
+def setting_name(key: object) -> str:
+    return str(key).strip().replace("-", "_")
+
+
+def nearest(name: str, choices: Collection[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), choices, n=1, cutoff=cutoff)), None)
+
+
+def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names: Collection[str] = ()) -> Layer:
+    """Check and parse what `source` states. Paths are relative to `folder`.
+
+    `other_names` are keys that the caller has dealt with; they are offered for a mistyped one.
+    """
+    raw: dict[str, Any] = {}
+    arguments = {}
+    for key, value in given.items():
+        name = setting_name(key)
+        if name.startswith("network."):
+            try:
+                arguments[name.removeprefix("network.")] = values.read_yaml(value) if isinstance(value, str) else value
+            except ValueError as error:
+                raise LowmemError(f"{source}: {key} cannot be {value!r}: {error}.") from error
+        elif name in NAMES:
+            raw[name] = value
+        else:
+            guess = nearest(name, [*NAMES, *other_names])
+            raise LowmemError(f"{source}: there is no setting {key!r}. The nearest valid name is {guess!r}.")
+    try:
+        parsed = Settings(**raw)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+        raise LowmemError(f"{source}: {name} cannot be {raw[name]!r}: {reason}.") from error
+
+    layer = {name: getattr(parsed, name) for name in raw}
+    if arguments:
+        layer["network"] = layer.get("network", {}) | arguments
+    return {
+        name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
+        for name, value in layer.items()
+    }
+
+
+def merge(*layers: Layer) -> Layer:
+    """Later layers win. A network's arguments add to the earlier ones, unless it is another class."""
+    merged: Layer = {}
+    for layer in layers:
+        earlier = merged.get("network", {})
+        merged |= layer
+        if "network" in layer:
+            targets = {
+                str(spec["_target_"]).rpartition(".")[2] for spec in (earlier, layer["network"]) if "_target_" in spec
+            }
+            if len(targets) < 2:
+                merged["network"] = earlier | layer["network"]
+    return merged
+
+
+def resolve(layer: Layer) -> Settings:
+    """`layer` over the defaults."""
+    if "_target_" not in layer.get("network", {}):
+        layer = merge({"network": Settings().network}, layer)
+    return Settings(**layer)
+
+
+def as_text(value: Any) -> str:
+    """A parsed value as a user would type it."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,102 @@
+"""Read a setting's value, whether it comes from YAML, from JSON or as the text of a flag."""
+
+import math
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import yaml
+
+from lowmem.volumes.labels import name_key
+
+RECIPES = ("radiology", "zscore", "none")
+MOST_LABELS = 255  # masks are uint8
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise ValueError(f"{key!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(text: str | bytes) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return re.split(r"\s*[,x×]\s*|\s+", value.strip().strip("[]()").strip())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def triple(value: Any) -> list[Any]:
+    items = _items(value)
+    if len(items) not in (1, 3) or any(isinstance(item, bool) for item in items):
+        raise ValueError("give one number, or three as in 96,96,64")
+    return items * (3 // len(items))
+
+
+def intensity(value: Any) -> str | tuple[float, float]:
+    if isinstance(value, str) and value.strip().lower() in RECIPES:
+        return value.strip().lower()
+    try:
+        low, high = map(float, _items(value))
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"choose from {', '.join(RECIPES)}, or give a window from low to high, as in -175,250")
+    return low, high
+
+
+def labels(value: Any) -> dict[str, int]:
+    """Names in class order, with the value that each has in label files."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = read_yaml(value)
+    elif isinstance(value, str):
+        value = [item for item in value.split(",") if item.strip()]
+        if all(re.fullmatch(r".+:\s*\d+\s*", item) for item in value):
+            value = [(name, int(number)) for name, _, number in (item.rpartition(":") for item in value)]
+    if not isinstance(value, dict | list):
+        raise ValueError("give names, as in liver,spleen")
+
+    pairs: list[tuple[str, Any]] = []
+    for item in value.items() if isinstance(value, dict) else value:
+        name, number = item if isinstance(item, tuple) else (item, len(pairs) + 1)
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"{name!r} is not a name; write [liver, spleen] or {{liver: 5, spleen: 1}}")
+        if name_key(name) != "background":
+            pairs.append((name.strip(), number))
+        elif isinstance(item, tuple) and number != 0:
+            raise ValueError("background is always 0; leave it out")
+    if not 1 <= len(pairs) <= MOST_LABELS:
+        raise ValueError(f"give from 1 to {MOST_LABELS} labels")
+    if not all(type(number) is int and 0 < number < 2**16 for _, number in pairs):
+        raise ValueError("a label's value must be a whole number from 1 to 65535")
+    if not len(pairs) == len({name_key(name) for name, _ in pairs}) == len({number for _, number in pairs}):
+        raise ValueError("each name and each value may occur only once")
+    return dict(pairs)
+
+
+def network(value: Any) -> dict[str, Any]:
+    """A mapping in MONAI's bundle syntax, or a bare class name."""
+    value = read_yaml(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return {"_target_": value}
+    if not isinstance(value, dict):
+        raise ValueError("write it as {_target_: SegResNet, init_filters: 16}")
+    return value
+
+
+def device(value: Any) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("choose from auto, cpu, cuda and cuda:N")
+    return name

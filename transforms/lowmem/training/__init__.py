@@ -1,0 +1,1 @@
+"""Train: cases, patches, the loop, validation and publishing."""

@@ -1,0 +1,47 @@
+"""Choose training patches and read them from the cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lowmem.training.dataset import CachedCase
+from lowmem.transforms.resample import read_nearest
+from lowmem.volumes.geometry import Box, Size
+
+FOREGROUND_SHARE = 2 / 3
+
+
+class PatchSampler:
+    """Each patch is drawn by itself, so the shares hold at batch size 1 too."""
+
+    def __init__(self, cases: Sequence[CachedCase], size: Size) -> None:
+        self._cases = cases
+        self._size = np.array(size)
+        holders = defaultdict(list)
+        for case in cases:
+            for value, class_index in case.class_of.items():
+                holders[class_index].append((case, value))
+        self._holders = [holders[class_index] for class_index in sorted(holders)]
+
+    def choose(self, random: np.random.Generator) -> tuple[CachedCase, Box]:
+        """A box on the model's grid: around a voxel of a class, all classes alike, or else anywhere."""
+        if self._holders and random.random() < FOREGROUND_SHARE:
+            holders = self._holders[random.integers(len(self._holders))]
+            case, value = holders[random.integers(len(holders))]
+            anchor = random.choice(case.label.points(value)) / case.image.grid.steps
+        else:
+            case = self._cases[random.integers(len(self._cases))]
+            anchor = random.uniform(0, case.image.grid.shape)
+        start = np.floor(anchor + 0.5 - random.uniform(0.25, 0.75, 3) * self._size + 0.5).astype(int)
+        # Inside the scan; or, along an axis where the scan is the thinner, anywhere around it.
+        slack = case.image.grid.shape - self._size
+        start = np.clip(start, np.minimum(slack, 0), np.maximum(slack, 0))
+        return case, tuple(map(range, start, start + self._size))
+
+
+def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
+    """A float32 image and its uint8 classes, each (1, R, A, S), on the CPU."""
+    classes = case.to_classes(read_nearest(case.label, case.image.grid, box))
+    return case.image.read(box)[None], torch.from_numpy(classes)[None]

@@ -1,0 +1,171 @@
+"""The one Train path: cache, split, then epochs, validation and publishing."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from lowmem.errors import LowmemError
+from lowmem.inference.predict import load_network
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.placement import Placement, using_device
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.model import Model
+from lowmem.models.network import build_network
+from lowmem.models.settings import Settings
+from lowmem.progress import clock
+from lowmem.training.batches import batches
+from lowmem.training.cases import Case
+from lowmem.training.dataset import CachedCase, cache_cases
+from lowmem.training.loop import Loop
+from lowmem.training.publishing import Publisher
+from lowmem.training.split import FEWEST_TO_HOLD_OUT, held_out_names
+from lowmem.training.stats import Stats
+from lowmem.training.validation import score
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Training:
+    published: bool  # False if no epoch was as good as the weights that were served already
+    weights: Path  # the best of this run
+    dice: float | None  # their mean on the held-out cases, if there are any
+    steps: int
+    skipped: dict[str, str]  # cases that could not be used, and why
+
+
+def train(model: Model, cases: Iterable[Case]) -> Training:
+    """Train on patches of `cases`, and publish the weights for Run whenever they are the best so far."""
+    settings, start = model.training_settings(), time.monotonic()
+    with _training_lock(model), using_device(settings):
+        stats = Stats(model, settings.max_epochs)
+        try:
+            result = _train(model, list(cases), settings, stats)
+        except Exception as error:
+            stats.update(stage="failed", error=str(error))
+            raise
+        stats.update(stage="done", total_time=clock(time.monotonic() - start))
+    return result
+
+
+def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats) -> Training:
+    placement = Placement.of(settings)
+    network = _starting_network(model, settings)
+    cached, skipped = cache_cases(cases, settings, lambda done: stats.update(stage=f"caching {done} of {len(cases)}"))
+    training, held_out = _split(model, cached, settings)
+    stats.update(stage="training", train_cases=len(training), val_cases=len(held_out), skipped=skipped)
+    publisher = Publisher(model, settings, _served_dice(model, held_out, settings))
+    stats.update(best_metric=publisher.served_dice)
+
+    interval = settings.val_interval or _affordable_interval(held_out, settings)
+    logger.info("Training on %s, validating every %d epoch(s).", placement.network, interval)
+    with closing(batches(training, settings, placement)) as stream, _seeded(settings.seed, placement.network):
+        loop = Loop(network.to(placement.network), stream, settings)
+        stale, finished = 0, False
+        while not finished:
+            loss = loop.run_epoch()
+            finished = loop.share_done == 1
+            total = loop.epochs if finished else max(round(loop.epochs / loop.share_done), loop.epochs + 1)
+            logger.info("Epoch %d of %d: loss %.4f", loop.epochs, total, loss)
+            stats.update(epoch=loop.epochs, total_epochs=total, loss=loss)
+            if finished or loop.epochs % interval == 0:
+                scores = score(held_out, network, settings)
+                stale = 0 if publisher.offer(network, scores.mean) else stale + 1
+                if held_out:
+                    logger.info("Held out: %s", scores)
+                stats.update(best_metric=publisher.served_dice, dice=scores.by_label, published=publisher.published)
+            if 0 < settings.early_stop_patience <= stale and not finished:
+                logger.info("Stopping early: no gain in %d validation(s).", stale)
+                stats.update(total_epochs=loop.epochs)
+                finished = True
+
+    weights = model.published_path if publisher.published else publisher.unpublished_path
+    if publisher.published:
+        logger.info("Published %s", weights)
+    else:
+        message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
+        logger.warning(message, publisher.best_dice, publisher.served_dice, weights)
+    return Training(publisher.published, weights, publisher.best_dice, loop.steps, skipped)
+
+
+@contextmanager
+def _training_lock(model: Model) -> Iterator[None]:
+    model.run_dir.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(model.run_dir / "train.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise LowmemError(f"Model {model.name!r} is being trained already. Stop that run, or wait for it.") from error
+    with lock:
+        yield
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed dropout, and give the caller's random state back afterwards."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+        yield
+
+
+def _starting_network(model: Model, settings: Settings) -> torch.nn.Module:
+    network = build_network(settings)
+    if settings.pretrained:
+        try:
+            model.fetch_pretrained()
+        except LowmemError as error:
+            logger.warning("%s", error)
+    path = model.weights_path() if settings.pretrained else None
+    if path is None:
+        logger.info("Starting from new weights.")
+        return network
+    checkpoint = read_checkpoint(path)
+    misfits = set(checkpoint.misfits(network))
+    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
+    network.load_state_dict(fitting, strict=False)
+    logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(network.state_dict()))
+    return network
+
+
+def _split(model: Model, cases: list[CachedCase], settings: Settings) -> tuple[list[CachedCase], list[CachedCase]]:
+    names = held_out_names([case.name for case in cases], settings.val_split, model.run_dir / "split.json")
+    training = [case for case in cases if case.name not in names]
+    logger.info("%d scan(s) to train on, %d held out.", len(training), len(names))
+    if not names:
+        logger.warning("There is no held-out score until %d scans are labelled.", FEWEST_TO_HOLD_OUT)
+    present = {index for case in training for index in case.class_of.values()}
+    if not present:
+        raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")
+    if absent := [label for index, label in enumerate(settings.labels, start=1) if index not in present]:
+        logger.warning("No scan to train on holds %s, which the model will not learn.", ", ".join(absent))
+    return training, [case for case in cases if case.name in names]
+
+
+def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings) -> float | None:
+    """The score to beat, unless there are no served weights that Run can use for these labels."""
+    if not held_out or model.weights_path() is None:
+        return None
+    try:
+        served = model.served()
+        if list(served.settings.labels) != list(settings.labels):
+            return None
+        scores = score(held_out, load_network(served), served.settings)
+    except LowmemError as error:
+        logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)
+        return None
+    logger.info("The served weights, held out: %s", scores)
+    return scores.mean
+
+
+def _affordable_interval(held_out: list[CachedCase], settings: Settings) -> int:
+    """Epochs between validations that keep them to about a quarter of the run. A window costs a third of a patch."""
+    plans = (WindowPlan.over(case.image.grid.shape, settings.roi_size, settings.overlap) for case in held_out)
+    return max(math.ceil(sum(map(len, plans)) / (settings.steps_per_epoch * settings.batch_size)), 1)

@@ -1,0 +1,55 @@
+"""The model's grid over a scan: the scan's own RAS-ordered axes, at the model's spacing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
+from monai.networks.utils import to_norm_affine
+
+from lowmem.volumes.geometry import Geometry, Size
+
+
+@dataclass(frozen=True, eq=False)
+class ModelGrid:
+    """The first voxels of both grids coincide, as after MONAI's `Spacing`."""
+
+    scan_shape: Size
+    shape: Size
+    steps: np.ndarray  # scan voxels per model voxel, along each axis
+    model_to_scan: tuple[np.ndarray, ...]  # along each axis, the scan coordinate of every model voxel
+
+    @classmethod
+    def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
+        """`scan` is in RAS order."""
+        spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
+        scan_axes = scan.voxel_to_world.copy()
+        directions = scan_axes[:3, :3] / scan.spacing_mm
+        if not np.allclose(directions.T @ directions, np.eye(3), atol=1e-6):
+            # Tilted axes are kept, so that each can be resampled by itself.
+            scan_axes = np.diag([*scan.spacing_mm, 1.0])
+        model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
+        sizes, _ = compute_shape_offset(scan.shape, scan_axes, model_axes)
+        shape = tuple(int(size) for size in sizes)
+        steps = np.diag(np.linalg.solve(scan_axes, model_axes))[:3]
+
+        if shape == scan.shape and np.allclose(steps, 1, atol=AFFINE_TOL):
+            return cls(scan.shape, shape, np.ones(3), tuple(np.arange(size, dtype=float) for size in shape))
+        return cls(scan.shape, shape, steps, _sample_positions(scan.shape, shape, steps))
+
+    def scan_to_model(self, axis: int) -> np.ndarray:
+        """The model coordinate of every scan voxel along `axis`."""
+        return np.minimum(np.arange(self.scan_shape[axis]) / self.steps[axis], self.shape[axis] - 1)
+
+
+def _sample_positions(scan_shape: Size, shape: Size, steps: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_matrix` says why."""
+    theta = to_norm_affine(torch.from_numpy(np.diag([*steps, 1.0]))[None], scan_shape, shape)[0]
+    positions = []
+    for axis, size in enumerate(shape):
+        along = torch.zeros((1, 3, 4), dtype=torch.float64)
+        along[0, 0, 0], along[0, 0, 3] = theta[axis, axis], theta[axis, 3]
+        normalised = torch.nn.functional.affine_grid(along, [1, 1, 4, 4, size], align_corners=False)[0, 0, 0, :, 0]
+        positions.append(np.clip(((normalised.numpy() + 1) * scan_shape[axis] - 1) / 2, 0, scan_shape[axis] - 1))
+    return tuple(positions)

@@ -1,0 +1,55 @@
+"""A scan as the network sees it: the one definition of preprocessing."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+
+from lowmem.cache.entry import Entry
+from lowmem.models.settings import Settings
+from lowmem.progress import with_progress
+from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.intensity import Intensity, fit_intensity
+from lowmem.transforms.resample import read_linear
+from lowmem.transforms.separable import apply_matrices, filter_matrix
+from lowmem.volumes.geometry import Box, tiles
+
+CPU = torch.device("cpu")
+_TILE = (96, 96, 96)  # for passes over a whole scan
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """Holds no voxels: each region is computed from the cache when it is read."""
+
+    scan: Entry
+    grid: ModelGrid
+    intensity: Intensity
+
+    @classmethod
+    def of(cls, scan: Entry, settings: Settings, device: torch.device = CPU) -> "ModelInput":
+        """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
+        grid = ModelGrid.over(scan.geometry, settings.spacing)
+
+        def whole_scan(steps: Intensity) -> Iterator[torch.Tensor]:
+            boxes = list(tiles(grid.shape, _TILE))
+            for box in with_progress(boxes, len(boxes), f"Measuring the intensities of {scan.source.name}"):
+                yield cls(scan, grid, steps).read(box, device)
+
+        question = f"intensity {settings.intensity} at {settings.spacing} mm"
+        numbers = scan.remember(question, lambda: asdict(fit_intensity(settings.intensity, whole_scan)))
+        return cls(scan, grid, Intensity(**numbers))
+
+    def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
+        """A float32 (R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
+        kernel = self.intensity.kernel()
+        filters = [
+            filter_matrix(np.clip(span, 0, size - 1), size, kernel)
+            for span, size in zip(box, self.grid.shape, strict=True)
+        ]
+        needed, matrices = zip(*filters, strict=True)
+        voxels = self.intensity.standardise(read_linear(self.scan, self.grid, needed, device))
+        if self.intensity.sigma or needed != box:
+            voxels = apply_matrices(voxels, matrices)
+        return self.intensity.rescale(voxels)

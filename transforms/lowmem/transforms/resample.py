@@ -1,0 +1,48 @@
+"""Read a region of a cached volume on the model's grid."""
+
+import math
+
+import numpy as np
+import torch
+
+from lowmem.cache.entry import Entry
+from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.separable import apply_matrices, interpolation_matrix
+from lowmem.volumes.geometry import Box, spans
+
+# A window at 3 mm covers 200 million voxels of a 0.5 mm scan. They are read this many at a time.
+_VOXELS_PER_READ = 2**22
+
+
+def _layers(grid: ModelGrid, box: Box) -> list[Box]:
+    scan_voxels_per_plane = math.prod(grid.steps) * len(box[1]) * len(box[2])
+    thickness = max(int(_VOXELS_PER_READ / scan_voxels_per_plane), 1)
+    return [(box[0][span.start : span.stop], *box[1:]) for span in spans(len(box[0]), thickness)]
+
+
+def read_linear(scan: Entry, grid: ModelGrid, box: Box, device: torch.device) -> torch.Tensor:
+    """The scan's intensities as float32. `box` lies inside the grid."""
+    layers = []
+    for layer in _layers(grid, box):
+        positions = (grid.model_to_scan[axis][span.start : span.stop] for axis, span in enumerate(layer))
+        needed, matrices = zip(*map(interpolation_matrix, positions, range(3)), strict=True)
+        voxels = torch.from_numpy(scan.read(needed)).to(device).float()
+        if (scan.slope, scan.intercept) != (1, 0):
+            voxels = voxels.mul_(scan.slope).add_(scan.intercept)
+        layers.append(apply_matrices(voxels, matrices))
+    return layers[0] if len(layers) == 1 else torch.cat(layers)
+
+
+def read_nearest(label: Entry, grid: ModelGrid, box: Box) -> np.ndarray:
+    """The label's stored values. Where `box` leaves the grid, the edge is repeated."""
+    layers = []
+    for layer in _layers(grid, box):
+        nearest = [
+            np.rint(positions.take(span, mode="clip")).astype(int)
+            for positions, span in zip(grid.model_to_scan, layer, strict=True)
+        ]
+        values = label.read(tuple(range(indices[0], indices[-1] + 1) for indices in nearest))
+        for axis, indices in enumerate(nearest):
+            values = values.take(indices - indices[0], axis)
+        layers.append(values)
+    return np.concatenate(layers)
