@@ -36,8 +36,8 @@ def _replace(source: Path, target: Path) -> None:
     # Windows refuses to replace a file while another process is reading it.
     for _ in range(50):
         try:
-            os.replace(source, target)
+            source.replace(target)
             return
         except PermissionError:
             time.sleep(0.1)
-    os.replace(source, target)
+    source.replace(target)

@@ -1,0 +1,1 @@
+"""Between MONAI Label and `lowmem`."""

@@ -28,11 +28,11 @@ def load_network(served: Served) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def predict(scan: Entry, network: torch.nn.Module, settings: Settings, slowest_axis: int = 2) -> Iterator[Block]:
-    """Yield the mask block by block, advancing along `slowest_axis`. `network` is on its device already."""
+def predict(scan: Entry, network: torch.nn.Module, settings: Settings) -> Iterator[Block]:
+    """Yield the mask block by block. `network` is on its device already."""
     placement = Placement.of(settings)
     image = ModelInput.of(scan, settings, placement.work)
-    plan = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap, slowest_axis)
+    plan = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap)
     # Reading ahead pays when the CPU would otherwise wait for the card.
     workers = settings.workers if placement.work != placement.network else 0
     windows = prefetch(lambda index: image.read(plan.box(index), placement.work), plan, workers)

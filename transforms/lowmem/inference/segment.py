@@ -49,9 +49,7 @@ def segment(scan: str | Path, model: Model, output: str | Path, *, declared_valu
 
     with using_device(settings):
         cache = Cache(settings.cache_dir)
-        blocks = predict(
-            network=load_network(served), scan=cache.scan(scan), settings=settings, slowest_axis=geometry.slab_axis
-        )
-        slabs = file_slabs(blocks, geometry, cache.root)
+        network = load_network(served)
+        slabs = file_slabs(predict(cache.scan(scan), network, settings), geometry, cache.root)
         write_volume(output, geometry, values.dtype, (values[slab] if renumbered else slab for slab in slabs))
     return Segmentation(output, dict(labels), served.checkpoint.path, time.monotonic() - start, served.notes)

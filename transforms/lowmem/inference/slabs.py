@@ -1,7 +1,6 @@
 """Gather blocks of a mask into thin slabs, in the order in which a file holds them."""
 
-import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,31 +16,32 @@ _SHELF_BYTES = 64 * 2**20
 
 
 def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path) -> Iterator[np.ndarray]:
-    """(I, J, thickness) slabs from the file's first slice to its last.
+    """(I, J, thickness) slabs from the file's first slice to its last, each as soon as it is whole.
 
-    `geometry` is the file's. `blocks` come one band of windows after another along its `slab_axis`.
-    Each band is passed on once it is whole, unless the file runs the other way and all must wait.
+    `geometry` is the file's. `blocks` cover the scan once, in any order; those that come early wait on a shelf.
     """
-    axis = geometry.slab_axis
-    waiting: dict[range, list[tuple[int, Box]]] = defaultdict(list)  # by slices: shelf keys, and places in the slab
-
-    def take_waiting() -> Iterator[np.ndarray]:
-        for layer in sorted(waiting, key=lambda layer: layer.start, reverse=geometry.slabs_descend):
-            slab = np.empty((*geometry.shape[:2], len(layer)), np.uint8, order="F")
-            for key, box in waiting.pop(layer):
-                geometry.file_to_ras(slab)[slices(box)] = shelf.take(key).numpy()
-            yield slab
+    axis, (columns, rows, depth) = geometry.slab_axis, geometry.shape
+    layers = spans(depth, _SLICES)
+    due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # the next one is last
+    pieces: dict[int, list[Box]] = defaultdict(list)
+    voxels: Counter[int] = Counter()
 
     with Shelf(_SHELF_BYTES, scratch) as shelf:
-        keys = itertools.count()
-        for span, band in itertools.groupby(blocks, key=lambda block: block.box[axis]):
-            for block in band:
-                for part in spans(len(span), _SLICES):
-                    key = next(keys)
-                    shelf.put(key, torch.from_numpy(block.classes).narrow(axis, part.start, len(part)))
-                    box = (*block.box[:axis], range(len(part)), *block.box[axis + 1 :])
-                    waiting[span[part.start : part.stop]].append((key, box))
-            if not geometry.slabs_descend:
-                yield from take_waiting()
-                keys = itertools.count()
-        yield from take_waiting()
+        for block in blocks:
+            span = block.box[axis]
+            for number in range(span.start // _SLICES, span[-1] // _SLICES + 1):
+                layer = layers[number]
+                start, stop = max(span.start, layer.start), min(span.stop, layer.stop)
+                piece = torch.from_numpy(block.classes).narrow(axis, start - span.start, stop - start)
+                in_slab = (*block.box[:axis], range(start - layer.start, stop - layer.start), *block.box[axis + 1 :])
+                shelf.put((number, in_slab), piece)
+                pieces[number].append(in_slab)
+                voxels[number] += piece.numel()
+
+            while due and voxels[due[-1]] == columns * rows * len(layers[due[-1]]):
+                number = due.pop()
+                slab = np.empty((columns, rows, len(layers[number])), np.uint8, order="F")
+                in_ras = geometry.file_to_ras(slab)
+                for in_slab in pieces.pop(number):
+                    in_ras[slices(in_slab)] = shelf.take((number, in_slab)).numpy()
+                yield slab

@@ -25,9 +25,11 @@ class WindowPlan:
     axes: tuple[int, ...]  # from the one that changes slowest to the one that changes fastest
 
     @classmethod
-    def over(cls, shape: Size, window: Size, overlap: float, slowest_axis: int = 2) -> "WindowPlan":
+    def over(cls, shape: Size, window: Size, overlap: float) -> "WindowPlan":
         starts = tuple(window_starts(length, size, overlap) for length, size in zip(shape, window, strict=True))
-        return cls(shape, window, starts, (slowest_axis, *(axis for axis in (2, 1, 0) if axis != slowest_axis)))
+        # The overlap that waits for the slowest axis spans the other two, so those should be the short ones.
+        axes = sorted(range(3), key=lambda axis: (len(starts[axis]), axis), reverse=True)
+        return cls(shape, window, starts, tuple(axes))
 
     def __len__(self) -> int:
         return math.prod(map(len, self.starts))

@@ -97,7 +97,7 @@ class Model:
                 f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
                 "The stock segmentation model uses 1.5."
             )
-        settings, wished = self._run_settings(checkpoint.trained), self.training_settings()
+        settings, wished = self._run_settings(self._trusted(checkpoint.trained)), self.training_settings()
         notes = [
             f"{path.name} was trained with {name} {as_text(value)}, which Run keeps to; "
             f"{as_text(getattr(wished, name))} applies to training only."
@@ -113,20 +113,17 @@ class Model:
         return not self.is_builtin or list(self.configured.labels) == list(self.inherited["labels"])
 
     def _carried(self) -> Layer:
-        """The settings in the served weights. Unreadable weights are reported when they are used."""
+        """The settings in the served weights. What is wrong with them is reported when they are used."""
         path = self.weights_path()
         try:
-            carried = trained_settings(path) if path else {}
+            return self._trusted(trained_settings(path)) if path else {}
         except (LowmemError, OSError):
             return {}
-        self._check_network(carried)
-        return carried
 
     def _run_settings(self, carried: Layer) -> Settings:
-        self._check_network(carried)
         return resolve(merge(self.inherited, self.stated, self.requested) | carried)
 
-    def _check_network(self, carried: Layer) -> None:
+    def _trusted(self, carried: Layer) -> Layer:
         # Weights are passed around. Only the user's own model file or flags may name other code.
         network = carried.get("network")
         if network and network != self.configured.network and not is_plain_monai(network):
@@ -134,3 +131,4 @@ class Model:
                 f"{self.weights_path()} asks for the network {network}, which is not plain MONAI. "
                 "If you trust it, state the same 'network' in the model file."
             )
+        return carried

@@ -11,6 +11,7 @@ from monai.bundle import ConfigComponent, ConfigParser
 from monai.networks import nets
 
 from lowmem.errors import LowmemError
+from lowmem.models.cpu import prefer_onednn
 from lowmem.models.settings import Settings, as_text, nearest
 
 
@@ -67,9 +68,11 @@ def build_network(settings: Settings) -> torch.nn.Module:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            return ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
+            network = ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
     except (RuntimeError, ValueError, KeyError) as error:
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
+    prefer_onednn(network)
+    return network
 
 
 def logits_of(network: torch.nn.Module, images: torch.Tensor, classes: int) -> torch.Tensor:

@@ -44,7 +44,7 @@ class ModelGrid:
 
 
 def _sample_positions(scan_shape: Size, shape: Size, steps: np.ndarray) -> tuple[np.ndarray, ...]:
-    """`index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_matrix` says why."""
+    """`index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_taps` says why."""
     theta = to_norm_affine(torch.from_numpy(np.diag([*steps, 1.0]))[None], scan_shape, shape)[0]
     positions = []
     for axis, size in enumerate(shape):

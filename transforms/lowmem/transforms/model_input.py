@@ -12,7 +12,7 @@ from lowmem.progress import with_progress
 from lowmem.transforms.grid import ModelGrid
 from lowmem.transforms.intensity import Intensity, fit_intensity
 from lowmem.transforms.resample import read_linear
-from lowmem.transforms.separable import apply_matrices, filter_matrix
+from lowmem.transforms.separable import apply_taps, kernel_taps
 from lowmem.volumes.geometry import Box, tiles
 
 CPU = torch.device("cpu")
@@ -44,12 +44,9 @@ class ModelInput:
     def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
         """A float32 (R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
         kernel = self.intensity.kernel()
-        filters = [
-            filter_matrix(np.clip(span, 0, size - 1), size, kernel)
+        taps = [
+            kernel_taps(np.clip(span, 0, size - 1), size, kernel)
             for span, size in zip(box, self.grid.shape, strict=True)
         ]
-        needed, matrices = zip(*filters, strict=True)
-        voxels = self.intensity.standardise(read_linear(self.scan, self.grid, needed, device))
-        if self.intensity.sigma or needed != box:
-            voxels = apply_matrices(voxels, matrices)
-        return self.intensity.rescale(voxels)
+        voxels = read_linear(self.scan, self.grid, tuple(along.needed for along in taps), device)
+        return self.intensity.rescale(apply_taps(self.intensity.standardise(voxels), taps)).contiguous()

@@ -7,7 +7,7 @@ import torch
 
 from lowmem.cache.entry import Entry
 from lowmem.transforms.grid import ModelGrid
-from lowmem.transforms.separable import apply_matrices, interpolation_matrix
+from lowmem.transforms.separable import apply_taps, interpolation_taps
 from lowmem.volumes.geometry import Box, spans
 
 # A window at 3 mm covers 200 million voxels of a 0.5 mm scan. They are read this many at a time.
@@ -24,12 +24,11 @@ def read_linear(scan: Entry, grid: ModelGrid, box: Box, device: torch.device) ->
     """The scan's intensities as float32. `box` lies inside the grid."""
     layers = []
     for layer in _layers(grid, box):
-        positions = (grid.model_to_scan[axis][span.start : span.stop] for axis, span in enumerate(layer))
-        needed, matrices = zip(*map(interpolation_matrix, positions, range(3)), strict=True)
-        voxels = torch.from_numpy(scan.read(needed)).to(device).float()
+        taps = [interpolation_taps(grid.model_to_scan[axis][span], axis) for axis, span in enumerate(layer)]
+        voxels = torch.from_numpy(scan.read(tuple(along.needed for along in taps))).to(device).float()
         if (scan.slope, scan.intercept) != (1, 0):
             voxels = voxels.mul_(scan.slope).add_(scan.intercept)
-        layers.append(apply_matrices(voxels, matrices))
+        layers.append(apply_taps(voxels, taps))
     return layers[0] if len(layers) == 1 else torch.cat(layers)
 
 

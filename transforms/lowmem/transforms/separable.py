@@ -1,6 +1,7 @@
-"""Linear filters that act on each axis by itself, as one small matrix per axis."""
+"""Linear filters that act on each axis by itself."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,40 +10,61 @@ import torch
 _NUDGES = (1.0e-5, 1.414e-5, 1.732e-5)
 
 
-def apply_matrices(voxels: torch.Tensor, matrices: Sequence[np.ndarray]) -> torch.Tensor:
-    """Multiply each axis of a 3D tensor by its (output, input) matrix.
+@dataclass(frozen=True)
+class Taps:
+    """Along one axis, output `n` is the sum of `weights[n] * input[indices[n]]`."""
 
-    At the size of a window, a dense product is faster than gathering the few voxels that count.
-    """
-    first, second, third = (torch.from_numpy(matrix).to(voxels.device) for matrix in matrices)
-    voxels = (first @ voxels.flatten(1)).unflatten(1, voxels.shape[1:])
-    return second @ voxels @ third.T
+    indices: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def needed(self) -> range:
+        return range(self.indices.min(), self.indices.max() + 1)
 
 
-def interpolation_matrix(positions: np.ndarray, axis: int) -> tuple[range, np.ndarray]:
-    """The voxels that linear interpolation at `positions` needs, and its matrix over them.
+def interpolation_taps(positions: np.ndarray, axis: int) -> Taps:
+    """Linear interpolation at `positions`.
 
     The stock intensity recipe leaves a voxel alone if it is exactly zero. Halfway between 3 and -3,
     or a rounding error away from a 0, MONAI's float64 gives 1e-14 where float32 would give zero.
     Weights that are not exact binary fractions are therefore moved just enough for float32 to see it.
     """
     lower = np.floor(positions).astype(int)
-    weights = positions - lower
-    inexact = (weights * 1024) % 1 != 0
-    weights = weights + inexact * np.where(weights < 0.5, _NUDGES[axis], -_NUDGES[axis])
-    upper = lower + (weights > 0)
-    needed = range(lower.min(), upper.max() + 1)
-    matrix = np.zeros((len(positions), len(needed)), np.float32)
-    rows = np.arange(len(positions))
-    matrix[rows, upper - needed.start] = weights
-    matrix[rows, lower - needed.start] = 1 - weights
-    return needed, matrix
+    fraction = positions - lower
+    inexact = (fraction * 1024) % 1 != 0
+    fraction = fraction + inexact * np.where(fraction < 0.5, _NUDGES[axis], -_NUDGES[axis])
+    return Taps(np.stack([lower, lower + (fraction > 0)], axis=1), np.stack([1 - fraction, fraction], axis=1))
 
 
-def filter_matrix(indices: np.ndarray, size: int, kernel: np.ndarray) -> tuple[range, np.ndarray]:
-    """The voxels that `kernel` needs at `indices`, and its matrix over them. Beyond `size` lie zeros."""
-    reach = len(kernel) // 2
-    needed = range(max(indices.min() - reach, 0), min(indices.max() + reach + 1, size))
-    taps = np.arange(needed.start, needed.stop) - indices[:, None] + reach
-    matrix = np.where((taps >= 0) & (taps < len(kernel)), kernel.take(taps, mode="clip"), 0)
-    return needed, matrix.astype(np.float32)
+def kernel_taps(centres: np.ndarray, size: int, kernel: np.ndarray) -> Taps:
+    """`kernel` around each of `centres`, along an axis that has zeros beyond its `size` voxels."""
+    indices = centres[:, None] + np.arange(len(kernel)) - len(kernel) // 2
+    inside = np.clip(indices, 0, size - 1)
+    return Taps(inside, kernel * (indices == inside))
+
+
+def apply_taps(voxels: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
+    """Filter a 3D tensor that holds what each axis's taps have `needed`. The result need not be contiguous.
+
+    The axis that is last in memory has to be swapped out of that place, which is the costly step.
+    It is not swapped back: a second call does so on its way.
+    """
+    if voxels.stride(1) < voxels.stride(2):
+        return apply_taps(voxels.transpose(1, 2), (taps[0], taps[2], taps[1])).transpose(1, 2)
+    voxels = _filter_rows(voxels.flatten(1)[None], taps[0])[0].unflatten(1, voxels.shape[1:])
+    voxels = _filter_rows(voxels, taps[1])
+    return _filter_rows(voxels.transpose(1, 2), taps[2]).transpose(1, 2)
+
+
+def _filter_rows(stack: torch.Tensor, taps: Taps) -> torch.Tensor:
+    """Filter the middle axis. `embedding_bag` sums weighted rows in one pass, ten times faster than a dense product."""
+    planes, rows, columns = stack.shape
+    indices = np.arange(planes)[:, None, None] * rows + (taps.indices - taps.needed.start)
+    weights = np.tile(taps.weights.astype(np.float32), (planes, 1))
+    sums = torch.nn.functional.embedding_bag(
+        torch.from_numpy(indices.reshape(weights.shape)).to(stack.device),
+        stack.contiguous().view(-1, columns),
+        per_sample_weights=torch.from_numpy(weights).to(stack.device),
+        mode="sum",
+    )
+    return sums.view(planes, -1, columns)

@@ -1,0 +1,66 @@
+"""Run."""
+
+import logging
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
+
+from lib.options import option_table, requested_settings
+from lowmem import LowmemError, segment
+from lowmem.models.model import Model
+from lowmem.models.settings import as_text
+from lowmem.volumes.files import EXTENSIONS, split_name
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = ("all_in_gpu", "overlap", "roi_size")
+_NOT_APPLIED = {"largest_cc": "every component is kept", "roi": "the whole scan is segmented"}
+
+
+class Segment(InferTask):
+    def __init__(self, model: Model) -> None:
+        super().__init__(InferType.SEGMENTATION, labels=None, dimension=3, description=model.configured.description)
+        self._model = model
+
+    def is_valid(self) -> bool:
+        """Also without weights: clients hide an invalid model, whereas Run says what is missing."""
+        return True
+
+    def info(self) -> dict[str, Any]:
+        settings = self._model.run_settings()
+        return super().info() | {
+            # Clients need 1..N without the background, whatever values the model declares.
+            "labels": {name: value for value, name in enumerate(settings.labels, start=1)},
+            "description": self.description or f"{self._model.name}, at {as_text(settings.spacing)} mm",
+        }
+
+    def config(self) -> dict[str, Any]:
+        return option_table(self._model.run_settings(), _OPTIONS)
+
+    def get_path(self, validate: bool = True) -> str | None:
+        path = self._model.weights_path() if validate else self._model.published_path
+        return str(path) if path else None
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        model, scan = self._model.with_request(requested_settings(request)), Path(request["image"])
+        extension = request.get("result_extension") or split_name(scan)[1]
+        if extension not in EXTENSIONS:
+            raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
+        notes = [f"{key} is not supported: {effect}." for key, effect in _NOT_APPLIED.items() if request.get(key)]
+        for note in notes:
+            logger.warning("%s", note)
+
+        # The server deletes this file once it has replied.
+        mask = Path(tempfile.gettempdir()) / f"mask-{uuid.uuid4().hex}{extension}"
+        declared_values = str(request.get("restore_label_idx")).lower() == "true"
+        result = segment(scan, model, mask, declared_values=declared_values)
+        logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)
+        return str(mask), {
+            "label_names": result.labels,
+            "latencies": {"total": round(result.seconds, 2)},
+            "weights": result.weights.name,
+            "warnings": result.notes + notes,
+        }

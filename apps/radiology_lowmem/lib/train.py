@@ -1,0 +1,72 @@
+"""Train."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.datastore import Datastore
+from monailabel.interfaces.tasks.train import TrainTask
+from monailabel.utils.async_tasks.utils import processes
+
+from lib.options import option_table, requested_settings
+from lowmem import LowmemError, train
+from lowmem.memory.placement import Placement
+from lowmem.models.model import Model
+from lowmem.training.cases import Case, submitted_names
+from lowmem.training.stats import Stats, read_stats
+
+_OPTIONS = (
+    "all_in_gpu",
+    "pretrained",
+    "max_epochs",
+    "steps_per_epoch",
+    "max_minutes",
+    "batch_size",
+    "learning_rate",
+    "val_split",
+    "early_stop_patience",
+    "workers",
+    "roi_size",
+    "spacing",
+)
+_FINAL = "final"
+
+
+class Train(TrainTask):
+    def __init__(self, model: Model, trainer_names: Collection[str]) -> None:
+        super().__init__(f"Train {model.name} on the submitted labels")
+        self._model = model
+        self._trainer_names = trainer_names  # OHIF's request holds each trainer's options under its name
+
+    def config(self) -> dict[str, Any]:
+        return option_table(self._model.training_settings(), _OPTIONS)
+
+    def stats(self) -> dict[str, Any]:
+        return read_stats(self._model)
+
+    def check(self, request: dict[str, Any], datastore: Datastore) -> None:
+        """Refuse what is sure to fail."""
+        settings = self._requested(request).training_settings()
+        Placement.of(settings)
+        if not datastore.get_labeled_images():
+            raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
+        if not processes("train"):
+            # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
+            Stats(self._model, settings.max_epochs)
+
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
+        cases = [
+            Case(
+                name,
+                Path(datastore.get_image_uri(name)),
+                Path(datastore.get_label_uri(label, _FINAL)),
+                submitted_names(datastore.get_label_info(label, _FINAL)),
+            )
+            for name in sorted(datastore.get_labeled_images())
+            for label in [datastore.get_label_by_image_id(name, _FINAL)]
+        ]
+        train(self._requested(request), cases)
+        return self.stats()
+
+    def _requested(self, request: dict[str, Any]) -> Model:
+        return self._model.with_request(requested_settings(request, ignored=self._trainer_names))

@@ -1,0 +1,100 @@
+"""One 96³ patch with its label from a warm cache, before augmentation: ours and `PersistentDataset`."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+from monai.data import PersistentDataset
+from monai.transforms import Compose
+
+from benchmarks.apps import STOCK_APP
+from benchmarks.common import label_of, make_parser, workspace
+from lowmem.memory.peak import GIB, PeakMemory
+from lowmem.models.settings import Settings
+from lowmem.training.cases import Case
+from lowmem.training.dataset import cache_case
+from lowmem.training.patches import PatchSampler, read_patch
+
+Timing = tuple[float, float, float]  # seconds to fill the cache, its megabytes, and seconds per patch
+
+
+def time_cache(fill: Callable[[], Callable[[], object]], folder: Path, repeats: int) -> Timing:
+    start = time.perf_counter()
+    read = fill()
+    times = [time.perf_counter()]
+    for _ in range(repeats):
+        read()
+        times.append(time.perf_counter())
+    megabytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+    return times[0] - start, megabytes, median(np.diff(times))
+
+
+def ours(scan: Path, settings: Settings, folder: Path) -> Timing:
+    def fill() -> Callable[[], object]:
+        case = cache_case(Case("scan", scan, label_of(scan)), settings.model_copy(update={"cache_dir": folder}))
+        sampler, random = PatchSampler([case], settings.roi_size), np.random.default_rng(0)
+        return lambda: read_patch(*sampler.choose(random))
+
+    return time_cache(fill, folder, repeats=200)
+
+
+def stock(scan: Path, settings: Settings, folder: Path) -> Timing:
+    """With the transforms of the stock app's own trainer."""
+    sys.path.insert(0, str(STOCK_APP))
+    trainer = importlib.import_module("lib.trainers").Segmentation(
+        str(folder), None, settings.roi_size, settings.spacing, labels=settings.labels
+    )
+    transforms = Compose(trainer.train_pre_transforms(SimpleNamespace(device="cpu")))
+    dataset = PersistentDataset([{"image": str(scan), "label": str(label_of(scan))}], transforms, cache_dir=folder)
+
+    def fill() -> Callable[[], object]:
+        dataset[0]
+        return lambda: dataset[0]
+
+    return time_cache(fill, folder, repeats=10)
+
+
+def in_fresh_process(side: Callable[..., Timing], cap_gib: float, *arguments: object) -> Timing | None:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        worker = psutil.Process(pool.submit(os.getpid).result())
+
+        def watch(now: int) -> None:
+            if now > cap_gib * GIB:
+                worker.kill()
+
+        with PeakMemory(worker.pid, watch), suppress(BrokenProcessPool):
+            return pool.submit(side, *arguments).result()
+    return None
+
+
+def main() -> None:
+    args = make_parser("patch", __doc__, spacing_mm=1.0).parse_args()
+    labels = [f"label_{n}" for n in range(1, args.classes)]
+    settings = Settings.model_validate({"labels": labels, "spacing": args.spacing})
+    with workspace(args) as (folder, scan):
+        print(f"{scan.name}, {args.spacing} mm")
+        per_patch = []
+        for side in (ours, stock):
+            timing = in_fresh_process(side, args.cap, scan, settings, folder / side.__name__)
+            if timing is None:
+                print(f"  {side.__name__}: ended at the cap of {args.cap} GiB")
+                return
+            fill, megabytes, seconds = timing
+            per_patch.append(seconds)
+            print(f"  {side.__name__}: {seconds * 1000:.1f} ms a patch; {megabytes:.0f} MB cached in {fill:.1f} s")
+        print(f"  {per_patch[1] / per_patch[0]:.1f}× faster")
+
+
+if __name__ == "__main__":
+    main()

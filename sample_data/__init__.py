@@ -1,0 +1,1 @@
+"""Labelled CT phantoms, and the demo that uses them."""

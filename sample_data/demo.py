@@ -1,0 +1,91 @@
+"""Train a small model on phantoms, segment one that it has not seen, and serve them to Slicer."""
+
+import argparse
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import lowmem
+from lowmem.memory.peak import PeakMemory
+from sample_data.phantom import write_studies
+
+ROOT = Path(__file__).resolve().parent.parent
+SHAPE, SPACING_MM, ORGANS = (128, 128, 80), (2.0, 2.0, 3.0), 4
+MODEL = """\
+description: A small network for the demo's phantoms
+labels: [{labels}]
+spacing: 4
+roi_size: 32
+intensity: [-300, 900]
+network: {{_target_: SegResNet, init_filters: 8, blocks_down: [1, 1, 2], blocks_up: [1, 1]}}
+batch_size: 2
+max_epochs: 6
+max_minutes: 3
+cache_dir: ../../cache
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python run.py demo", description=__doc__)
+    parser.add_argument("--no-serve", action="store_true", help="exit instead of starting the server")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--folder", type=Path, default=ROOT / "demo", help="for all that the demo writes")
+    args = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("lowmem").setLevel(logging.INFO)
+
+    folder = args.folder.resolve()
+    try:
+        train_and_segment(folder)
+    except lowmem.LowmemError as error:
+        sys.exit(str(error))
+    if not args.no_serve:
+        serve(folder, args.port)
+
+
+def train_and_segment(folder: Path) -> None:
+    start = time.monotonic()
+    app, studies, unseen = folder / "app", folder / "studies", folder / "unseen"
+    print(f"Writing phantoms to {folder}", flush=True)
+    labels = write_studies(studies, 6, 2, SHAPE, SPACING_MM, ORGANS)
+    write_studies(unseen, 1, 0, SHAPE, SPACING_MM, ORGANS, first_seed=100)
+    state = shutil.ignore_patterns("model", "logs", "bin", "__pycache__")
+    shutil.copytree(ROOT / "apps" / "radiology_lowmem", app, ignore=state, dirs_exist_ok=True)
+    model_file = app / "models" / "phantom.yaml"
+    if not model_file.exists():
+        model_file.write_text(MODEL.format(labels=", ".join(labels)))
+    model = lowmem.load_model("phantom", app_dir=app)
+
+    with PeakMemory(os.getpid()) as memory:
+        lowmem.train(model, lowmem.find_cases(studies))
+        cases = lowmem.find_cases(unseen)
+        mask = lowmem.segment(cases[0].scan, model, folder / "unseen_mask.nii.gz")
+        scores = lowmem.evaluate(model, cases)
+    print(f"\nUnseen phantom: {scores}")
+    print(f"Its mask: {mask.path}")
+    print(f"Peak memory: {memory.gib_above_idle:.2f} GiB above idle ({memory.peak_bytes / 2**30:.2f} GiB in all)")
+    print(f"Time: {time.monotonic() - start:.0f} s", flush=True)
+
+
+def serve(folder: Path, port: int) -> None:
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", port)) == 0:
+            sys.exit(f"Port {port} is in use. Choose another with --port.")
+    print(f"\nIn Slicer's MONAI Label module, connect to http://127.0.0.1:{port}. Ctrl+C ends the server.", flush=True)
+    command = [sys.executable, "-m", "monailabel.main", "start_server", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--app", str(folder / "app"), "--studies", str(folder / "studies"), "--conf", "models", "phantom"]
+    with subprocess.Popen(command) as server:
+        while server.returncode is None:
+            with suppress(KeyboardInterrupt):  # the server got it as well
+                server.wait()
+    sys.exit(max(server.returncode, 0))
+
+
+if __name__ == "__main__":
+    main()

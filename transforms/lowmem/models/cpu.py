@@ -1,0 +1,35 @@
+"""Keep small 3D convolutions on the CPU's fast path.
+
+At batch size 1, torch hands a convolution to oneDNN only if its first four sizes multiply to more
+than 20480, a rule made for 2D images. The fallback makes a SegResNet on a 48³ window four times slower.
+"""
+
+import torch
+
+_SMALL = 20480
+
+
+def prefer_onednn(network: torch.nn.Module) -> None:
+    """Add hooks that change neither the state dict nor anything on a GPU."""
+    if not torch.backends.mkldnn.is_available():
+        return
+    for module in network.modules():
+        if (
+            type(module) is torch.nn.Conv3d
+            and min(module.kernel_size) > 1
+            and module.padding_mode == "zeros"
+            and not isinstance(module.padding, str)
+        ):
+            module.register_forward_pre_hook(_before)
+            module.register_forward_hook(_after)
+
+
+def _before(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    voxels = inputs[0]
+    is_small = voxels.ndim == 5 and len(voxels) == 1 and voxels.shape[:4].numel() <= _SMALL
+    wanted = is_small and voxels.device.type == "cpu" and voxels.dtype == torch.float32
+    return (voxels.to_mkldnn(),) if wanted else inputs
+
+
+def _after(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+    return output.to_dense() if output.is_mkldnn else output
