@@ -53,11 +53,12 @@ def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = No
     file = _find_file(name_or_file, app_dir) if name != name_or_file else known.get(name)
 
     is_builtin = file is not None and file.parent == _BUILTIN
+    own: Layer = {}
     if file is None:
         _check_new_name(name, list(known), flags)
-        inherited, own = _inherit(_DEFAULT_BASE, name), {}
+        inherited = _inherit(_DEFAULT_BASE, name)
     elif is_builtin:
-        inherited, own = _read_model_file(file)[1], {}
+        _, inherited = _read_model_file(file)
     else:
         base, own = _read_model_file(file)
         inherited = {} if base is None else _inherit(str(base), str(file))

@@ -102,7 +102,8 @@ class Model:
             f"{path.name} was trained with {name} {as_text(value)}, which Run keeps to; "
             f"{as_text(getattr(wished, name))} applies to training only."
             for name, value in checkpoint.trained.items()
-            if value != getattr(wished, name)
+            # As text, since the order of the labels counts.
+            if as_text(value) != as_text(getattr(wished, name))
         ]
         if settings.weights and settings.weights != path:
             notes.append(f"The published weights {path} are used, not {settings.weights}.")

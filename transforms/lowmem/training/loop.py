@@ -23,7 +23,10 @@ class Loop:
         self._network = network
         self._batches = batches
         self._settings = settings
-        self._loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
+        # With plain Dice plus cross-entropy, a small organ can stay at Dice 0 for hundreds of steps.
+        self._loss = DiceCELoss(
+            include_background=False, to_onehot_y=True, softmax=True, batch=True, squared_pred=True, lambda_dice=4
+        )
         self._optimizer = torch.optim.AdamW(network.parameters(), settings.learning_rate, weight_decay=1e-5)
         self._start = time.monotonic()
         self.steps = 0

@@ -30,11 +30,11 @@ class PatchSampler:
         if self._holders and random.random() < FOREGROUND_SHARE:
             holders = self._holders[random.integers(len(self._holders))]
             case, value = holders[random.integers(len(holders))]
-            anchor = random.choice(case.label.points(value)) / case.image.grid.steps
+            anchor = (random.choice(case.label.points(value)) - case.image.grid.origin) / case.image.grid.steps
         else:
             case = self._cases[random.integers(len(self._cases))]
             anchor = random.uniform(0, case.image.grid.shape)
-        start = np.floor(anchor + 0.5 - random.uniform(0.25, 0.75, 3) * self._size + 0.5).astype(int)
+        start = np.ceil(anchor - random.uniform(0.25, 0.75, 3) * self._size).astype(int)
         # Inside the scan; or, along an axis where the scan is the thinner, anywhere around it.
         slack = case.image.grid.shape - self._size
         start = np.clip(start, np.minimum(slack, 0), np.maximum(slack, 0))

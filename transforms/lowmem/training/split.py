@@ -21,7 +21,7 @@ FEWEST_TO_HOLD_OUT = 3
 
 def held_out_names(names: Sequence[str], val_split: float, path: Path) -> set[str]:
     """Choose from `names`, keeping to the split stored at `path`, and store the outcome there."""
-    stored = _read(path) if path.is_file() else {"val_split": val_split, "train": [], "validation": []}
+    stored: dict = _read(path) if path.is_file() else {"val_split": val_split, "train": [], "validation": []}
     trained, validated = set(stored["train"]), set(stored["validation"])
     wanted = min(max(round(len(names) * val_split), 1), len(names) - 1) if len(names) >= FEWEST_TO_HOLD_OUT else 0
 

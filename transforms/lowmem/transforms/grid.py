@@ -13,11 +13,12 @@ from lowmem.volumes.geometry import Geometry, Size
 
 @dataclass(frozen=True, eq=False)
 class ModelGrid:
-    """The first voxels of both grids coincide, as after MONAI's `Spacing`."""
+    """The grid that MONAI's `Spacing` gives."""
 
     scan_shape: Size
     shape: Size
     steps: np.ndarray  # scan voxels per model voxel, along each axis
+    origin: np.ndarray  # the scan coordinates of the first model voxel
     model_to_scan: tuple[np.ndarray, ...]  # along each axis, the scan coordinate of every model voxel
 
     @classmethod
@@ -26,26 +27,29 @@ class ModelGrid:
         spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
         scan_axes = scan.voxel_to_world.copy()
         directions = scan_axes[:3, :3] / scan.spacing_mm
-        if not np.allclose(directions.T @ directions, np.eye(3), atol=1e-6):
-            # Tilted axes are kept, so that each can be resampled by itself.
+        if not np.allclose(directions.T @ directions, np.eye(3), atol=AFFINE_TOL):
+            # Sheared axes, as from a tilted gantry, are kept, so that each can be resampled by itself.
             scan_axes = np.diag([*scan.spacing_mm, 1.0])
         model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
-        sizes, _ = compute_shape_offset(scan.shape, scan_axes, model_axes)
+        # This makes the first voxels of the grids coincide or, for most oblique scans, their centres.
+        sizes, model_axes[:3, 3] = compute_shape_offset(scan.shape, scan_axes, model_axes)
         shape = tuple(int(size) for size in sizes)
-        steps = np.diag(np.linalg.solve(scan_axes, model_axes))[:3]
+        model_to_scan = np.linalg.solve(scan_axes, model_axes)
+        steps, origin = np.diag(model_to_scan)[:3], model_to_scan[:3, 3]
 
-        if shape == scan.shape and np.allclose(steps, 1, atol=AFFINE_TOL):
-            return cls(scan.shape, shape, np.ones(3), tuple(np.arange(size, dtype=float) for size in shape))
-        return cls(scan.shape, shape, steps, _sample_positions(scan.shape, shape, steps))
+        if shape == scan.shape and np.allclose(model_to_scan, np.eye(4), atol=AFFINE_TOL):
+            return cls(shape, shape, np.ones(3), np.zeros(3), tuple(np.arange(size, dtype=float) for size in shape))
+        return cls(scan.shape, shape, steps, origin, _sample_positions(scan.shape, shape, model_to_scan))
 
     def scan_to_model(self, axis: int) -> np.ndarray:
         """The model coordinate of every scan voxel along `axis`."""
-        return np.minimum(np.arange(self.scan_shape[axis]) / self.steps[axis], self.shape[axis] - 1)
+        positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
+        return np.clip(positions, 0, self.shape[axis] - 1)
 
 
-def _sample_positions(scan_shape: Size, shape: Size, steps: np.ndarray) -> tuple[np.ndarray, ...]:
-    """`index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_taps` says why."""
-    theta = to_norm_affine(torch.from_numpy(np.diag([*steps, 1.0]))[None], scan_shape, shape)[0]
+def _sample_positions(scan_shape: Size, shape: Size, model_to_scan: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`origin + index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_taps` says why."""
+    theta = to_norm_affine(torch.from_numpy(model_to_scan)[None], scan_shape, shape)[0]
     positions = []
     for axis, size in enumerate(shape):
         along = torch.zeros((1, 3, 4), dtype=torch.float64)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from isal import igzip
@@ -45,7 +46,7 @@ def write_volume(path: Path, geometry: Geometry, dtype: DTypeLike, slabs: Iterab
     is_nrrd = extension.endswith(".nrrd")
     stored = np.dtype(dtype)
     with ExitStack() as stack:
-        stream = stack.enter_context(atomic_write(path))
+        stream: Any = stack.enter_context(atomic_write(path))
         if is_nrrd:
             stream.write(nrrd.encode_header(geometry, stored))
         if extension != ".nii":

@@ -64,11 +64,6 @@ class Geometry:
         """A view in RAS order of an (I, J, K) array."""
         return orientations.apply_orientation(voxels, self._orientation)
 
-    def ras_to_file(self, voxels: np.ndarray) -> np.ndarray:
-        """An (I, J, K) view of an array in RAS order."""
-        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
-        return orientations.apply_orientation(voxels, back)
-
     def coincides_with(self, other: "Geometry") -> bool:
         """Whether equal indices lie within a tenth of a voxel of each other, all over both grids."""
         if self.shape != other.shape:

@@ -17,13 +17,14 @@ logger = logging.getLogger(__name__)
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _SCANNER_ANATOMICAL = 1
+_HEADER_ERRORS: tuple[type[Exception], ...] = (ImageFileError, HeaderDataError, ValueError, *DECODING_ERRORS)
 
 
 def read_header(path: Path) -> Volume:
     try:
         image: Any = nib.load(path)
         voxel_to_world = _voxel_to_world(path, image.header)
-    except (ImageFileError, HeaderDataError, ValueError, *DECODING_ERRORS) as error:
+    except _HEADER_ERRORS as error:
         raise LowmemError(f"{path} is not a readable NIfTI file ({error}). Copy or export it again.") from error
     return Volume(
         path,

@@ -13,7 +13,7 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry
 
 # What a damaged file raises while it is decoded.
-DECODING_ERRORS = (OSError, EOFError, zlib.error, isal_zlib.error)
+DECODING_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, isal_zlib.error)
 
 
 def spatial_shape(path: Path, shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,0 +1,22 @@
+import pytest
+
+from sample_data.phantom import write_studies
+from tests.helpers import affine_for, blobs, save_nifti
+
+
+@pytest.fixture(autouse=True)
+def away_from_the_users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "default-cache")
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return save_nifti(tmp_path / "scan.nii.gz", blobs((30, 26, 21)), affine_for("LPS", (1.1, 0.9, 2.0)))
+
+
+@pytest.fixture
+def studies(tmp_path):
+    """Four small phantoms with the labels liver, spleen and kidney_right."""
+    write_studies(tmp_path / "studies", 4, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
+    return tmp_path / "studies"

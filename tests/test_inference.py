@@ -1,0 +1,174 @@
+import weakref
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.inferers import sliding_window_inference
+from scipy.spatial.transform import Rotation
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import lowmem
+from lowmem.inference import predict, restore, slabs
+from lowmem.inference.blending import Blender
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.shelf import Shelf
+from lowmem.models.network import build_network
+from lowmem.transforms import model_input
+from lowmem.volumes.geometry import slices
+from tests.helpers import (
+    ORIENTATIONS,
+    TINY_NETWORK,
+    affine_for,
+    blobs,
+    make_model,
+    needs_cuda,
+    publish_random_weights,
+    read_with_itk,
+    save_nifti,
+    whole_volume_mask,
+)
+
+
+def assert_is_the_whole_volume_mask(path, model, output):
+    expected = whole_volume_mask(path, publish_random_weights(model), model.configured)
+    mask, affine = read_with_itk(lowmem.segment(path, model, output).path)
+    assert mask.dtype == np.uint8
+    assert len(np.unique(expected)) > 1
+    assert np.mean(mask == expected) >= 0.9995
+    np.testing.assert_allclose(affine, nib.load(path).affine, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_cells_hold_monais_blended_logits(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    window, overlap = tuple(random.integers(3, 10, 3).tolist()), random.choice([0, 0.25, 0.4, 0.5, 0.8])
+    shape = tuple(random.integers(np.array(window), 18).tolist())
+    image, pattern = (
+        torch.from_numpy(random.normal(size=shape)).float(),
+        torch.from_numpy(random.normal(size=(3, *window))),
+    )
+
+    def network(voxels):  # depends on the place in the window, so that the weights matter
+        return voxels * pattern.float()
+
+    expected = sliding_window_inference(image[None, None], window, 1, network, overlap, "gaussian")[0]
+    plan, covered = WindowPlan.over(shape, window, overlap), torch.zeros(shape, dtype=torch.bool)
+    with Shelf(int(random.choice([0, 5000, 2**30])), tmp_path) as shelf:
+        blender = Blender(plan, 3, torch.device("cpu"), shelf)
+        for index in plan:
+            cell = blender.add(index, network(image[slices(plan.box(index))]))
+            torch.testing.assert_close(cell.logits, expected[(slice(None), *slices(cell.box))], atol=1e-4, rtol=1e-4)
+            covered[slices(cell.box)] = True
+    assert covered.all()
+
+
+@pytest.mark.parametrize("codes", ORIENTATIONS)
+def test_every_orientation_gives_the_whole_volume_mask(tmp_path, codes, monkeypatch):
+    monkeypatch.setattr(slabs, "_SLICES", 5)
+    path = save_nifti(tmp_path / "scan.nii.gz", blobs((27, 22, 19)), affine_for(codes, (1.1, 0.9, 2.03)))
+    output = tmp_path / ("mask.nrrd" if ORIENTATIONS.index(codes) % 3 else "mask.nii.gz")
+    assert_is_the_whole_volume_mask(path, make_model(tmp_path, spacing="1.3,1.2,1.4", roi_size="12,10,8"), output)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, seed, monkeypatch):
+    for module, name, small in [
+        (predict, "SHELF_BYTES", 20_000),
+        (slabs, "_SHELF_BYTES", 500),
+        (restore, "_VOXELS_AT_ONCE", 300),
+        (restore, "_LOGITS_AT_ONCE", 400),
+    ]:
+        monkeypatch.setattr(module, name, small)
+    random = np.random.default_rng(seed)
+    affine = affine_for(random.choice(ORIENTATIONS), random.uniform(0.5, 3, 3))
+    affine[:3, :3] = Rotation.from_rotvec(random.uniform(-0.2, 0.2, 3) * (seed % 2)).as_matrix() @ affine[:3, :3]
+    shape = random.permutation([random.choice([1, 2, 3, 9]), *random.integers(12, 30, 2)])
+    model = make_model(
+        tmp_path,
+        labels=[f"l{n}" for n in range(random.integers(3, 20))],
+        spacing=random.uniform(0.8, 2.5, 3).tolist(),
+        roi_size=random.integers(6, 20, 3).tolist(),
+        overlap=random.choice([0, 0.4, 0.6]),
+        intensity="zscore",
+    )
+    assert_is_the_whole_volume_mask(
+        save_nifti(tmp_path / "s.nii", blobs(shape, seed), affine), model, tmp_path / "m.nrrd"
+    )
+
+
+def test_a_segresnet_gives_the_whole_volume_mask(tmp_path, scan):
+    assert_is_the_whole_volume_mask(scan, make_model(tmp_path, network=TINY_NETWORK), tmp_path / "mask.nii")
+
+
+@needs_cuda
+@pytest.mark.parametrize("all_in_gpu", [False, True])
+def test_cuda_gives_the_whole_volume_mask(tmp_path, scan, all_in_gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = make_model(tmp_path, network=TINY_NETWORK, device="cuda", all_in_gpu=all_in_gpu)
+    assert_is_the_whole_volume_mask(scan, model, tmp_path / "mask.nii")
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes that tensors made by torch held at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if storage.data_ptr() not in self.live:
+                self.live[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, storage.data_ptr(), None)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def test_live_tensors_do_not_grow_with_the_scan(tmp_path, monkeypatch):
+    monkeypatch.setattr(predict, "SHELF_BYTES", 50_000)
+    monkeypatch.setattr(slabs, "_SHELF_BYTES", 5_000)
+    monkeypatch.setattr(model_input, "_TILE", (16, 16, 16))
+    monkeypatch.setattr("lowmem.models.network.prefer_onednn", lambda _: None)
+    model = make_model(tmp_path, spacing=1.1, overlap=0.25)
+    publish_random_weights(model)
+    peaks = []
+    for shape in [(31, 31, 44), (57, 70, 97)]:
+        path = save_nifti(tmp_path / "scan.nii", blobs(shape))
+        with LiveBytes() as counter:
+            lowmem.segment(path, model, tmp_path / "mask.nii")
+        peaks.append(counter.peak)
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_declared_values_replace_class_numbers(tmp_path, scan):
+    model = make_model(tmp_path, labels="a:7,b:300,c:1")
+    publish_random_weights(model)
+    plain = lowmem.segment(scan, model, tmp_path / "plain.nii")
+    declared = lowmem.segment(scan, model, tmp_path / "declared.nrrd", declared_values=True)
+    assert (plain.labels, declared.labels) == ({"a": 1, "b": 2, "c": 3}, {"a": 7, "b": 300, "c": 1})
+    expected = np.array([0, 7, 300, 1])[read_with_itk(plain.path)[0]]
+    np.testing.assert_array_equal(read_with_itk(declared.path)[0], expected)
+
+
+def test_non_finite_logits_give_an_error_and_no_mask(tmp_path, scan):
+    state = build_network(make_model(tmp_path).configured).state_dict()
+    state["conv.bias"][1] = torch.nan
+    torch.save(state, tmp_path / "nan.pt")
+    with pytest.raises(lowmem.LowmemError, match="not finite"):
+        lowmem.segment(scan, make_model(tmp_path, weights="nan.pt", spacing=1.5), tmp_path / "out" / "mask.nii")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_window_that_the_network_cannot_take_names_the_setting(tmp_path, scan):
+    model = make_model(tmp_path, network=TINY_NETWORK, roi_size=15)
+    publish_random_weights(model)
+    with pytest.raises(lowmem.LowmemError, match="roi_size"):
+        lowmem.segment(scan, model, tmp_path / "mask.nii")
+
+
+def test_the_scan_is_never_the_output(tmp_path, scan):
+    with pytest.raises(lowmem.LowmemError, match="overwrite the scan"):
+        lowmem.segment(scan, make_model(tmp_path), scan.name)
