@@ -194,6 +194,12 @@ def test_run_keeps_to_the_trained_settings_and_says_so(tmp_path, name, changed):
     assert name in served.notes[0]
 
 
+def test_label_values_may_change_without_retraining(tmp_path):
+    publish_random_weights(make_model(tmp_path, labels="a,b"))
+    served = make_model(tmp_path, labels="a:7,b:3").served()
+    assert (served.settings.labels, served.notes) == ({"a": 7, "b": 3}, [])
+
+
 def format_1(state, **changes):
     settings = {"labels": {"a": 4}, "spacing": [2.0] * 3, "roi_size": [8] * 3, "intensity": [0.0, 9.0]}
     return {"model": state, "lowmem": {"format": 1, "settings": settings | {"network": CONVOLUTION} | changes}}
@@ -258,7 +264,7 @@ def test_a_failed_download_says_what_is_missing_and_leaves_nothing(tmp_path, dow
 
 
 def test_the_onednn_hooks_change_neither_logits_nor_gradients(tmp_path):
-    ours = build_network(make_model(tmp_path, network=TINY_NETWORK).configured)
+    ours = build_network(make_model(tmp_path, network=TINY_NETWORK | {"dropout_prob": None}).configured)
     plain = SegResNet(3, 8, 1, 4, blocks_down=(1, 1), blocks_up=(1,))
     plain.load_state_dict(ours.state_dict())
     window = torch.randn(1, 1, 12, 8, 10, generator=torch.Generator().manual_seed(0))

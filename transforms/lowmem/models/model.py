@@ -103,7 +103,7 @@ class Model:
             f"{as_text(getattr(wished, name))} applies to training only."
             for name, value in checkpoint.trained.items()
             # As text, since the order of the labels counts.
-            if as_text(value) != as_text(getattr(wished, name))
+            if as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
         if settings.weights and settings.weights != path:
             notes.append(f"The published weights {path} are used, not {settings.weights}.")
@@ -122,7 +122,11 @@ class Model:
             return {}
 
     def _run_settings(self, carried: Layer) -> Settings:
-        return resolve(merge(self.inherited, self.stated, self.requested) | carried)
+        layer = merge(self.inherited, self.stated, self.requested) | carried
+        # Names and their order belong to the weights; the values that they have in files do not.
+        if "labels" in self.stated and list(self.stated["labels"]) == list(layer["labels"]):
+            layer["labels"] = self.stated["labels"]
+        return resolve(layer)
 
     def _trusted(self, carried: Layer) -> Layer:
         # Weights are passed around. Only the user's own model file or flags may name other code.

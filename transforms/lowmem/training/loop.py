@@ -18,15 +18,25 @@ _WARM_UP_SHARE = 0.05
 _LARGEST_GRADIENT_NORM = 1.0
 
 
+def make_loss(classes: int) -> torch.nn.Module:
+    """With MONAI's defaults, the background holds a small organ at Dice 0 for hundreds of steps."""
+    return DiceCELoss(
+        include_background=False,
+        to_onehot_y=True,
+        softmax=True,
+        batch=True,
+        squared_pred=True,
+        lambda_dice=4,
+        weight=torch.tensor([0.1] + [1.0] * (classes - 1)),
+    )
+
+
 class Loop:
     def __init__(self, network: torch.nn.Module, batches: Iterator[Batch], settings: Settings) -> None:
         self._network = network
         self._batches = batches
         self._settings = settings
-        # With plain Dice plus cross-entropy, a small organ can stay at Dice 0 for hundreds of steps.
-        self._loss = DiceCELoss(
-            include_background=False, to_onehot_y=True, softmax=True, batch=True, squared_pred=True, lambda_dice=4
-        )
+        self._loss = make_loss(settings.classes).to(next(network.parameters()).device)
         self._optimizer = torch.optim.AdamW(network.parameters(), settings.learning_rate, weight_decay=1e-5)
         self._start = time.monotonic()
         self.steps = 0

@@ -1,5 +1,6 @@
 """Dice per label on the scan's own grid, counted block by block as Run finishes them."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -15,6 +16,8 @@ from lowmem.progress import with_progress
 from lowmem.training.cases import Case
 from lowmem.training.dataset import CachedCase, cache_cases
 from lowmem.volumes.geometry import slices, tiles
+
+logger = logging.getLogger(__name__)
 
 _TILE = (128, 128, 128)
 
@@ -62,6 +65,8 @@ def score(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Setti
 def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
     """Run the model's served weights on labelled scans, and score the masks."""
     served = model.served()
+    for note in served.notes:
+        logger.warning("%s", note)
     with using_device(served.settings):
         network = load_network(served)
         cached, skipped = cache_cases(list(cases), served.settings)
