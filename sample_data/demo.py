@@ -25,7 +25,7 @@ roi_size: 32
 intensity: [-300, 900]
 network: {{_target_: SegResNet, init_filters: 8, blocks_down: [1, 1, 2], blocks_up: [1, 1]}}
 batch_size: 2
-max_epochs: 6
+max_epochs: 4
 max_minutes: 3
 cache_dir: ../../cache
 """

@@ -111,7 +111,7 @@ def _interpolate(rows: torch.Tensor, axes: list[_Between], places: torch.Tensor)
         far = weights * axis.fraction.index_select(0, voxel)
         weights = torch.cat([weights - far, far])
     steps = ((0, stride if size > 1 else 0) for stride, size in zip(strides, rows.shape[:3], strict=True))
-    corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)], device=rows.device)
+    corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)]).to(rows.device)
     return torch.nn.functional.embedding_bag(
         base[:, None] + corners, rows.view(-1, classes), per_sample_weights=weights.T.contiguous(), mode="sum"
     )
