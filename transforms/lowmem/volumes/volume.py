@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from isal import igzip, isal_zlib
@@ -13,7 +14,7 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry
 
 # What a damaged file raises while it is decoded.
-DECODING_ERRORS: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, isal_zlib.error)
+DECODING_ERRORS = cast(tuple[type[Exception], ...], (OSError, EOFError, zlib.error, isal_zlib.error))
 
 
 def spatial_shape(path: Path, shape: Sequence[int]) -> tuple[int, ...]:
