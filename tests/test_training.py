@@ -1,6 +1,8 @@
 import itertools
 import json
+import threading
 from collections import Counter
+from contextlib import closing
 
 import nibabel as nib
 import numpy as np
@@ -103,7 +105,8 @@ def test_the_seed_decides_the_batches_and_the_workers_do_not(tmp_path, studies):
     def first_images(**given):
         settings = quick_model(tmp_path, batch_size=2, **given).configured
         stream = batches(cache_cases(lowmem.find_cases(studies), settings)[0], settings, Placement.of(settings))
-        return torch.cat([images for images, _ in itertools.islice(stream, 5)])
+        with closing(stream):
+            return torch.cat([images for images, _ in itertools.islice(stream, 5)])
 
     assert torch.equal(first_images(workers=0), first_images(workers=3))
     assert not torch.equal(first_images(seed=0), first_images(seed=1))
@@ -199,6 +202,7 @@ def test_a_diverging_run_fails_visibly_and_publishes_nothing(tmp_path, studies):
         lowmem.train(model, lowmem.find_cases(studies))
     assert "not finite" in read_stats(model)["error"]
     assert not model.published_path.exists()
+    assert [thread for thread in threading.enumerate() if thread.name.startswith("lowmem")] == []
 
 
 def test_one_model_has_one_trainer(tmp_path, studies):

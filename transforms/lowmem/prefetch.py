@@ -1,7 +1,7 @@
 """Work ahead of a consumer, in order and in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,11 +9,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
     """`map(function, items)`, with up to `workers` results being prepared while the last one is used.
 
     Workers are threads. Decompression and tensor arithmetic release the GIL, and unlike a process a
     thread needs no torch of its own (some 400 MB where workers are spawned) and dies with its parent.
+    Close the generator: the garbage collector may do so in a worker, which cannot wait for itself.
     """
     if workers == 0:
         yield from map(function, items)

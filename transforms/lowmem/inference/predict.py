@@ -1,6 +1,7 @@
 """The one Run path, which validation takes as well."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import torch
 
@@ -37,7 +38,7 @@ def predict(scan: Entry, network: torch.nn.Module, settings: Settings) -> Iterat
     workers = settings.workers if placement.work != placement.network else 0
     windows = prefetch(lambda index: image.read(plan.box(index), placement.work), plan, workers)
     network.eval()
-    with Shelf(SHELF_BYTES, scan.folder.parent) as shelf:
+    with closing(windows), Shelf(SHELF_BYTES, scan.folder.parent) as shelf:
         blender = Blender(plan, settings.classes, placement.work, shelf)
         for index in with_progress(plan, len(plan), f"Windows of {scan.source.name}"):
             window = next(windows)[None, None].to(placement.network)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ def batches(cases: Sequence[CachedCase], settings: Settings, placement: Placemen
         images, classes = map(torch.stack, zip(*patches, strict=True))
         return augment(images, random) if augment_in_workers else images, classes, random
 
-    for images, classes, random in prefetch(prepare, itertools.count(), settings.workers):
-        images = images.to(placement.network)
-        yield images if augment_in_workers else augment(images, random), classes.to(placement.network)
+    with closing(prefetch(prepare, itertools.count(), settings.workers)) as prepared:
+        for on_host, classes, random in prepared:
+            images = on_host.to(placement.network)
+            yield images if augment_in_workers else augment(images, random), classes.to(placement.network)
