@@ -33,7 +33,7 @@ class Segment(InferTask):
         settings = self._model.run_settings()
         return super().info() | {
             # Clients need 1..N without the background, whatever values the model declares.
-            "labels": {name: value for value, name in enumerate(settings.labels, start=1)},
+            "labels": settings.class_numbers,
             "description": self.description or f"{self._model.name}, at {as_text(settings.spacing)} mm",
         }
 

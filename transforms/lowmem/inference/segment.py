@@ -43,7 +43,7 @@ def segment(scan: str | Path, model: Model, output: str | Path, *, declared_valu
     for note in served.notes:
         logger.warning("%s", note)
     settings = served.settings
-    labels = settings.labels if declared_values else {name: n for n, name in enumerate(settings.labels, start=1)}
+    labels = settings.labels if declared_values else settings.class_numbers
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
     renumbered = (values != np.arange(len(values))).any()
 

@@ -9,7 +9,7 @@ from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, read_checkpoint, trained_settings
 from lowmem.models.download import download
 from lowmem.models.network import is_plain_monai
-from lowmem.models.settings import NOT_BY_REQUEST, Layer, Settings, as_text, merge, parse_layer, resolve
+from lowmem.models.settings import NOT_BY_REQUEST, Layer, Settings, as_text, merge, parse_layer, resolve, setting_name
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Model:
     def with_request(self, request: Mapping[str, Any]) -> "Model":
         """This model with a client's settings on top."""
         for key in request:
-            if key.partition(".")[0].strip().replace("-", "_") in NOT_BY_REQUEST:
+            if setting_name(key.partition(".")[0]) in NOT_BY_REQUEST:
                 raise LowmemError(f"A request cannot set {key!r}. Set it in the model file or with --conf.")
         return replace(self, requested=parse_layer(request, "Request", self.weights_dir))
 

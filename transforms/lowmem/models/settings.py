@@ -53,6 +53,11 @@ class Settings(BaseModel):
     def classes(self) -> int:
         return len(self.labels) + 1
 
+    @property
+    def class_numbers(self) -> dict[str, int]:
+        """The labels numbered from 1 in class order, whatever values they declare."""
+        return {name: number for number, name in enumerate(self.labels, start=1)}
+
 
 NAMES = tuple(Settings.model_fields)
 # What gives weights their meaning. Our checkpoints carry these.
