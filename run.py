@@ -29,9 +29,18 @@ def call(*command: str | Path) -> None:
         sys.exit(process.returncode)
 
 
+def torch_for_this_card() -> list[str]:
+    """pip's arguments, or none where there is no card or PyPI's own build suits it."""
+    sys.path.insert(0, str(ROOT / "transforms"))
+    from lowmem.wheels import installed_cards, suitable_build
+
+    build = suitable_build(installed_cards())
+    return build.pip_arguments if build and not build.is_on_pypi else []
+
+
 def install() -> None:
-    stamp = VENV / "installed.txt"
-    wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "setup.cfg").read_bytes()).hexdigest()
+    stamp, torch = VENV / "installed.txt", torch_for_this_card()
+    wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "setup.cfg").read_bytes() + "".join(torch).encode()).hexdigest()
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return
     if not PYTHON.exists():
@@ -41,6 +50,8 @@ def install() -> None:
     print(f"Installing into {VENV}. The first time, this downloads several GB.", flush=True)
     # The pip that Python 3.11 and older ship with searches monailabel's dependencies without end.
     call(PYTHON, "-m", "pip", "install", "--upgrade", "pip>=25")
+    if torch:
+        call(PYTHON, "-m", "pip", *torch)
     call(PYTHON, "-m", "pip", "install", "--editable", ".[dev]")
     stamp.write_text(wanted)
 

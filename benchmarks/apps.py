@@ -13,7 +13,8 @@ from typing import Any
 import yaml
 
 from benchmarks.server import Server, copy_app, serving
-from lowmem.memory.peak import GIB, PeakMemory
+from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.units import GIB
 
 STOCK_APP = Path(sys.prefix) / "monailabel" / "sample-apps" / "radiology"
 MODEL = "segmentation"  # the name that both serve
@@ -81,7 +82,7 @@ def measure(server: Server, cap_gib: float, work: Callable[[Server], Any]) -> Me
         if now - memory.idle_bytes > cap_gib * GIB:
             server.kill()
 
-    memory, result, start = PeakMemory(server.process.pid, watch), None, time.monotonic()
+    memory, result, start = PeakMemory(lambda: tree_bytes(server.process.pid), watch), None, time.monotonic()
     try:
         with memory:
             result = work(server)

@@ -20,11 +20,12 @@ from monai.transforms import Compose
 
 from benchmarks.apps import STOCK_APP
 from benchmarks.common import label_of, make_parser, workspace
-from lowmem.memory.peak import GIB, PeakMemory
+from lowmem.memory.peak import PeakMemory, tree_bytes
 from lowmem.models.settings import Settings
 from lowmem.training.cases import Case
 from lowmem.training.dataset import cache_case
 from lowmem.training.patches import PatchSampler, read_patch
+from lowmem.units import GIB
 
 Timing = tuple[float, float, float]  # seconds to fill the cache, its megabytes, and seconds per patch
 
@@ -73,7 +74,7 @@ def in_fresh_process(side: Callable[..., Timing], cap_gib: float, *arguments: ob
             if now > cap_gib * GIB:
                 worker.kill()
 
-        with PeakMemory(worker.pid, watch), suppress(BrokenProcessPool):
+        with PeakMemory(lambda: tree_bytes(worker.pid), watch), suppress(BrokenProcessPool):
             return pool.submit(side, *arguments).result()
     return None
 

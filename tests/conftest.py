@@ -1,7 +1,12 @@
-import pytest
+import gc
+from contextlib import nullcontext
 
+import pytest
+import torch
+
+from lowmem.memory.card import find_card
 from sample_data.phantom import write_studies
-from tests.helpers import affine_for, blobs, save_nifti
+from tests.helpers import affine_for, blobs, save_nifti, simulated
 
 
 @pytest.fixture(autouse=True)
@@ -20,3 +25,13 @@ def studies(tmp_path):
     """Four small phantoms with the labels liver, spleen and kidney_right."""
     write_studies(tmp_path / "studies", 4, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
     return tmp_path / "studies"
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A CUDA card where there is one, and else the simulated one. Either answers to the device `cuda`."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with nullcontext() if simulated is None else simulated.plugged_in():
+        gc.collect()
+        yield find_card("cuda")

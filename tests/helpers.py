@@ -1,5 +1,6 @@
 """Small volumes and models, and the obvious whole-volume way to segment them."""
 
+import importlib
 import itertools
 from pathlib import Path
 
@@ -22,7 +23,9 @@ ORIENTATIONS = [
 ]
 TINY_NETWORK = {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1], "blocks_up": [1]}
 CONVOLUTION = {"_target_": "monai.networks.blocks.Convolution", "kernel_size": 3, "conv_only": True}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+ORGANS = "liver,spleen,kidney_right"
+simulated = None if torch.cuda.is_available() else importlib.import_module("benchmarks.simulated")
+needs_simulated_card = pytest.mark.skipif(simulated is None, reason="changes the card, so it needs the simulated one")
 
 
 def affine_for(codes="RAS", spacing=(1.0, 1.0, 1.0), origin=(12.5, -40.0, 7.0)):
@@ -58,6 +61,10 @@ def read_with_itk(path):
 def make_model(folder, name="m", **settings):
     defaults = {"labels": "a,b,c", "roi_size": 16, "network": CONVOLUTION, "cache_dir": folder / "cache"}
     return lowmem.load_model(name, defaults | {"device": "cpu"} | settings, folder)
+
+
+def quick_model(folder, **settings):
+    return make_model(folder, **{"labels": ORGANS, "max_epochs": 2, "steps_per_epoch": 3} | settings)
 
 
 def publish_random_weights(model):

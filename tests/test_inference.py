@@ -1,18 +1,16 @@
-import weakref
-
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.data.utils import compute_importance_map
 from monai.inferers import sliding_window_inference
 from scipy.spatial.transform import Rotation
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import lowmem
-from lowmem.inference import predict, restore, slabs
+from lowmem.inference import planning, restore, slabs
 from lowmem.inference.blending import Blender
 from lowmem.inference.windows import WindowPlan
+from lowmem.memory.ledger import LiveBytes
 from lowmem.memory.shelf import Shelf
 from lowmem.models.network import build_network
 from lowmem.transforms import model_input
@@ -23,7 +21,6 @@ from tests.helpers import (
     affine_for,
     blobs,
     make_model,
-    needs_cuda,
     publish_random_weights,
     read_with_itk,
     save_nifti,
@@ -56,11 +53,12 @@ def test_cells_hold_monais_blended_logits(tmp_path, seed):
     expected = sliding_window_inference(image[None, None], window, 1, network, overlap, "gaussian")[0]
     plan, covered = WindowPlan.over(shape, window, overlap), torch.zeros(shape, dtype=torch.bool)
     with Shelf(int(random.choice([0, 5000, 2**30])), tmp_path) as shelf:
-        blender = Blender(plan, 3, torch.device("cpu"), shelf)
+        blender = Blender(plan, 3, compute_importance_map(window, "gaussian"), shelf)
         for index in plan:
             cell = blender.add(index, network(image[slices(plan.box(index))]))
             torch.testing.assert_close(cell.logits, expected[(slice(None), *slices(cell.box))], atol=1e-4, rtol=1e-4)
             covered[slices(cell.box)] = True
+            blender.finish(index)
     assert covered.all()
 
 
@@ -75,8 +73,8 @@ def test_every_orientation_gives_the_whole_volume_mask(tmp_path, codes, monkeypa
 @pytest.mark.parametrize("seed", range(20))
 def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, seed, monkeypatch):
     for module, name, small in [
-        (predict, "SHELF_BYTES", 20_000),
-        (slabs, "_SHELF_BYTES", 500),
+        (planning, "SHELF_BYTES", 20_000),
+        (planning, "MASK_SHELF_BYTES", 500),
         (restore, "_VOXELS_AT_ONCE", 300),
         (restore, "_LOGITS_AT_ONCE", 400),
     ]:
@@ -98,48 +96,25 @@ def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, s
     )
 
 
-def test_a_segresnet_gives_the_whole_volume_mask(tmp_path, scan):
-    assert_is_the_whole_volume_mask(scan, make_model(tmp_path, network=TINY_NETWORK), tmp_path / "mask.nii")
-
-
-@needs_cuda
-@pytest.mark.parametrize("all_in_gpu", [False, True])
-def test_cuda_gives_the_whole_volume_mask(tmp_path, scan, all_in_gpu, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model = make_model(tmp_path, network=TINY_NETWORK, device="cuda", all_in_gpu=all_in_gpu)
+@pytest.mark.parametrize(("classes", "blended"), [(4, 4), (40, 8)])
+def test_a_segresnet_gives_the_whole_volume_mask_also_when_blended_before_its_head(tmp_path, scan, classes, blended):
+    model = make_model(tmp_path, network=TINY_NETWORK, labels=[f"l{n}" for n in range(1, classes)])
+    assert planning.blended_channels(model.configured) == blended
     assert_is_the_whole_volume_mask(scan, model, tmp_path / "mask.nii")
 
 
-class LiveBytes(TorchDispatchMode):
-    """The most bytes that tensors made by torch held at one time."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
-            if storage.data_ptr() not in self.live:
-                self.live[storage.data_ptr()] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, storage.data_ptr(), None)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
 def test_live_tensors_do_not_grow_with_the_scan(tmp_path, monkeypatch):
-    monkeypatch.setattr(predict, "SHELF_BYTES", 50_000)
-    monkeypatch.setattr(slabs, "_SHELF_BYTES", 5_000)
+    monkeypatch.setattr(planning, "SHELF_BYTES", 50_000)
+    monkeypatch.setattr(planning, "MASK_SHELF_BYTES", 5_000)
     monkeypatch.setattr(model_input, "_TILE", (16, 16, 16))
-    monkeypatch.setattr("lowmem.models.network.prefer_onednn", lambda _: None)
     model = make_model(tmp_path, spacing=1.1, overlap=0.25)
     publish_random_weights(model)
     peaks = []
     for shape in [(31, 31, 44), (57, 70, 97)]:
         path = save_nifti(tmp_path / "scan.nii", blobs(shape))
-        with LiveBytes() as counter:
+        with LiveBytes("cpu") as counter:
             lowmem.segment(path, model, tmp_path / "mask.nii")
-        peaks.append(counter.peak)
+        peaks.append(counter.ledger.peak_bytes)
     assert peaks[1] < 1.1 * peaks[0]
 
 

@@ -86,6 +86,7 @@ def test_connect(server):
     assert info["models"][MODEL]["labels"] == {"liver": 1, "spleen": 2}
     assert list(info["models"]["segmentation"]["labels"].values()) == list(range(1, 26))
     assert info["models"][MODEL]["type"] == "segmentation"
+    assert info["trainers"][MODEL]["config"]["checkpointing"] == ["auto", "false", "true"]
     assert "random" in info["strategies"]
     assert table(server, "models")["roi_size"] == table(server, "trainers")["roi_size"] == "24,24,24"
     assert (table(server, "trainers")["max_epochs"], table(server, "trainers", "segmentation")["max_epochs"]) == (3, 7)
@@ -96,12 +97,14 @@ def test_connect(server):
 
 def test_offline_the_server_starts_and_says_what_is_missing(server):
     assert "pretrained_segmentation.pt" in server.log.read_text()
+    assert "ok    Packages: monailabel" in server.log.read_text()
     assert "could not be downloaded" in refusal(server, "infer", "segmentation")
 
 
 def test_mistakes_reach_the_client_with_their_reason(server):
     assert "'max_epochs'" in refusal(server, "train", max_epoch=2)
     assert "learning_rate" in refusal(server, "train", learning_rate=0)
+    assert "gpu_budget" in refusal(server, "infer", gpu_budget="8")
     assert "request cannot set" in refusal(server, "train", cache_dir="elsewhere")
     assert "request cannot set" in refusal(server, "infer", weights="other.pt")
     assert "'overlap'" in refusal(server, "infer", overlab=0.1)
@@ -129,6 +132,7 @@ def test_next_sample_submit_train_poll_run_and_stop(server, folder):
     unseen = client.next_sample("random", {})["id"]
     assert client.info()["datastore"]["completed"] == 3
 
+    assert "What would work: set ram_budget=" in refusal(server, "train", ram_budget="20MiB")
     client.train_start(MODEL, table(server, "trainers") | STOCK_TRAIN_OPTIONS)
     assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
     name, stats = next(iter(client.info()["train_stats"].items()))
@@ -139,6 +143,10 @@ def test_next_sample_submit_train_poll_run_and_stop(server, folder):
     path, reply = client.infer(MODEL, unseen, table(server, "models") | AS_SLICER)
     (mask, affine), (truth, true_affine) = read_with_itk(path), read_with_itk(folder / "truth" / f"{unseen}.nii.gz")
     assert (list(reply["label_names"].items()), reply["warnings"]) == ([("liver", 1), ("spleen", 2)], [])
+    for memory in (reply["memory"], stats["memory"]):
+        assert min(memory["planned"]["ram_bytes"], memory["measured"]["ram_bytes"]) > 0
+        assert {"network"} < set(memory["stages"])
+    assert "What would work: set ram_budget=" in refusal(server, "infer", ram_budget="20MiB")
     assert path.endswith(".nrrd")
     assert mask.dtype == np.uint8
     np.testing.assert_allclose(affine, true_affine, atol=1e-4)

@@ -12,7 +12,6 @@ from filelock import FileLock
 from monai.networks.nets import SegResNet
 
 import lowmem
-from lowmem.memory.placement import Placement
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.training import trainer
 from lowmem.training.batches import batches
@@ -24,22 +23,17 @@ from lowmem.training.stats import read_stats
 from lowmem.training.validation import Scores
 from sample_data.phantom import write_studies
 from tests.helpers import (
+    ORGANS,
     TINY_NETWORK,
     affine_for,
     blobs,
     dice,
     make_model,
-    needs_cuda,
     publish_random_weights,
+    quick_model,
     read_with_itk,
     save_nifti,
 )
-
-ORGANS = "liver,spleen,kidney_right"
-
-
-def quick_model(folder, **settings):
-    return make_model(folder, **{"labels": ORGANS, "max_epochs": 2, "steps_per_epoch": 3} | settings)
 
 
 def scripted_validation(monkeypatch, *means):
@@ -104,9 +98,9 @@ def test_image_and_label_patches_line_up_in_a_scan_thinner_than_the_patch(tmp_pa
 def test_the_seed_decides_the_batches_and_the_workers_do_not(tmp_path, studies):
     def first_images(**given):
         settings = quick_model(tmp_path, batch_size=2, **given).configured
-        stream = batches(cache_cases(lowmem.find_cases(studies), settings)[0], settings, Placement.of(settings))
+        stream = batches(cache_cases(lowmem.find_cases(studies), settings)[0], settings)
         with closing(stream):
-            return torch.cat([images for images, _ in itertools.islice(stream, 5)])
+            return torch.cat([batch.images for batch in itertools.islice(stream, 5)])
 
     assert torch.equal(first_images(workers=0), first_images(workers=3))
     assert not torch.equal(first_images(seed=0), first_images(seed=1))
@@ -210,12 +204,3 @@ def test_one_model_has_one_trainer(tmp_path, studies):
     model.run_dir.mkdir(parents=True)
     with FileLock(model.run_dir / "train.lock"), pytest.raises(lowmem.LowmemError, match="already"):
         lowmem.train(model, lowmem.find_cases(studies))
-
-
-@needs_cuda
-@pytest.mark.parametrize("all_in_gpu", [False, True])
-def test_training_on_cuda(tmp_path, studies, all_in_gpu):
-    model = quick_model(tmp_path, device="cuda", all_in_gpu=all_in_gpu, network=TINY_NETWORK)
-    result = lowmem.train(model, lowmem.find_cases(studies))
-    assert result.dice == pytest.approx(read_stats(model)["best_metric"])
-    assert {tensor.device.type for tensor in torch.load(result.weights)["model"].values()} == {"cpu"}

@@ -15,6 +15,7 @@ from lib.infer import Segment
 from lib.refusals import check_train_requests, refusing
 from lib.train import Train
 from lowmem import LowmemError
+from lowmem.doctor import examine
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class RadiologyLowmem(MONAILabelApp):
 
     def on_init_complete(self) -> None:
         check_train_requests()
+        for finding in examine({model.configured.cache_dir for model in self._models.values()}):
+            logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
             try:
                 logger.info("Model %r is served with %s", name, model.served().checkpoint.path)

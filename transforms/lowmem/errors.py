@@ -1,5 +1,9 @@
-"""The one exception that callers are meant to catch."""
+"""The one exception that callers are meant to catch, and a kind of it that we answer ourselves."""
 
 
 class LowmemError(Exception):
     """A fault that the user can mend. The message names the file or setting, and what would work."""
+
+
+class NotFiniteError(LowmemError):
+    """NaN or infinity, which may be the fault of reduced precision."""

@@ -16,7 +16,7 @@ from lowmem.volumes.files import EXTENSIONS, split_name
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = ("all_in_gpu", "overlap", "roi_size")
+_OPTIONS = ("all_in_gpu", "gpu_budget", "precision", "overlap", "roi_size")
 _NOT_APPLIED = {"largest_cc": "every component is kept", "roi": "the whole scan is segmented"}
 
 
@@ -62,5 +62,6 @@ class Segment(InferTask):
             "label_names": result.labels,
             "latencies": {"total": round(result.seconds, 2)},
             "weights": result.weights.name,
+            "memory": result.memory,
             "warnings": result.notes + notes,
         }

@@ -7,16 +7,20 @@ from typing import Any
 from monailabel.utils.others.generic import device_map, name_to_device
 
 from lowmem.models.settings import NAMES, Settings, as_text, nearest, setting_name
+from lowmem.models.values import PRECISIONS
+from lowmem.units import size_text
 
 logger = logging.getLogger(__name__)
 
+_SWITCH = ("auto", "false", "true")
+_CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS}
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
 # Keys that the server and its clients add, and options of the stock tasks that have no part to play here.
 _NOT_SETTINGS = {
     *("model", "image", "images", "label", "labels", "session", "client_id", "description", "logging", "timeout"),
     *("save_label", "label_tag", "label_info", "label_prompt", "foreground", "background", "reset_state", "slice"),
     *("result_extension", "result_dtype", "result_compress", "result_write_to_file", "restore_label_idx"),
-    *("largest_cc", "roi", "sw_batch_size", "_id", "_image_id", "max_workers", "max_batch_size"),
+    *("largest_cc", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "multi_gpu", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("distributed_backend", "distributed_url"),
@@ -25,11 +29,19 @@ _NOT_SETTINGS = {
 
 def option_table(settings: Settings, names: Collection[str]) -> dict[str, Any]:
     """Slicer types each control by its value: sizes go as text, and a list is a drop-down with its default first."""
-    table = {name: getattr(settings, name) for name in names}
-    table = {name: as_text(value) if isinstance(value, tuple) else value for name, value in table.items()}
+    table = {name: _control(name, getattr(settings, name)) for name in names}
     devices = device_map() | {"cpu": "cpu"}
     chosen = settings.device.removesuffix(":0")
     return {"device": sorted(devices, key=lambda name: devices[name].removesuffix(":0") != chosen), **table}
+
+
+def _control(name: str, value: Any) -> Any:
+    if name == "gpu_budget":
+        return "auto" if value is None else size_text(value)
+    # A ticked all_in_gpu steps down as `auto` does, so the checkbox loses nothing.
+    if name in _CHOICES and not (name == "all_in_gpu" and isinstance(value, bool)):
+        return sorted(_CHOICES[name], key=lambda choice: choice != str(value).lower())
+    return as_text(value) if isinstance(value, tuple) else value
 
 
 def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
@@ -39,7 +51,7 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
         name = setting_name(key)
         if name in _NOT_SETTINGS or key in ignored or value is None:
             continue
-        if isinstance(value, list) and value and name in ("device", "all_in_gpu"):
+        if isinstance(value, list) and value and name in ("device", *_CHOICES):
             value = value[0]  # a drop-down that nobody touched
         if name in _STOCK_NAMES:
             settings.setdefault(_STOCK_NAMES[name], value)

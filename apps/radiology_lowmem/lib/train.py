@@ -10,13 +10,18 @@ from monailabel.utils.async_tasks.utils import processes
 
 from lib.options import option_table, requested_settings
 from lowmem import LowmemError, train
-from lowmem.memory.placement import Placement
+from lowmem.memory.budget import find_budget
+from lowmem.memory.card import find_card
 from lowmem.models.model import Model
-from lowmem.training.cases import Case, submitted_names
+from lowmem.training.cases import Case, readable_scans, submitted_names
+from lowmem.training.planning import TrainPlanner
 from lowmem.training.stats import Stats, read_stats
 
 _OPTIONS = (
     "all_in_gpu",
+    "gpu_budget",
+    "precision",
+    "checkpointing",
     "pretrained",
     "max_epochs",
     "steps_per_epoch",
@@ -47,26 +52,31 @@ class Train(TrainTask):
     def check(self, request: dict[str, Any], datastore: Datastore) -> None:
         """Refuse what is sure to fail."""
         settings = self._requested(request).training_settings()
-        Placement.of(settings)
+        card = find_card(settings.device)
         if not datastore.get_labeled_images():
             raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
+        budget = find_budget(settings, card, card_is_idle=True)
+        TrainPlanner(settings, readable_scans(_cases(datastore)), budget).choose()
         if not processes("train"):
             # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
             Stats(self._model, settings.max_epochs)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
-        cases = [
-            Case(
-                name,
-                Path(datastore.get_image_uri(name)),
-                Path(datastore.get_label_uri(label, _FINAL)),
-                submitted_names(datastore.get_label_info(label, _FINAL)),
-            )
-            for name in sorted(datastore.get_labeled_images())
-            for label in [datastore.get_label_by_image_id(name, _FINAL)]
-        ]
-        train(self._requested(request), cases)
+        train(self._requested(request), _cases(datastore))
         return self.stats()
 
     def _requested(self, request: dict[str, Any]) -> Model:
         return self._model.with_request(requested_settings(request, ignored=self._trainer_names))
+
+
+def _cases(datastore: Datastore) -> list[Case]:
+    return [
+        Case(
+            name,
+            Path(datastore.get_image_uri(name)),
+            Path(datastore.get_label_uri(label, _FINAL)),
+            submitted_names(datastore.get_label_info(label, _FINAL)),
+        )
+        for name in sorted(datastore.get_labeled_images())
+        for label in [datastore.get_label_by_image_id(name, _FINAL)]
+    ]

@@ -13,7 +13,7 @@ from lowmem.cache.entry import POINTS, RECORD, VOXELS
 from lowmem.cache.foreground import ForegroundIndex
 from lowmem.errors import LowmemError
 from lowmem.progress import with_progress
-from lowmem.volumes.geometry import Box, slices, spans, tiles
+from lowmem.volumes.geometry import Box, Geometry, slices, spans, tiles
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 BLOCK = 32  # voxels along each axis of the unit that is decoded
 CHUNK = 128  # voxels along each in-plane axis of the unit that is written
 LARGEST_LABEL_VALUE = 2**16 - 1
+
+
+def fill_bytes(geometry: Geometry) -> int:
+    """An upper bound on the memory of caching a file: two slabs of 8-byte voxels."""
+    return 2 * 8 * min(BLOCK, geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
 
 
 def fill_scan(volume: Volume, folder: Path) -> None:

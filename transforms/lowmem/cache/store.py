@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from lowmem.cache.entry import RECORD, VOXELS, Entry
 from lowmem.cache.fill import fill_label, fill_scan
 from lowmem.cache.keys import content_key, file_signature
+from lowmem.cache.location import cache_folder
 from lowmem.errors import LowmemError
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.volume import Volume
@@ -25,7 +25,7 @@ class Cache:
     """Safe to share between threads and processes."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        folder = folder or platformdirs.user_cache_path("radiology_lowmem", appauthor=False)
+        folder = cache_folder(folder)
         # A folder of our own, so that clearing cannot touch anything else that `folder` holds.
         self.root = folder / f"lowmem-v{FORMAT}"
         try:

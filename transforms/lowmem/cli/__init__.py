@@ -4,16 +4,29 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from lowmem.cli import cache, evaluate, segment, train
 from lowmem.errors import LowmemError
+
+# Each is a module here. Only the chosen one is imported, so `doctor` runs where the others cannot.
+_COMMANDS = {
+    "segment": "Write a mask for each scan.",
+    "train": "Train a model on labelled scans and publish its weights.",
+    "evaluate": "Run a model on labelled scans and print Dice per label.",
+    "plan": "Show the memory that Run and Train would take, and where they would compute.",
+    "doctor": "Check the GPU, the packages, the RAM and the cache's disk.",
+    "cache": "List, fill or empty the disk cache.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("lowmem", description="Train and run segmentation models in little memory.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (segment, train, evaluate, cache):
-        command.add_to(commands)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in arguments[:1]:
+            import_module(f"lowmem.cli.{name}").configure(command)
     args = parser.parse_args(arguments)
 
     logging.basicConfig(format="%(message)s")

@@ -3,42 +3,36 @@
 import argparse
 import logging
 from pathlib import Path
-from typing import Any
 
 from lowmem.cache.store import Cache
-from lowmem.cli.options import add_command, add_model_options, model_from, scans_in
+from lowmem.cli.options import add_model_options, make_command, settings_from
 from lowmem.errors import LowmemError
-from lowmem.models.settings import Settings, parse_layer, resolve
 from lowmem.progress import with_progress
 from lowmem.training.cases import labelled_cases
 from lowmem.transforms.model_input import ModelInput
-from lowmem.volumes.files import list_volumes
+from lowmem.volumes.files import list_volumes, scans_in
 
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
-    summary = "List, fill or empty the disk cache."
-    parser = commands.add_parser("cache", help=summary, description=summary)
+def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", required=True, metavar="ACTION")
-    listing = add_command(actions, "list", "Show what is cached.", run_list)
-    prepare = add_command(
-        actions, "prepare", "Cache scans and labels; with --model, measure intensities too.", run_prepare
-    )
-    prepare.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="scans, or folders of scans and labels")
-    clear = add_command(actions, "clear", "Delete every cached copy. Scans and labels stay as they are.", run_clear)
-    for action in (listing, prepare, clear):
+    for name, summary, run in [
+        ("list", "Show what is cached.", run_list),
+        ("prepare", "Cache scans and labels; with --model, measure intensities too.", run_prepare),
+        ("clear", "Delete every cached copy. Scans and labels stay as they are.", run_clear),
+    ]:
+        action = actions.add_parser(name, help=summary, description=summary)
+        make_command(action, run)
         add_model_options(action, required=False)
-
-
-def _settings(args: argparse.Namespace) -> Settings:
-    if args.model:
-        return model_from(args).training_settings()
-    return resolve(parse_layer(dict(args.set), "--set", Path.cwd()))
+        if run is run_prepare:
+            action.add_argument(
+                "paths", nargs="+", type=Path, metavar="PATH", help="scans, or folders of scans and labels"
+            )
 
 
 def run_list(args: argparse.Namespace) -> int:
-    cache = Cache(_settings(args).cache_dir)
+    cache = Cache(settings_from(args).cache_dir)
     for entry in sorted(cache.entries(), key=lambda entry: entry.source):
         kind, shape = entry.folder.name.partition("-")[0], "x".join(map(str, entry.geometry.shape))
         print(f"{kind:<5} {entry.disk_bytes / 1e6:8.1f} MB  {shape:>14}  {entry.source}")
@@ -47,7 +41,7 @@ def run_list(args: argparse.Namespace) -> int:
 
 
 def run_prepare(args: argparse.Namespace) -> int:
-    settings = _settings(args)
+    settings = settings_from(args)
     cache = Cache(settings.cache_dir)
     files = [file for path in args.paths for file in _scans_and_labels(path).items()]
     failed = 0
@@ -68,7 +62,7 @@ def run_prepare(args: argparse.Namespace) -> int:
 
 
 def run_clear(args: argparse.Namespace) -> int:
-    cache = Cache(_settings(args).cache_dir)
+    cache = Cache(settings_from(args).cache_dir)
     summary = _summary(cache)
     cache.clear()
     print(f"Deleted {summary}")

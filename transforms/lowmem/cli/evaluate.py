@@ -4,16 +4,15 @@ import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from lowmem.cli.options import STUDIES_HELP, add_command, add_model_options, model_from
+from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.training.cases import find_cases
 from lowmem.training.validation import Scores, evaluate
 
 
-def add_to(commands: Any) -> None:
-    parser = add_command(commands, "evaluate", "Run a model on labelled scans and print Dice per label.", run)
+def configure(parser: argparse.ArgumentParser) -> None:
+    make_command(parser, run)
     parser.add_argument("studies", type=Path, help=STUDIES_HELP)
     add_model_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with the Dice of every case")

@@ -1,22 +1,22 @@
 """Options that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lowmem.errors import LowmemError
-from lowmem.models.loading import load_model
-from lowmem.models.model import Model
-from lowmem.volumes.files import list_volumes
+import lowmem
+from lowmem.models.settings import Settings, parse_layer, resolve
+
+if TYPE_CHECKING:
+    from lowmem.models.model import Model
 
 STUDIES_HELP = "scans with labels/final/ beside them, or images/ and labels/, or imagesTr/ and labelsTr/"
 
 
-def add_command(commands: Any, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary)
+def make_command(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], int]) -> None:
     parser.set_defaults(run=run)
     parser.add_argument("--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="a setting")
-    return parser
 
 
 def add_model_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -30,19 +30,15 @@ def add_model_options(parser: argparse.ArgumentParser, required: bool = True) ->
     )
 
 
-def model_from(args: argparse.Namespace) -> Model:
-    return load_model(args.model, dict(args.set), args.app)
+def model_from(args: argparse.Namespace) -> "Model":
+    return lowmem.load_model(args.model, dict(args.set), args.app)
 
 
-def scans_in(paths: list[Path]) -> list[Path]:
-    """Files as they are, and for a folder the volumes in it."""
-    scans = []
-    for path in paths:
-        found = list_volumes(path) if path.is_dir() else [path]
-        if not found:
-            raise LowmemError(f"{path} holds no NIfTI or NRRD files.")
-        scans += found
-    return list(dict.fromkeys(scans))
+def settings_from(args: argparse.Namespace) -> Settings:
+    """For commands whose --model is optional."""
+    if args.model:
+        return model_from(args).training_settings()
+    return resolve(parse_layer(dict(args.set), "--set", Path.cwd()))
 
 
 def _assignment(text: str) -> tuple[str, str]:

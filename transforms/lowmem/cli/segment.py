@@ -3,19 +3,18 @@
 import argparse
 import logging
 from pathlib import Path
-from typing import Any
 
-from lowmem.cli.options import add_command, add_model_options, model_from, scans_in
+from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import load_network
 from lowmem.inference.segment import segment
-from lowmem.volumes.files import EXTENSIONS
+from lowmem.volumes.files import EXTENSIONS, scans_in
 
 logger = logging.getLogger(__name__)
 
 
-def add_to(commands: Any) -> None:
-    parser = add_command(commands, "segment", "Write a mask for each scan.", run)
+def configure(parser: argparse.ArgumentParser) -> None:
+    make_command(parser, run)
     parser.add_argument("scans", nargs="+", type=Path, metavar="SCAN", help="NIfTI or NRRD files, or folders of them")
     add_model_options(parser)
     parser.add_argument(

@@ -2,15 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from lowmem.cli.options import STUDIES_HELP, add_command, add_model_options, model_from
+from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
 from lowmem.training.cases import find_cases
 from lowmem.training.trainer import train
 
 
-def add_to(commands: Any) -> None:
-    parser = add_command(commands, "train", "Train a model on labelled scans and publish its weights.", run)
+def configure(parser: argparse.ArgumentParser) -> None:
+    make_command(parser, run)
     parser.add_argument("studies", type=Path, help=STUDIES_HELP)
     add_model_options(parser)
 

@@ -8,53 +8,54 @@ Interpolating between two cells needs a plane of both. So every window gets an e
 front, and what is cut off starts one plane early: the cell's last plane fills the next cell's first.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
-from monai.data.utils import compute_importance_map
 
 from lowmem.inference.windows import Index, WindowPlan
+from lowmem.memory.ledger import block_bytes
 from lowmem.memory.shelf import Shelf
-from lowmem.volumes.geometry import Box
+from lowmem.volumes.geometry import Box, Size
 
 
 @dataclass(frozen=True)
 class Cell:
-    """Finished logits, as (classes, R, A, S)."""
+    """Finished logits, or a head's input, as (channels, R, A, S)."""
 
     box: Box  # on the model's grid; includes the last plane of the cells before it
     logits: torch.Tensor
 
 
 class Blender:
-    """Gives the logits of MONAI's Gaussian sliding window. Windows must come in the plan's order."""
+    """Gives the logits of MONAI's sliding window. Windows must come in the plan's order.
 
-    def __init__(self, plan: WindowPlan, classes: int, device: torch.device, shelf: Shelf) -> None:
+    All that lasts from one window to the next is on the shelf. Until a window is `finish`ed it can
+    be added again, also to another blender on another device.
+    """
+
+    def __init__(self, plan: WindowPlan, channels: int, weights: torch.Tensor, shelf: Shelf) -> None:
         self._plan = plan
         self._shelf = shelf
-        self._weights = compute_importance_map(plan.window, mode="gaussian").to(device)
-        # The weighted sums of the classes, and last the sum of the weights.
-        self._sums = torch.empty((classes + 1, *(size + 1 for size in plan.window)), device=device)
+        self._weights = weights
+        # The weighted sums of the channels, and last the sum of the weights.
+        self._sums = weights.new_empty((channels + 1, *(size + 1 for size in plan.window)))
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        """Take a window's (classes, R, A, S) logits and return its cell."""
+        """Take a window's (channels, R, A, S) logits and return its cell, which the next call overwrites."""
         sums = self._sums
         for axis in range(3):
             sums.select(axis + 1, 0).zero_()
         torch.mul(logits.to(sums.device), self._weights, out=sums[:-1, 1:, 1:, 1:])
         sums[-1, 1:, 1:, 1:] = self._weights
 
-        place: tuple[int, ...] = ()  # the window's index along the axes that are already cut
-        for axis in reversed(self._plan.axes):
-            starts, n, dim = self._plan.starts[axis], index[axis], axis + 1
-            if n > 0:
-                carried = self._shelf.take(place)
-                sums.narrow(dim, 0, carried.shape[dim]).add_(carried)
-            if n + 1 < len(starts):
-                step = starts[n + 1] - starts[n]
-                self._shelf.put(place, sums.narrow(dim, step, sums.shape[dim] - step))
-                sums = sums.narrow(dim, 0, step + 1)
-            place += (n,)
+        for cut in self._plan.cuts(index):
+            dim = cut.axis + 1
+            if cut.received:
+                _add_to_front(sums, dim, self._shelf.get(cut.received))
+            if cut.passed_on:
+                self._shelf.put(cut.passed_on, sums.narrow(dim, cut.step, sums.shape[dim] - cut.step))
+                sums = sums.narrow(dim, 0, cut.step + 1)
 
         box = []
         for axis, span in enumerate(self._plan.box(index)):
@@ -62,4 +63,34 @@ class Blender:
             inside = range(max(first, 0), min(first + sums.shape[axis + 1], self._plan.shape[axis]))
             sums = sums.narrow(axis + 1, inside.start - first, len(inside))
             box.append(inside)
-        return Cell(tuple(box), sums[:-1] / sums[-1])
+        return Cell(tuple(box), sums[:-1].div_(sums[-1]))
+
+    def finish(self, index: Index) -> None:
+        for cut in self._plan.cuts(index):
+            self._shelf.drop(cut.received)
+
+
+def _add_to_front(sums: torch.Tensor, dim: int, overlap: torch.Tensor) -> None:
+    sums.narrow(dim, 0, overlap.shape[dim]).add_(overlap.to(sums.device))
+
+
+def blender_bytes(window: Size, channels: int) -> int:
+    """Its sums and weights. An overlap on its way to or from the shelf is never larger."""
+    return 4 * ((channels + 1) * math.prod(size + 1 for size in window) + math.prod(window))
+
+
+def shelved_bytes(plan: WindowPlan, channels: int, limit_bytes: float) -> tuple[int, int]:
+    """The most that a shelf with this limit holds between two windows, and while one is added."""
+    held: dict[Index | None, int] = {}
+    now = between = most = 0
+    for index in plan:
+        cuts = list(plan.cuts(index))
+        for cut in cuts:
+            size = block_bytes(4 * (channels + 1) * cut.voxels)
+            if cut.passed_on and now + size <= limit_bytes:
+                held[cut.passed_on] = size
+                now += size
+        most = max(most, now)
+        now -= sum(held.pop(cut.received, 0) for cut in cuts)
+        between = max(between, now)
+    return between, most

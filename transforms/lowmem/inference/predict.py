@@ -1,48 +1,47 @@
-"""The one Run path, which validation takes as well."""
+"""From a cached scan to blocks of its mask, for Run and for validation."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 
 import torch
+from monai.data.utils import compute_importance_map
 
 from lowmem.cache.entry import Entry
-from lowmem.inference.blending import Blender
+from lowmem.inference.planning import blended_head
 from lowmem.inference.restore import Block, restore
+from lowmem.inference.runner import Runner
+from lowmem.inference.stream import Stream
 from lowmem.inference.windows import WindowPlan
-from lowmem.memory.placement import Placement
-from lowmem.memory.shelf import Shelf
+from lowmem.memory.ladder import Ladder
 from lowmem.models.model import Served
-from lowmem.models.network import build_network, logits_of
+from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
-from lowmem.prefetch import prefetch
 from lowmem.progress import with_progress
 from lowmem.transforms.model_input import ModelInput
 
-# Overlap that waits for later windows goes to disk beyond this.
-SHELF_BYTES = 256 * 2**20
-
 
 def load_network(served: Served) -> torch.nn.Module:
+    """On the CPU."""
     network = build_network(served.settings)
     served.checkpoint.load_into(network)
-    return network.to(Placement.of(served.settings).network)
+    return network
 
 
-@torch.no_grad()
-def predict(scan: Entry, network: torch.nn.Module, settings: Settings) -> Iterator[Block]:
-    """Yield the mask block by block. `network` is on its device already."""
-    placement = Placement.of(settings)
-    image = ModelInput.of(scan, settings, placement.work)
-    plan = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap)
-    # Reading ahead pays when the CPU would otherwise wait for the card.
-    workers = settings.workers if placement.work != placement.network else 0
-    windows = prefetch(lambda index: image.read(plan.box(index), placement.work), plan, workers)
-    network.eval()
-    with closing(windows), Shelf(SHELF_BYTES, scan.folder.parent) as shelf:
-        blender = Blender(plan, settings.classes, placement.work, shelf)
-        for index in with_progress(plan, len(plan), f"Windows of {scan.source.name}"):
-            window = next(windows)[None, None].to(placement.network)
-            cell = blender.add(index, logits_of(network, window, settings.classes)[0])
-            block = restore(cell, image.grid)
+def predict(scan: Entry, network: torch.nn.Module, settings: Settings, ladder: Ladder) -> Generator[Block, None, None]:
+    """`network` may lie on any device. Close the generator to free the card early."""
+    image = ladder.attempt(
+        "while measuring intensities", lambda plan: ModelInput.of(scan, settings, plan.placement.work)
+    )
+    windows = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap)
+    stream = Stream(
+        windows,
+        weights=compute_importance_map(windows.window, mode="gaussian"),
+        read=lambda box, device: image.read(box, device)[None],
+        runner=lambda placement: Runner(network.eval(), placement, blended_head(settings), settings.classes),
+        finish=lambda cell, head: restore(cell, image.grid, windows.window, head),
+        workers=settings.workers,
+    )
+    with closing(stream.results(ladder, scan.folder.parent)) as blocks:
+        for block in with_progress(blocks, len(windows), f"Windows of {scan.source.name}"):
             if block.classes.size:
                 yield block

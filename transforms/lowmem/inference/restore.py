@@ -6,19 +6,22 @@ voxels at borders are interpolated.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from lowmem.errors import LowmemError
+from lowmem.errors import NotFiniteError
 from lowmem.inference.blending import Cell
+from lowmem.models.head import Head
 from lowmem.transforms.grid import ModelGrid
-from lowmem.volumes.geometry import Box, spans
+from lowmem.volumes.geometry import Box, Size, spans
 
 _BORDER = -1
 _VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
 _LOGITS_AT_ONCE = 2**19
+NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,32 @@ class Block:
 
     box: Box  # on the scan's grid, in RAS order
     classes: np.ndarray  # uint8
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """How much is restored at once: never more than a window's worth, whatever the scan and the classes."""
+
+    window: Size
+    channels: int  # of a cell
+    classes: int
+
+    @property
+    def scan_voxels(self) -> int:
+        return min(_VOXELS_AT_ONCE, math.prod(self.window))
+
+    @property
+    def logit_voxels(self) -> int:
+        return max(min(_LOGITS_AT_ONCE // self.classes, math.prod(self.window) // 16), 1)
+
+    def most_bytes(self, scan_plane_voxels: int) -> int:
+        """An upper bound beside the cell itself, given the largest plane of scan voxels that a cell covers."""
+        sides = sorted(size + 1 for size in self.window)
+        cell, logit_bytes = math.prod(sides), 4 * (self.channels + 2 * self.classes + 4)
+        argmax = 8 * cell + logit_bytes * max(4 * self.logit_voxels, sides[1] * sides[2])
+        # A voxel at a border has eight corners, each with an index, a weight and the kernel's own bookkeeping.
+        borders = (280 + logit_bytes) * self.logit_voxels
+        return max(argmax, (4 * self.channels + 2) * cell + 14 * max(self.scan_voxels, scan_plane_voxels) + borders)
 
 
 @dataclass(frozen=True)
@@ -42,27 +71,42 @@ class _Between:
         return _Between(self.span[cut], self.lower[cut], self.fraction[cut])
 
 
-def restore(cell: Cell, grid: ModelGrid) -> Block:
-    """The scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
+def restore(cell: Cell, grid: ModelGrid, window: Size, head: Head | None = None) -> Block:
+    """The scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once.
+
+    With a `head`, the cell holds that head's input instead of logits.
+    """
+    pieces = Pieces(window, len(cell.logits), len(head.weight if head else cell.logits))
     axes = [_between(grid, axis, planes, cell.logits.device) for axis, planes in enumerate(cell.box)]
     mask = np.empty([len(axis.span) for axis in axes], np.uint8)
     if mask.size:
-        agreed = _agreed_class(_argmax(cell.logits))
+        agreed = _agreed_class(_classes_of(cell.logits, head, pieces))
         rows = cell.logits.permute(1, 2, 3, 0).contiguous()
-        for part in spans(len(mask), max(_VOXELS_AT_ONCE // mask[0].size, 1)):
-            layer = _restore_layer(agreed, rows, [axes[0].part(part), *axes[1:]])
+        for part in spans(len(mask), max(pieces.scan_voxels // mask[0].size, 1)):
+            layer = _restore_layer(agreed, rows, [axes[0].part(part), *axes[1:]], head, pieces)
             mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
     return Block(tuple(axis.span for axis in axes), mask)
 
 
-def _restore_layer(agreed: torch.Tensor, rows: torch.Tensor, axes: list[_Between]) -> torch.Tensor:
+def _classes_of(cell: torch.Tensor, head: Head | None, pieces: Pieces) -> torch.Tensor:
+    classes = cell.new_empty(cell.shape[1:], dtype=torch.int16)
+    for part in spans(len(classes), max(4 * pieces.logit_voxels // classes[0].numel(), 1)):
+        planes = cell[:, part.start : part.stop].flatten(1)
+        classes[part.start : part.stop] = _argmax(head(planes) if head else planes).view(-1, *classes.shape[1:])
+    return classes
+
+
+def _restore_layer(
+    agreed: torch.Tensor, rows: torch.Tensor, axes: list[_Between], head: Head | None, pieces: Pieces
+) -> torch.Tensor:
     first, second, third = (axis.lower for axis in axes)
     planes = agreed[first[0] : first[-1] + 1]
     classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
     borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
-    for part in spans(len(borders), _LOGITS_AT_ONCE // rows.shape[3]):
+    for part in spans(len(borders), pieces.logit_voxels):
         places = borders[part.start : part.stop]
-        classes.view(-1)[places] = _interpolate(rows, axes, places).argmax(dim=1).to(classes.dtype)
+        mixed = _interpolate(rows, axes, places)
+        classes.view(-1)[places] = _argmax(head(mixed.T)) if head else mixed.argmax(dim=1).to(classes.dtype)
     return classes
 
 
@@ -79,13 +123,11 @@ def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) ->
 
 
 def _argmax(logits: torch.Tensor) -> torch.Tensor:
-    """`logits.argmax(0)`, which on a CPU is not vectorised and takes several times as long."""
+    """Of (classes, N): `logits.argmax(0)`, which on a CPU is not vectorised and takes several times as long."""
     top = logits.amax(dim=0)
     if not top.isfinite().all():
-        raise LowmemError(
-            "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
-        )
-    countdown = torch.arange(len(logits), 0, -1, dtype=logits.dtype, device=logits.device).view(-1, 1, 1, 1)
+        raise NotFiniteError(NOT_FINITE)
+    countdown = torch.arange(len(logits), 0, -1, dtype=logits.dtype, device=logits.device)[:, None]
     is_top = (logits - top).sign_().add_(1)
     return (len(logits) - is_top.mul_(countdown).amax(dim=0)).to(torch.int16)
 

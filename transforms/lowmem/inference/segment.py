@@ -2,16 +2,20 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
+from lowmem.inference.planning import RunPlanner
 from lowmem.inference.predict import load_network, predict
 from lowmem.inference.slabs import file_slabs
-from lowmem.memory.placement import using_device
+from lowmem.memory.job import start_job
 from lowmem.models.model import Model
 from lowmem.volumes.files import open_volume, split_name, write_volume
 
@@ -25,6 +29,7 @@ class Segmentation:
     weights: Path
     seconds: float
     notes: list[str]  # what the user should know about the weights and settings that were used
+    memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
 
 
 def segment(scan: str | Path, model: Model, output: str | Path, *, declared_values: bool = False) -> Segmentation:
@@ -47,9 +52,12 @@ def segment(scan: str | Path, model: Model, output: str | Path, *, declared_valu
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
     renumbered = (values != np.arange(len(values))).any()
 
-    with using_device(settings):
-        cache = Cache(settings.cache_dir)
+    cache = Cache(settings.cache_dir)
+    with start_job(settings, partial(RunPlanner, settings, [geometry]), cache.root) as job:
         network = load_network(served)
-        slabs = file_slabs(predict(cache.scan(scan), network, settings), geometry, cache.root)
-        write_volume(output, geometry, values.dtype, (values[slab] if renumbered else slab for slab in slabs))
-    return Segmentation(output, dict(labels), served.checkpoint.path, time.monotonic() - start, served.notes)
+        with closing(predict(cache.scan(scan), network, settings, job.ladder)) as blocks:
+            slabs = file_slabs(blocks, geometry, cache.root, job.plan.mask_shelf_bytes)
+            write_volume(output, geometry, values.dtype, (values[slab] if renumbered else slab for slab in slabs))
+        memory = job.report()
+    notes = served.notes + memory["notes"]
+    return Segmentation(output, dict(labels), served.checkpoint.path, time.monotonic() - start, notes, memory)

@@ -12,10 +12,14 @@ from lowmem.memory.shelf import Shelf
 from lowmem.volumes.geometry import Box, Geometry, slices, spans
 
 _SLICES = 16
-_SHELF_BYTES = 64 * 2**20
 
 
-def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path) -> Iterator[np.ndarray]:
+def slab_bytes(geometry: Geometry) -> int:
+    """The memory of a slab, with the copy that renumbers it."""
+    return 4 * _SLICES * geometry.shape[0] * geometry.shape[1]
+
+
+def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf_bytes: int) -> Iterator[np.ndarray]:
     """(I, J, thickness) slabs from the file's first slice to its last, each as soon as it is whole.
 
     `geometry` is the file's. `blocks` cover the scan once, in any order; those that come early wait on a shelf.
@@ -26,7 +30,7 @@ def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path) -> It
     pieces: dict[int, list[Box]] = defaultdict(list)
     voxels: Counter[int] = Counter()
 
-    with Shelf(_SHELF_BYTES, scratch) as shelf:
+    with Shelf(shelf_bytes, scratch) as shelf:
         for block in blocks:
             span = block.box[axis]
             for number in range(span.start // _SLICES, span[-1] // _SLICES + 1):
@@ -43,5 +47,6 @@ def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path) -> It
                 slab = np.empty((columns, rows, len(layers[number])), np.uint8, order="F")
                 in_ras = geometry.file_to_ras(slab)
                 for in_slab in pieces.pop(number):
-                    in_ras[slices(in_slab)] = shelf.take((number, in_slab)).numpy()
+                    in_ras[slices(in_slab)] = shelf.get((number, in_slab)).numpy()
+                    shelf.drop((number, in_slab))
                 yield slab

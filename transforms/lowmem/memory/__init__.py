@@ -1,1 +1,1 @@
-"""Where work and data are kept, and how much memory they take."""
+"""Budgets, estimates and plans; where work and data are kept; and what happens when memory runs out."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-GIB = 2**30
+from lowmem.units import GIB
 
 
 def tree_bytes(pid: int) -> int:
@@ -28,14 +28,14 @@ def _pss(pid: int) -> int:
 
 
 class PeakMemory:
-    """While its `with` block runs, samples `tree_bytes(pid)` every 50 ms and shows each sample to `watch`."""
+    """While its `with` block runs, samples `measure()` every 50 ms and shows each sample to `watch`."""
 
-    def __init__(self, pid: int, watch: Callable[[int], None] = lambda _: None) -> None:
-        self._pid = pid
+    def __init__(self, measure: Callable[[], int], watch: Callable[[int], None] = lambda _: None) -> None:
+        self._measure = measure
         self._watch = watch
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
-        self.idle_bytes = self.peak_bytes = tree_bytes(pid)
+        self.idle_bytes = self.peak_bytes = measure()
 
     @property
     def gib_above_idle(self) -> float:
@@ -51,6 +51,6 @@ class PeakMemory:
 
     def _sample(self) -> None:
         while not self._done.wait(0.05):
-            now = tree_bytes(self._pid)
+            now = self._measure()
             self.peak_bytes = max(self.peak_bytes, now)
             self._watch(now)

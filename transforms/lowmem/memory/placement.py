@@ -1,46 +1,40 @@
-"""Which device runs the network, and which one does the rest."""
+"""Where and how a job computes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from lowmem.errors import LowmemError
-from lowmem.models.settings import Settings, as_text
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Placement:
     network: torch.device
     work: torch.device  # preprocessing, blending and restoring in Run; augmentation in Train
+    batch: int = 1  # windows or patches that the network takes at once
+    precision: str = "fp32"
+    checkpointing: bool = False
 
-    @classmethod
-    def of(cls, settings: Settings) -> "Placement":
-        device = choose_device(settings.device)
-        return cls(device, device if settings.all_in_gpu else torch.device("cpu"))
+    def lower(self, may_checkpoint: bool = False) -> "Placement | None":
+        """The next step down: less of the card, for the same result. Plans and fallbacks take the same steps."""
+        if may_checkpoint and not self.checkpointing:
+            return replace(self, checkpointing=True)
+        if self.batch > 1:
+            return replace(self, batch=(self.batch + 1) // 2)
+        if self.work != CPU:
+            return replace(self, work=CPU)
+        if self.network != CPU:
+            return replace(self, network=CPU, precision="fp32")
+        return None
 
-
-def choose_device(name: str) -> torch.device:
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        return torch.device("cuda" if cards else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= cards:
-        raise LowmemError(f"device cannot be {name!r}: this torch sees {cards} CUDA cards. Use 'auto' or 'cpu'.")
-    return device
-
-
-@contextmanager
-def using_device(settings: Settings) -> Iterator[None]:
-    """Explain a full card, and hand its cached blocks back afterwards, for Slicer or the trainer."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise LowmemError(
-            f"The GPU ran out of memory with roi_size {as_text(settings.roi_size)}. Close other programs that use "
-            "it, turn 'all_in_gpu' off, set 'device' to cpu, or train with a smaller 'batch_size' or 'roi_size'."
-        ) from error
-    finally:
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+    def change_to(self, other: "Placement") -> str:
+        """In words that follow 'going on with'."""
+        if other.network != self.network:
+            return "the network on the CPU, which is slower"
+        changes = {
+            "checkpointing": other.checkpointing != self.checkpointing,
+            f"{other.batch} at a time instead of {self.batch}": other.batch != self.batch,
+            "only the network on the GPU": other.work != self.work,
+            other.precision: other.precision != self.precision,
+        }
+        return " and ".join(words for words, changed in changes.items() if changed)

@@ -27,7 +27,7 @@ def prefer_onednn(network: torch.nn.Module) -> None:
 def _before(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     voxels = inputs[0]
     is_small = voxels.ndim == 5 and len(voxels) == 1 and voxels.shape[:4].numel() <= _SMALL
-    wanted = is_small and voxels.device.type == "cpu" and voxels.dtype == torch.float32
+    wanted = is_small and voxels.is_cpu and voxels.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return (voxels.to_mkldnn(),) if wanted else inputs
 
 

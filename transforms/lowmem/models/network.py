@@ -3,7 +3,7 @@
 import inspect
 import pydoc
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from monai.bundle import ConfigComponent, ConfigParser
 from monai.networks import nets
 
 from lowmem.errors import LowmemError
+from lowmem.memory.exhaustion import is_out_of_memory, is_out_of_ram
 from lowmem.models.cpu import prefer_onednn
 from lowmem.models.settings import Settings, as_text, nearest
 
@@ -75,20 +76,21 @@ def build_network(settings: Settings) -> torch.nn.Module:
     return network
 
 
-def logits_of(network: torch.nn.Module, images: torch.Tensor, classes: int) -> torch.Tensor:
-    """(B, 1, R, A, S) images to (B, classes, R, A, S) logits."""
+def output_of(network: Callable[[torch.Tensor], Any], images: torch.Tensor, channels: int | None) -> torch.Tensor:
+    """(B, C, R, A, S) images to the network's (B, channels, R, A, S) output. None stands for any number."""
     window = as_text(tuple(images.shape[2:]))
     try:
-        logits = network(images)
-    except torch.OutOfMemoryError:
-        raise
+        output = network(images)
     except (RuntimeError, ValueError) as error:
+        if is_out_of_memory(error) or is_out_of_ram(error):
+            raise
         raise LowmemError(
             f"The network failed on a window of {window} voxels ({error}). "
             "Most networks need a 'roi_size' in multiples of 8, 16 or 32."
         ) from error
-    expected = (len(images), classes, *images.shape[2:])
-    if not isinstance(logits, torch.Tensor) or logits.shape != expected:
-        found = tuple(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+    found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+    any_number = found[1] if isinstance(found, tuple) and len(found) > 1 else "C"
+    expected = (len(images), channels or any_number, *images.shape[2:])
+    if found != expected:
         raise LowmemError(f"The network returns {found}, where 'labels' and 'roi_size' call for one {expected} tensor.")
-    return logits
+    return output

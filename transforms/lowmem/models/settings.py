@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -13,6 +13,8 @@ from lowmem.models import values
 Layer = dict[str, Any]  # the settings that one source states, parsed
 _Positive = Annotated[float, Field(gt=0)]
 _Count = Annotated[int, Field(gt=0)]
+_Switch = Annotated[bool | Literal["auto"], BeforeValidator(values.switch)]
+_Bytes = Annotated[int | None, BeforeValidator(values.byte_size)]
 
 
 class Settings(BaseModel):
@@ -34,7 +36,11 @@ class Settings(BaseModel):
     pretrained_file: str = ""
 
     device: Annotated[str, BeforeValidator(values.device)] = "auto"
-    all_in_gpu: bool = False
+    all_in_gpu: _Switch = False
+    gpu_budget: _Bytes = None
+    ram_budget: _Bytes = None
+    precision: Annotated[str, BeforeValidator(values.precision)] = "auto"
+    sw_batch_size: Annotated[int, Field(ge=0)] = 0
     cache_dir: Path | None = None
     workers: Annotated[int, Field(ge=0, le=64)] = 2
 
@@ -43,6 +49,7 @@ class Settings(BaseModel):
     steps_per_epoch: _Count = 100
     max_minutes: Annotated[float, Field(ge=0)] = 0.0
     batch_size: _Count = 1
+    checkpointing: _Switch = "auto"
     learning_rate: _Positive = 0.003
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.2
     val_interval: Annotated[int, Field(ge=0)] = 0

@@ -6,10 +6,12 @@ from collections.abc import Hashable
 from typing import Any
 
 import yaml
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from lowmem.volumes.labels import name_key
 
 RECIPES = ("radiology", "zscore", "none")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # masks are uint8
 
 
@@ -93,6 +95,36 @@ def network(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("write it as {_target_: SegResNet, init_filters: 16}")
     return value
+
+
+def switch(value: Any) -> bool | str:
+    word = value.strip().lower() if isinstance(value, str) else value
+    try:
+        return word if word == "auto" else TypeAdapter(bool).validate_python(word)
+    except ValidationError:
+        raise ValueError("choose from true, false and auto") from None
+
+
+def byte_size(value: Any) -> int | None:
+    """None for `auto`. A small bare number is surely not meant as bytes."""
+    if value is None or str(value).strip().lower() in ("", "auto"):
+        return None
+    number_and_unit = re.fullmatch(r"\d*\.?\d+ ?([kmgt]i?)?b?", str(value).strip().lower())
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(number_and_unit[0])) if number_and_unit else 0
+    except ValidationError:
+        size = 0
+    if size < 1024:
+        raise ValueError("give a size with its unit, as in 8GiB or 512MiB, or auto")
+    return size
+
+
+def precision(value: Any) -> str:
+    name = str(value).strip().lower()
+    name = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}.get(name, name)
+    if name not in PRECISIONS:
+        raise ValueError(f"choose from {', '.join(PRECISIONS)}")
+    return name
 
 
 def device(value: Any) -> str:

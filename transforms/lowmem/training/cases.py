@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.volumes.files import list_volumes, split_name
+from lowmem.volumes.files import list_volumes, open_volume, split_name
+from lowmem.volumes.geometry import Geometry
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,19 @@ def submitted_names(info: Mapping[str, Any]) -> dict[int, str]:
     """
     segments = info.get("label_info") or []
     return {value: str(segment.get("name", "")) for value, segment in enumerate(segments, start=1)}
+
+
+def readable_scans(cases: Iterable[Case]) -> list[Geometry]:
+    """The headers, for planning. A scan without one is reported when it is cached, unless no scan has one."""
+    geometries, reason = [], "Submit a label first."
+    for case in cases:
+        try:
+            geometries.append(open_volume(case.scan).geometry)
+        except LowmemError as error:
+            reason = str(error)
+    if not geometries:
+        raise LowmemError(f"There is no usable labelled scan. {reason}")
+    return geometries
 
 
 def find_cases(folder: str | Path) -> list[Case]:

@@ -5,29 +5,35 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
+from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import load_network
 from lowmem.inference.windows import WindowPlan
-from lowmem.memory.placement import Placement, using_device
+from lowmem.memory.job import Job, start_job
+from lowmem.memory.ladder import Ladder
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.progress import clock
 from lowmem.training.batches import batches
-from lowmem.training.cases import Case
+from lowmem.training.cases import Case, readable_scans
 from lowmem.training.dataset import CachedCase, cache_cases
+from lowmem.training.learner import Learner
 from lowmem.training.loop import Loop
+from lowmem.training.planning import TrainPlanner
 from lowmem.training.publishing import Publisher
 from lowmem.training.split import FEWEST_TO_HOLD_OUT, held_out_names
 from lowmem.training.stats import Stats
-from lowmem.training.validation import score
+from lowmem.training.validation import rehearse, score
 
 logger = logging.getLogger(__name__)
 
@@ -39,15 +45,18 @@ class Training:
     dice: float | None  # their mean on the held-out cases, if there are any
     steps: int
     skipped: dict[str, str]  # cases that could not be used, and why
+    memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
 
 
 def train(model: Model, cases: Iterable[Case]) -> Training:
     """Train on patches of `cases`, and publish the weights for Run whenever they are the best so far."""
-    settings, start = model.training_settings(), time.monotonic()
-    with _training_lock(model), using_device(settings):
+    settings, start, cases = model.training_settings(), time.monotonic(), list(cases)
+    with _training_lock(model):
         stats = Stats(model, settings.max_epochs)
         try:
-            result = _train(model, list(cases), settings, stats)
+            planner = partial(TrainPlanner, settings, readable_scans(cases))
+            with start_job(settings, planner, Cache(settings.cache_dir).root) as job:
+                result = _train(model, cases, settings, stats, job)
         except Exception as error:
             stats.update(stage="failed", error=str(error))
             raise
@@ -55,29 +64,34 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
     return result
 
 
-def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats) -> Training:
-    placement = Placement.of(settings)
-    network = _starting_network(model, settings)
+def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats, job: Job[TrainPlanner]) -> Training:
+    logger.info("%s", job)
+    learner = Learner(_starting_network(model, settings), settings)
     cached, skipped = cache_cases(cases, settings, lambda done: stats.update(stage=f"caching {done} of {len(cases)}"))
     training, held_out = _split(model, cached, settings)
     stats.update(stage="training", train_cases=len(training), val_cases=len(held_out), skipped=skipped)
-    publisher = Publisher(model, settings, _served_dice(model, held_out, settings))
+    publisher = Publisher(model, settings, _served_dice(model, held_out, settings, job))
     stats.update(best_metric=publisher.served_dice)
 
     interval = settings.val_interval or _affordable_interval(held_out, settings)
-    logger.info("Training on %s, validating every %d epoch(s).", placement.network, interval)
-    with closing(batches(training, settings, placement)) as stream, _seeded(settings.seed, placement.network):
-        loop = Loop(network.to(placement.network), stream, settings)
+    job.ladder.attempt("while placing the network", lambda plan: learner.move_to(plan.placement.network))
+    if held_out:
+        rehearse(held_out, learner.network, settings, _validation_ladder(job, settings))
+    logger.info("Training on %s, validating every %d epoch(s).", job.ladder.plan.placement.network, interval)
+    with closing(batches(training, settings, job.plan.placement.work)) as stream:
+        loop = Loop(learner, stream, settings, job.ladder)
         stale, finished = 0, False
         while not finished:
             loss = loop.run_epoch()
             finished = loop.share_done == 1
             total = loop.epochs if finished else max(round(loop.epochs / loop.share_done), loop.epochs + 1)
             logger.info("Epoch %d of %d: loss %.4f", loop.epochs, total, loss)
-            stats.update(epoch=loop.epochs, total_epochs=total, loss=loss)
+            if loop.epochs == 1 and not finished:
+                logger.info("%s", job)
+            stats.update(epoch=loop.epochs, total_epochs=total, loss=loss, memory=job.report())
             if finished or loop.epochs % interval == 0:
-                scores = score(held_out, network, settings)
-                stale = 0 if publisher.offer(network, scores.mean) else stale + 1
+                scores = score(held_out, learner.network, settings, _validation_ladder(job, settings))
+                stale = 0 if publisher.offer(learner.network, scores.mean) else stale + 1
                 if held_out:
                     logger.info("Held out: %s", scores)
                 stats.update(best_metric=publisher.served_dice, dice=scores.by_label, published=publisher.published)
@@ -92,7 +106,12 @@ def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats
     else:
         message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
         logger.warning(message, publisher.best_dice, publisher.served_dice, weights)
-    return Training(publisher.published, weights, publisher.best_dice, loop.steps, skipped)
+    stats.update(memory=(memory := job.report()))
+    return Training(publisher.published, weights, publisher.best_dice, loop.steps, skipped, memory)
+
+
+def _validation_ladder(job: Job[TrainPlanner], settings: Settings) -> Ladder:
+    return job.side_ladder("validation", *job.planner.validation(job.ladder.plan, settings))
 
 
 @contextmanager
@@ -103,16 +122,6 @@ def _training_lock(model: Model) -> Iterator[None]:
     except Timeout as error:
         raise LowmemError(f"Model {model.name!r} is being trained already. Stop that run, or wait for it.") from error
     with lock:
-        yield
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed dropout, and give the caller's random state back afterwards."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index or 0].manual_seed(seed)
         yield
 
 
@@ -149,7 +158,7 @@ def _split(model: Model, cases: list[CachedCase], settings: Settings) -> tuple[l
     return training, [case for case in cases if case.name in names]
 
 
-def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings) -> float | None:
+def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings, job: Job[TrainPlanner]) -> float | None:
     """The score to beat, unless there are no served weights that Run can use for these labels."""
     if not held_out or model.weights_path() is None:
         return None
@@ -157,7 +166,7 @@ def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings) -
         served = model.served()
         if list(served.settings.labels) != list(settings.labels):
             return None
-        scores = score(held_out, load_network(served), served.settings)
+        scores = score(held_out, load_network(served), served.settings, _validation_ladder(job, served.settings))
     except LowmemError as error:
         logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)
         return None

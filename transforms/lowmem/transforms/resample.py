@@ -1,26 +1,48 @@
 """Read a region of a cached volume on the model's grid."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 import torch
 
-from lowmem.cache.entry import Entry
 from lowmem.transforms.grid import ModelGrid
 from lowmem.transforms.separable import apply_taps, interpolation_taps
-from lowmem.volumes.geometry import Box, spans
+from lowmem.volumes.geometry import Box, Size, spans
 
 # A window at 3 mm covers 200 million voxels of a 0.5 mm scan. They are read this many at a time.
 _VOXELS_PER_READ = 2**22
 
 
+class Voxels(Protocol):
+    """A cache entry, or an array in its place."""
+
+    @property
+    def slope(self) -> float: ...
+
+    @property
+    def intercept(self) -> float: ...
+
+    def read(self, box: Box) -> np.ndarray: ...
+
+
+def _thickness(steps: np.ndarray, size: Size) -> int:
+    return max(int(_VOXELS_PER_READ / (math.prod(steps) * size[1] * size[2])), 1)
+
+
 def _layers(grid: ModelGrid, box: Box) -> list[Box]:
-    scan_voxels_per_plane = math.prod(grid.steps) * len(box[1]) * len(box[2])
-    thickness = max(int(_VOXELS_PER_READ / scan_voxels_per_plane), 1)
+    thickness = _thickness(grid.steps, tuple(map(len, box)))
     return [(box[0][span.start : span.stop], *box[1:]) for span in spans(len(box[0]), thickness)]
 
 
-def read_linear(scan: Entry, grid: ModelGrid, box: Box, device: torch.device) -> torch.Tensor:
+def read_linear_bytes(steps: np.ndarray, size: Size) -> int:
+    """An upper bound: the result twice, and a layer with what its filters make of it."""
+    planes = min(_thickness(steps, size), size[0])
+    layer = math.prod(side * max(step, 1) + 2 for side, step in zip((planes, *size[1:]), steps, strict=True))
+    return math.ceil(16 * layer) + 8 * math.prod(size) * (planes < size[0])
+
+
+def read_linear(scan: Voxels, grid: ModelGrid, box: Box, device: torch.device) -> torch.Tensor:
     """The scan's intensities as float32. `box` lies inside the grid."""
     layers = []
     for layer in _layers(grid, box):
@@ -32,7 +54,7 @@ def read_linear(scan: Entry, grid: ModelGrid, box: Box, device: torch.device) ->
     return layers[0] if len(layers) == 1 else torch.cat(layers)
 
 
-def read_nearest(label: Entry, grid: ModelGrid, box: Box) -> np.ndarray:
+def read_nearest(label: Voxels, grid: ModelGrid, box: Box) -> np.ndarray:
     """The label's stored values. Where `box` leaves the grid, the edge is repeated."""
     layers = []
     for layer in _layers(grid, box):

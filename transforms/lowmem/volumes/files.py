@@ -32,6 +32,17 @@ def list_volumes(folder: Path) -> list[Path]:
     return sorted(path for path in named if not path.name.startswith(".") and not path.is_dir())
 
 
+def scans_in(paths: list[Path]) -> list[Path]:
+    """Files as they are, and for a folder the volumes in it."""
+    scans = []
+    for path in paths:
+        found = list_volumes(path) if path.is_dir() else [path]
+        if not found:
+            raise LowmemError(f"{path} holds no NIfTI or NRRD files.")
+        scans += found
+    return list(dict.fromkeys(scans))
+
+
 def open_volume(path: Path) -> Volume:
     """Read the header only."""
     if not path.is_file():

@@ -1,0 +1,157 @@
+"""A stand-in for a CUDA card, on the CPU, for the tests and for `benchmarks.gpu --simulated`.
+
+Its tensors have real values, cannot be mixed with the CPU's, and fill a memory of a given size. It
+has no cuDNN workspace, no fragmentation and no speed. Only the thread that plugged it in can use it.
+
+Import this before the process's first backward pass, and not beside a real card: it registers a
+device type with torch, for good.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from lowmem.memory import card
+from lowmem.memory.ledger import Ledger
+from lowmem.units import GIB
+
+KIND = "simulated"
+_postponed: list[Exception] = []
+_plain_backward = torch.Tensor.backward
+
+
+def fail(error: Exception) -> None:
+    """Raise `error`; within a backward pass, at its end. There, torch aborts on the errors of a device like this."""
+    if torch._C._current_graph_task_id() == -1:
+        raise error
+    _postponed.append(error)
+
+
+def _backward(*args: Any, **kwargs: Any) -> None:
+    try:
+        _plain_backward(*args, **kwargs)
+        if _postponed:
+            raise _postponed[0]
+    finally:
+        _postponed.clear()
+
+
+class Driver(_DummyBackendModule):
+    """Answers as `torch.cuda` does."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.facts = SimpleNamespace()
+        self.fraction = 1.0
+        self.taken_by_others = 0
+
+    def allocate(self, values: torch.Tensor) -> None:
+        size, total = self.ledger.new_bytes(values), self.facts.total_memory
+        if size and self.ledger.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
+            fail(torch.OutOfMemoryError(f"The simulated card has no room for {size} more bytes."))
+        else:
+            self.ledger.add(values)
+
+    def get_device_properties(self, _: object = None) -> SimpleNamespace:
+        return self.facts
+
+    def get_arch_list(self) -> list[str]:
+        return ["compute_50"]
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    def mem_get_info(self, _: object = None) -> tuple[int, int]:
+        return self.facts.total_memory - self.taken_by_others - self.ledger.live_bytes, self.facts.total_memory
+
+    def get_per_process_memory_fraction(self, _: object = None) -> float:
+        return self.fraction
+
+    def set_per_process_memory_fraction(self, fraction: float, _: object = None) -> None:
+        self.fraction = fraction
+
+    def memory_allocated(self, _: object = None) -> int:
+        return self.ledger.live_bytes
+
+    def max_memory_allocated(self, _: object = None) -> int:
+        return self.ledger.peak_bytes
+
+    memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+    def reset_peak_memory_stats(self, _: object = None) -> None:
+        self.ledger.peak_bytes = self.ledger.live_bytes
+
+    def empty_cache(self) -> None:
+        """There is no cache."""
+
+    def synchronize(self, _: object = None) -> None:
+        """Nothing runs ahead."""
+
+
+DRIVER = Driver()
+_setup_privateuseone_for_python_backend(KIND, DRIVER)
+_DEVICE = torch.device(KIND, 0)
+
+
+class _CardTensor(torch.Tensor):
+    values_on_host: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def holding(values: torch.Tensor) -> "_CardTensor":
+        DRIVER.allocate(values)
+        layout: Any = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = _CardTensor._make_wrapper_subclass(_CardTensor, values.shape, device=_DEVICE, **layout)
+        tensor.values_on_host = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _compute(op, args, kwargs or {})
+
+
+class _Socket(TorchDispatchMode):
+    """Catches what no card tensor would: the operations that make the first one."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return _compute(op, args, kwargs or {})
+
+
+def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    inputs = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+    places = {tensor.device.type for tensor in inputs}
+    destination = kwargs["device"].type if kwargs.get("device") else None
+    if KIND not in (*places, destination):
+        return op(*args, **kwargs)
+    # As on CUDA, a CPU tensor may take part only as a scalar, as the indices of a lookup, or in a copy.
+    strays = [tensor for tensor in inputs if tensor.device.type != KIND and tensor.ndim]
+    if strays and not destination and op.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.index):
+        fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {sorted(places)}."))
+
+    originals = {id(getattr(tensor, "values_on_host", tensor)): tensor for tensor in inputs}
+    args, kwargs = tree_map_only(_CardTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
+    result = op(*args, **(kwargs | {"device": torch.device("cpu")} if destination == KIND else kwargs))
+    if destination not in (None, KIND):
+        return result
+    return tree_map_only(
+        torch.Tensor, lambda made: originals[id(made)] if id(made) in originals else _CardTensor.holding(made), result
+    )
+
+
+@contextmanager
+def plugged_in(
+    total_bytes: int = 8 * GIB, name: str = "simulated card", capability: tuple[int, int] = (6, 1)
+) -> Iterator[Driver]:
+    """Inside the block, `lowmem` takes this card for `cuda`."""
+    major, minor = capability
+    DRIVER.facts = SimpleNamespace(name=name, major=major, minor=minor, total_memory=total_bytes, uuid=KIND)
+    DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
+    with mock.patch.object(card, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _Socket():
+        yield DRIVER

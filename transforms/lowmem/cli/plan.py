@@ -1,0 +1,117 @@
+"""`lowmem plan`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowmem.cli.options import add_model_options, make_command, model_from
+from lowmem.errors import LowmemError
+from lowmem.inference.planning import RunPlanner
+from lowmem.memory.budget import Budget, find_budget
+from lowmem.memory.card import Card, NoCardError, find_card
+from lowmem.memory.plan import STAGES, NoFitError, Planner
+from lowmem.models.settings import Settings, as_text
+from lowmem.training.cases import labelled_cases
+from lowmem.training.planning import TrainPlanner
+from lowmem.units import GIB, size_text
+from lowmem.volumes.files import open_volume, scans_in
+from lowmem.volumes.geometry import Geometry
+
+_TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
+_TYPICAL_CARD_BYTES = 8 * GIB
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    make_command(parser, run)
+    about = "files or folders, whose headers are read; default: a 512x512x500 CT"
+    parser.add_argument("scans", nargs="*", type=Path, metavar="SCAN", help=about)
+    add_model_options(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON, in bytes")
+
+
+def run(args: argparse.Namespace) -> int:
+    model = model_from(args)
+    files = [scan for path in args.scans for scan in _scans(path)]
+    scans = [open_volume(file).geometry for file in files] or [_TYPICAL_CT]
+    for_run, for_train = model.run_settings(), model.training_settings()
+    budget = _budget(for_train)
+    plans = {
+        "run": _describe(RunPlanner(for_run, scans, budget)),
+        "train": _describe(TrainPlanner(for_train, scans, budget)),
+    }
+    if args.json:
+        print(json.dumps(plans, indent=1))
+    else:
+        scan = (
+            f"the largest of {len(scans)} scans" if len(scans) > 1 else f"{'x'.join(map(str, scans[0].shape))} voxels"
+        )
+        on_card = f"{size_text(budget.gpu_bytes)} on the {budget.card.name}, " if budget.card else ""
+        print(f"Model {model.name!r} on {scan}. Budget: {on_card}{size_text(budget.ram_bytes)} of RAM.")
+        for name, plan in plans.items():
+            print(f"\n{_table(name.title(), plan)}")
+    if refusals := [plan["refusal"] for plan in plans.values() if not plan["fits"]]:
+        raise LowmemError("\n".join(refusals))
+    return 0
+
+
+def _scans(path: Path) -> list[Path]:
+    return (path.is_dir() and [case.scan for case in labelled_cases(path)]) or scans_in([path])
+
+
+def _budget(settings: Settings) -> Budget:
+    """Where the settings speak of a card and there is none, one is imagined."""
+    try:
+        card = find_card(settings.device)
+    except NoCardError:
+        card = None
+    if card or settings.device == "cpu" or (settings.device == "auto" and not settings.gpu_budget):
+        return find_budget(settings, card)
+    # One that has every precision that is asked for, and for `auto` none but fp32.
+    capability = (6, 1) if settings.precision == "auto" else (8, 0)
+    name = "imagined card" if settings.gpu_budget else "imagined 8 GiB card"
+    return find_budget(
+        settings, Card(torch.device("cuda"), name, capability, _TYPICAL_CARD_BYTES, ""), card_is_idle=True
+    )
+
+
+def _describe(planner: Planner) -> dict[str, Any]:
+    """A job that does not fit is shown at its smallest."""
+    try:
+        plan, refusal = planner.choose(), None
+    except NoFitError as error:
+        plan, refusal = error.smallest, str(error)
+    budget, placement = planner.budget, plan.placement
+    return {
+        "fits": refusal is None,
+        "refusal": refusal,
+        "gpu_bytes": plan.gpu_bytes,
+        "gpu_bytes_with_margin": plan.gpu_bytes_with_margin,
+        "ram_bytes": plan.ram_bytes,
+        "gpu_budget": budget.gpu_bytes if budget.card else None,
+        "ram_budget": budget.ram_bytes,
+        "gpu": {stage: plan.gpu.get(stage, 0) for stage in STAGES},
+        "ram": {stage: plan.ram.get(stage, 0) for stage in STAGES},
+        "roi_size": planner.settings.roi_size,
+        "stages": planner.stages(placement),
+        "batch": placement.batch,
+        "precision": placement.precision,
+        "checkpointing": placement.checkpointing,
+        "notes": plan.notes,
+    }
+
+
+def _table(title: str, plan: dict[str, Any]) -> str:
+    rows = [(stage, plan["gpu"][stage], plan["ram"][stage]) for stage in STAGES]
+    rows += [("peak", plan["gpu_bytes"], plan["ram_bytes"]), ("with margin", plan["gpu_bytes_with_margin"], 0)]
+    lines = [f"{title:<14}{'GPU':>10}{'RAM':>10}"]
+    for name, *sizes in rows:
+        if any(sizes):
+            lines.append(f"  {name:<12}" + "".join(f"{size_text(size) if size else '-':>10}" for size in sizes))
+    how = f"{as_text(plan['roi_size'])} voxels, {plan['batch']} at a time, {plan['precision']}"
+    lines.append(f"  {how}{', checkpointing' * plan['checkpointing']}{'' if plan['fits'] else ': DOES NOT FIT'}")
+    lines.append("  " + ", ".join(f"{stage} on {device}" for stage, device in plan["stages"].items()))
+    return "\n".join([*lines, *(f"  {note}" for note in plan["notes"])])

@@ -1,0 +1,181 @@
+"""Check an installation. Torch and MONAI are imported with care, since they are among the suspects."""
+
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+from packaging.requirements import Requirement
+
+from lowmem.cache.location import cache_folder
+from lowmem.memory.ram import free_ram
+from lowmem.units import GIB, size_text
+from lowmem.wheels import BUILDS, InstalledCard, drives, installed_cards, suitable_build
+
+_DISTRIBUTION = "radiology-lowmem"
+_LEAST_RAM = 2 * GIB  # a Run of the built-in model on the CPU
+_LEAST_DISK = 5 * GIB  # a Run's scratch data, and some twenty CTs with their labels
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    remedy: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return bool(self.remedy)
+
+    def __str__(self) -> str:
+        return f"FAULT {self.text}\n      Mend it with: {self.remedy}" if self.is_fault else f"ok    {self.text}"
+
+
+def examine(cache_dirs: Iterable[Path | None], try_cards: bool = False) -> Iterator[Finding]:
+    """`try_cards` also computes on each card, which leaves this process with a CUDA context there."""
+    yield from _packages()
+    yield from _torch(try_cards)
+    yield _launcher()
+    yield _ram()
+    yield from (_disk(cache_folder(stated)) for stated in cache_dirs)
+
+
+def _pip(*arguments: str) -> str:
+    command = [sys.executable, "-m", "pip", *arguments]
+    if os.name == "nt":  # list2cmdline would leave < and > to the shell
+        return " ".join(f'"{word}"' if set(word) & set(" <>,") else word for word in command)
+    return shlex.join(command)
+
+
+def _packages() -> Iterator[Finding]:
+    try:
+        requirements = [Requirement(line) for line in metadata.requires(_DISTRIBUTION) or []]
+    except metadata.PackageNotFoundError:
+        yield Finding(f"{_DISTRIBUTION} is not installed.", "python run.py install, in its checkout")
+        return
+    needed = [each for each in requirements if not each.marker or each.marker.evaluate({"extra": ""})]
+    versions = {each.name: _version(each.name) for each in needed}
+    wrong = [each for each in needed if not (found := versions[each.name]) or not each.specifier.contains(found, True)]
+    for each in wrong:
+        yield Finding(f"{each} is needed, but it is {versions[each.name] or 'missing'}.", _pip("install", str(each)))
+    if not wrong:
+        yield Finding("Packages: " + ", ".join(f"{name} {versions[name]}" for name in ("monailabel", "monai", "torch")))
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _torch(try_cards: bool) -> Iterator[Finding]:
+    cards = installed_cards()
+    try:
+        torch = import_module("torch")
+        import_module("monai")
+    except Exception as error:  # a broken installation can raise anything
+        build = suitable_build(cards)
+        command = (
+            build.pip_arguments if build else ["install", "torch<2.15", "torchvision", "monai>=1.6,<1.7", "numpy<2"]
+        )
+        yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, "--force-reinstall"))
+        return
+    seen = [
+        torch.cuda.get_device_properties(n)
+        for n in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+    # nvidia-smi may be missing where torch sees a card all the same.
+    cards = cards or [InstalledCard(each.name, (each.major, each.minor), BUILDS[0].oldest_driver) for each in seen]
+    if not cards:
+        yield Finding("No NVIDIA card or driver was found, so Run and Train use the CPU.")
+    yield from (_card(torch, card, cards) for card in cards)
+    if try_cards:
+        usable = [n for n, each in enumerate(seen) if drives(torch.cuda.get_arch_list(), (each.major, each.minor))]
+        yield from (_try_card(torch, number, cards) for number in usable)
+
+
+def _card(torch: Any, card: InstalledCard, cards: list[InstalledCard]) -> Finding:
+    subject = f"{card.name} (compute capability {card.capability[0]}.{card.capability[1]})"
+    build = suitable_build(cards)
+    if not (build and drives(build.architectures, card.capability)):
+        build = suitable_build([card])
+    sees_cards = torch.cuda.is_available()
+    if sees_cards and (torch.version.hip or drives(torch.cuda.get_arch_list(), card.capability)):
+        return Finding(f"torch {torch.__version__} drives the {subject}.")
+    if build is None:
+        return Finding(f"No build of torch that MONAI supports drives the {subject}.", "--conf device cpu")
+    if not sees_cards and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return Finding(f"CUDA_VISIBLE_DEVICES hides the {subject}, so Run and Train use the CPU.")
+    install = _pip(*build.pip_arguments)
+    if card.driver < build.oldest_driver:
+        update = f"an update of the NVIDIA driver to {build.oldest_driver} or later, then {install}"
+        return Finding(f"Driver {card.driver} of the {subject} is too old.", update)
+    if torch.version.cuda is None:
+        return Finding(f"torch {torch.__version__} is a build without CUDA, so the {subject} is idle.", install)
+    if sees_cards:
+        return Finding(f"torch {torch.__version__} has no code for the {subject}.", install)
+    if f"cu{torch.version.cuda.replace('.', '')}" != build.tag:
+        return Finding(
+            f"torch {torch.__version__} cannot start CUDA on the {subject} with driver {card.driver}.", install
+        )
+    return Finding(
+        f"torch cannot start CUDA on the {subject}.", "a restart, or else a new install of the NVIDIA driver"
+    )
+
+
+def _try_card(torch: Any, number: int, cards: list[InstalledCard]) -> Finding:
+    try:
+        ones = torch.ones((1, 8, 3, 3, 3), device=f"cuda:{number}")
+        torch.nn.functional.conv3d(ones, ones).item()
+        free, total = torch.cuda.mem_get_info(number)
+    except RuntimeError as error:
+        build = suitable_build(cards)
+        otherwise = f"; or else {_pip(*build.pip_arguments, '--force-reinstall')}" if build else ""
+        return Finding(f"A convolution on cuda:{number} failed ({error}).", f"closing what fills the card{otherwise}")
+    return Finding(f"cuda:{number} computes, and has {size_text(free)} free of {size_text(total)}.")
+
+
+def _launcher() -> Finding:
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
+    found = shutil.which("monailabel", path=os.pathsep.join(folders))
+    if not found:
+        version = f"monailabel=={_version('monailabel') or '0.8.5'}"
+        return Finding(
+            "There is no 'monailabel' command, as after an install by uv.",
+            f"{shlex.quote(sys.executable)} -m ensurepip; {_pip('install', '--force-reinstall', '--no-deps', version)}",
+        )
+    on_path = shutil.which("monailabel")
+    if on_path and Path(on_path).samefile(found):
+        return Finding(f"The 'monailabel' command is {found}")
+    return Finding(f"The 'monailabel' command is {found}. Activate its environment to use it.")
+
+
+def _ram() -> Finding:
+    free = free_ram()
+    text = f"RAM: {size_text(free)} free of {size_text(psutil.virtual_memory().total)}."
+    if free < _LEAST_RAM:
+        return Finding(text, "closing other programs. 'lowmem plan --model NAME' shows what a model needs.")
+    return Finding(text)
+
+
+def _disk(folder: Path) -> Finding:
+    elsewhere = "--conf cache_dir FOLDER, on a disk with room"
+    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+        free = shutil.disk_usage(existing).free
+    except OSError as error:
+        return Finding(f"The cache cannot be written in {folder} ({error.strerror}).", elsewhere)
+    mounts = [each for each in psutil.disk_partitions(all=True) if existing.resolve().is_relative_to(each.mountpoint)]
+    if mounts and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs"):
+        return Finding(f"The cache in {folder} is on a RAM disk, so it takes memory.", elsewhere)
+    text = f"The cache in {folder} has {size_text(free)} of free disk."
+    return Finding(text, f"'lowmem cache clear', or {elsewhere}" if free < _LEAST_DISK else "")

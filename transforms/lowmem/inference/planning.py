@@ -1,0 +1,131 @@
+"""The memory of a Run, from the model and the scans' headers."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from lowmem.cache.fill import fill_bytes
+from lowmem.inference.blending import blender_bytes, shelved_bytes
+from lowmem.inference.restore import Pieces
+from lowmem.inference.runner import Runner
+from lowmem.inference.slabs import slab_bytes
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.budget import Budget
+from lowmem.memory.estimate import outline_of
+from lowmem.memory.placement import CPU, Placement
+from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, with_activations, with_overhead
+from lowmem.models.settings import Settings
+from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.model_input import read_bytes
+from lowmem.units import MIB
+from lowmem.volumes.geometry import Geometry
+
+# However large the budget, no more than this waits in RAM, and no more on the card. The rest goes to disk.
+SHELF_BYTES = 256 * MIB
+MASK_SHELF_BYTES = 64 * MIB
+# A window of this many voxels keeps a card busy. Smaller ones go in batches.
+_BUSY_VOXELS = 96**3
+_LARGEST_BATCH = 8
+
+
+def blended_head(settings: Settings) -> str | None:
+    """The head, if its input is narrower than the logits. That input is then blended in their place."""
+    outline = outline_of(settings)
+    return outline.head if outline.channels_before(outline.head) < settings.classes else None
+
+
+def blended_channels(settings: Settings) -> int:
+    return outline_of(settings).channels_before(blended_head(settings))
+
+
+class RunPlanner(Planner):
+    """One plan for all of `scans`, whose geometries are in file order."""
+
+    title = "Run"
+    trains = False
+    work_stages = ("preprocessing", "blending", "restoring")
+
+    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget) -> None:
+        super().__init__(settings, budget)
+        in_ras = [scan.in_ras_order() for scan in scans]
+        # The overlap that waits spans a scan's two shorter axes.
+        widest = max(in_ras, key=lambda scan: math.prod(sorted(scan.spacing_mm * scan.shape / settings.spacing)[:2]))
+        shape = ModelGrid.over(widest, settings.spacing).shape
+        self._windows = WindowPlan.over(shape, settings.roi_size, settings.overlap)
+        self._channels = blended_channels(settings)
+        self._overlap_bytes = shelved_bytes(self._windows, self._channels, SHELF_BYTES)[1]
+        self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SHELF_BYTES)
+        self._slab_bytes = max(map(slab_bytes, scans))
+        self.steps = np.max([settings.spacing / scan.spacing_mm for scan in in_ras], axis=0)  # scan voxels per voxel
+        self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
+
+    def choose(self) -> Plan:
+        """A Run that the card has no room for goes to the CPU, unless `device` insists and nothing else holds it."""
+        if plan := self._first_fit(self.candidates(), self.budget):
+            return plan
+        settings, smallest = self.settings, self.size(self.candidates()[-1])
+        may_leave = self.budget.is_shared or (settings.device == "auto" and not settings.gpu_budget)
+        if may_leave and smallest.gpu_bytes_with_margin > self.budget.gpu_bytes and (plan := self.below(smallest)):
+            note = f"Run does not fit {self._gpu_budget_text()}, so the network is on the CPU, which is slower."
+            return replace(plan, notes=(note,))
+        raise self._refusal(smallest, [])
+
+    def candidates(self) -> list[Placement]:
+        """Those on the budget's device, from the fastest to the leanest."""
+        busy = min(max(_BUSY_VOXELS // math.prod(self.settings.roi_size), 1), _LARGEST_BATCH) if self.budget.card else 1
+        return self._on_one_device(self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows))))
+
+    def within(self, budget: Budget) -> "RunPlanner":
+        other = copy.copy(self)
+        other.budget = budget
+        return other
+
+    def size(self, placement: Placement) -> Plan:
+        window, weights = self.settings.roi_size, self.outline.weight_bytes
+        peak = self.outline.peak("run", self._forward, replace(placement, work=CPU))
+        images = placement.batch * 4 * math.prod(window)
+        outputs = images * self._channels
+        blender = blender_bytes(window, self._channels)
+        scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self.steps[1:], 1) + 1))
+        restoring = max(Pieces(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
+        reading = read_bytes(self.steps, window) + 2 * images
+
+        gpu: dict[str, int] = {}
+        ram = {"weights": 2 * weights, "data": max(self.caching_bytes, reading) + self._slab_bytes}
+        card_shelf = 0
+        if placement.network == CPU:
+            busiest = max(peak.on_cpu - weights, outputs + restoring)
+            ram |= {"logits": outputs, "activations": busiest - outputs, "blending": blender}
+        elif placement.work == CPU:
+            gpu = with_activations(peak.on_card, weights=weights, data=images, logits=outputs)
+            ram |= {"logits": outputs // placement.batch, "blending": blender + restoring}
+            ram["data"] += self.settings.workers * reading
+        else:
+            between_windows = max(peak.on_card, weights + reading) + blender
+            within_a_window = weights + outputs + restoring + blender
+            room = self.budget.gpu_bytes / MARGIN / SLACK - max(between_windows, within_a_window) - 2
+            between, card_shelf = shelved_bytes(self._windows, self._channels, min(room, SHELF_BYTES))
+            most = max(between_windows + between, within_a_window + card_shelf)
+            gpu = with_activations(most, weights=weights, data=images, logits=outputs, blending=blender + between)
+            ram["blending"] = blender
+
+        # The shelves get what is left, in proportion to what they could use.
+        shelves = [self._overlap_bytes, self._mask_bytes]
+        room = self.budget.ram_bytes - sum(with_overhead(ram).values())
+        wanted = sum(with_overhead(ram | {"shelves": sum(shelves)}).values()) - sum(with_overhead(ram).values())
+        shelf, mask_shelf = (int(size * min(max((room - 2) / wanted, 0), 1)) for size in shelves)
+        ram["blending"] += shelf
+        ram["data"] += mask_shelf
+        return Plan(placement, gpu, with_overhead(ram), shelf, card_shelf, mask_shelf)
+
+    @torch.no_grad()
+    def _forward(self, network: torch.nn.Module, placement: Placement) -> None:
+        settings = self.settings
+        runner = Runner(
+            network.eval(), replace(placement, work=placement.network), blended_head(settings), settings.classes
+        )
+        runner(torch.zeros((placement.batch, 1, *settings.roi_size), device=placement.network))

@@ -1,0 +1,123 @@
+"""A GPU. Every question to its driver and its allocator is asked here."""
+
+import gc
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowmem.errors import LowmemError
+from lowmem.memory.exhaustion import is_out_of_memory
+from lowmem.wheels import drives
+
+KIND = "cuda"  # a simulated card puts its own device type here
+
+_caps: dict[torch.device, list[int]] = defaultdict(list)  # of the jobs that this process is running
+_uncapped: dict[torch.device, tuple[float, int]] = {}  # the limit, and the bytes in use, before the first of them
+_caps_lock = threading.Lock()
+
+
+def _driver() -> Any:
+    return getattr(torch, KIND)
+
+
+@dataclass(frozen=True)
+class Card:
+    device: torch.device
+    name: str
+    capability: tuple[int, int]
+    total_bytes: int
+    identity: str  # the same in every process, whichever cards that one can see
+
+    def free_bytes(self) -> int:
+        """What a new tensor could take now. Asking makes this process's CUDA context, which is then counted as used."""
+        driver = _driver()
+        try:
+            free, _ = driver.mem_get_info(self.device)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                return 0
+            raise
+        allowed = int(driver.get_per_process_memory_fraction(self.device) * self.total_bytes)
+        allowed = int(_uncapped[self.device][0] * self.total_bytes) if _caps[self.device] else allowed
+        return min(free + driver.memory_reserved(self.device), allowed) - self.allocated_bytes()
+
+    def allocated_bytes(self) -> int:
+        return _driver().memory_allocated(self.device)
+
+    def reset_peaks(self) -> None:
+        _driver().reset_peak_memory_stats(self.device)
+
+    def peaks(self) -> tuple[int, int]:
+        """The most bytes in tensors and workspace, and the most that the allocator took from the card."""
+        return _driver().max_memory_allocated(self.device), _driver().max_memory_reserved(self.device)
+
+    @contextmanager
+    def capped(self, size: int) -> Iterator[None]:
+        """Let the block take `size` more bytes.
+
+        At the cap the allocator frees its cache and cuDNN picks leaner algorithms. Without one they would
+        take a neighbour's room, and Windows would page the card's memory to RAM, which is many times slower.
+        """
+        with ExitStack() as stack:
+            with _caps_lock:
+                if not _caps[self.device]:
+                    limit = _driver().get_per_process_memory_fraction(self.device)
+                    _uncapped[self.device] = limit, _driver().memory_reserved(self.device)
+                _caps[self.device].append(size)
+                stack.callback(self._uncap, size)
+                self._apply_caps()
+            yield
+
+    def _uncap(self, size: int) -> None:
+        with _caps_lock:
+            _caps[self.device].remove(size)
+            self._apply_caps()
+
+    def _apply_caps(self) -> None:
+        limit, in_use = _uncapped[self.device]
+        if _caps[self.device]:
+            limit = min(limit, (in_use + sum(_caps[self.device])) / self.total_bytes)
+        _driver().set_per_process_memory_fraction(float(limit), self.device)
+
+
+def find_card(name: str) -> Card | None:
+    """The card that the setting `device` names, or None for the CPU."""
+    if name == "cpu":
+        return None
+    driver = _driver()
+    count = driver.device_count() if driver.is_available() else 0
+    if name == "auto" and not count:
+        return None
+    index = int(name.partition(":")[2] or (driver.current_device() if count else 0))
+    if index >= count:
+        raise NoCardError(
+            f"device cannot be {name!r}: this torch sees {count} CUDA cards. "
+            "Use 'auto' or 'cpu', or run 'lowmem doctor'."
+        )
+    facts = driver.get_device_properties(index)
+    capability = (facts.major, facts.minor)
+    if not torch.version.hip and not drives(driver.get_arch_list(), capability):
+        raise NoCardError(
+            f"torch {torch.__version__} has no code for the {facts.name}. "
+            "'lowmem doctor' prints the command that mends this. Until then, set 'device' to cpu."
+        )
+    identity = f"{socket.gethostname()}-{facts.uuid}"
+    return Card(torch.device(KIND, index), facts.name, capability, facts.total_memory, identity)
+
+
+class NoCardError(LowmemError):
+    """The card that was asked for cannot be used."""
+
+
+def release_cache(collect: bool = False) -> None:
+    """Hand unused blocks back to the card, for Slicer or another job. `collect` frees dead reference cycles first."""
+    if _driver().is_initialized():
+        if collect:
+            gc.collect()
+        _driver().empty_cache()

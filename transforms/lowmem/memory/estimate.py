@@ -1,0 +1,106 @@
+"""Size a network's work without a card, by doing it on tensors that have shapes but no values."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+
+from lowmem.memory.ledger import LiveBytes, block_bytes
+from lowmem.memory.placement import CPU, Placement
+from lowmem.models.copies import META, copy_to
+from lowmem.models.head import Head, find_head
+from lowmem.models.network import build_network, output_of
+from lowmem.models.recompute import chains_of
+from lowmem.models.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Work = Callable[[torch.nn.Module, Placement], object]
+
+
+@dataclass(frozen=True)
+class Peak:
+    """With the weights. It leaves out the CUDA context, cuDNN's workspace and fragmentation."""
+
+    on_card: int
+    on_cpu: int
+
+
+class Outline:
+    """What planning needs to know of a network at one window size."""
+
+    @torch.inference_mode(False)
+    def __init__(self, settings: Settings) -> None:
+        self._peaks: dict[tuple[str, Placement], Peak] = {}
+        self._settings = settings
+        self._blank = blank = _blank_network(settings)
+        self.can_checkpoint = bool(chains_of(blank))
+        self.tensor_count = len(blank.state_dict())
+        self.trainable_bytes = sum(block_bytes(each.nbytes) for each in blank.parameters() if each.requires_grad)
+        self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*blank.parameters(), *blank.buffers()))
+        self.head = self._find_head(training=False)
+
+    @cached_property
+    def training_head(self) -> str | None:
+        """Dropout may follow the head, which only shows in training."""
+        return self._find_head(training=True)
+
+    def channels_before(self, head: str | None) -> int:
+        return self._settings.classes if head is None else Head.of(self._blank, head).weight.shape[1]
+
+    def peak(self, name: str, work: Work, placement: Placement) -> Peak:
+        """The most bytes that `work` holds. The answer is kept under `name`."""
+        placement = replace(placement, network=META, work=CPU if placement.work == CPU else META)
+
+        def count(network: torch.nn.Module, device: torch.device) -> Peak:
+            # With values, one window at a time, lest sizing a batch that cannot fit should fill the RAM.
+            tried = placement if device == META else Placement(CPU, CPU, checkpointing=placement.checkpointing)
+            with LiveBytes(device.type) as live:
+                work(copy_to(network, device), tried)
+            more = (placement.batch - tried.batch) * (live.peak_with_copies - self.weight_bytes)
+            return Peak(live.ledger.peak_bytes + more, live.peak_with_copies + more)
+
+        if (name, placement) not in self._peaks:
+            self._peaks[name, placement] = self._rehearse(count)
+        return self._peaks[name, placement]
+
+    def _find_head(self, training: bool) -> str | None:
+        settings = self._settings
+
+        @torch.no_grad()
+        def find(network: torch.nn.Module, device: torch.device) -> str | None:
+            windows = torch.zeros((1 + training, 1, *settings.roi_size), device=device)
+            return find_head(network.train(training), lambda: output_of(network, windows, settings.classes))
+
+        return self._rehearse(find)
+
+    def _rehearse(self, work: Callable[[torch.nn.Module, torch.device], T]) -> T:
+        with torch.random.fork_rng(devices=[], device_type="cuda"):
+            try:
+                return work(copy_to(self._blank, META), META)
+            except Exception as error:  # a network may need values for anything; a real fault comes again below
+                logger.debug("The network cannot run without values, so it is tried on the CPU: %s", error)
+            return work(build_network(self._settings), CPU)
+
+
+_outlines: dict[str, Outline] = {}
+
+
+def outline_of(settings: Settings) -> Outline:
+    key = json.dumps([settings.network, settings.roi_size, settings.classes], default=repr)
+    if key not in _outlines:
+        _outlines[key] = Outline(settings)
+    return _outlines[key]
+
+
+def _blank_network(settings: Settings) -> torch.nn.Module:
+    try:
+        with META:
+            return build_network(settings)
+    except Exception:  # such as SwinUNETR, which reads values while it is built
+        return copy_to(build_network(settings), META)

@@ -1,0 +1,137 @@
+"""A Run or a Train from the side of memory: planned, given its share of the card, measured and cleaned up."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import psutil
+
+from lowmem.errors import LowmemError
+from lowmem.memory.budget import CONTEXT_BYTES, HEADROOM_BYTES, Budget, find_budget
+from lowmem.memory.card import Card, find_card, release_cache
+from lowmem.memory.claims import Claim, Claims
+from lowmem.memory.exhaustion import drop_locals, is_out_of_ram
+from lowmem.memory.ladder import Ladder
+from lowmem.memory.peak import PeakMemory
+from lowmem.memory.placement import CPU
+from lowmem.memory.plan import Plan, Planner
+from lowmem.models.settings import Settings
+from lowmem.units import size_text
+
+logger = logging.getLogger(__name__)
+
+P = TypeVar("P", bound=Planner)
+
+
+class Job(Generic[P]):
+    def __init__(self, planner: P, plan: Plan, ram: PeakMemory) -> None:
+        self.planner = planner
+        self.plan = plan
+        self.ladder = Ladder(plan, planner.below, list(plan.notes))
+        self._sides: dict[str, Ladder] = {}
+        self._ram = ram
+        self._card = planner.budget.card if plan.placement.network != CPU else None
+        if self._card:
+            self._card.reset_peaks()
+            self._bytes_before = self._card.peaks()
+
+    def side_ladder(self, stage: str, planner: Planner, plan: Plan) -> Ladder:
+        """For a stage that steps down by itself, and starts from the top each time. The latest one is reported."""
+        self._sides[stage] = Ladder(plan, planner.below, self.ladder.notes)
+        return self._sides[stage]
+
+    def report(self) -> dict[str, Any]:
+        """Planned and measured peaks so far, and where each stage ran. docs/memory.md explains the keys."""
+        peaks = self._card and [
+            now - before for now, before in zip(self._card.peaks(), self._bytes_before, strict=True)
+        ]
+        allocated, reserved = peaks or (0, 0)
+        places = [self.planner.stages(plan.placement) for plan in self.ladder.plans]
+        stages = {stage: [each[stage] for each in places] for stage in places[0]}
+        stages |= {stage: [str(plan.placement.network) for plan in side.plans] for stage, side in self._sides.items()}
+        placement = self.ladder.plan.placement
+        return {
+            "device": self._card.name if self._card else "cpu",
+            "planned": {"gpu_bytes": self.plan.gpu_bytes, "ram_bytes": self.plan.ram_bytes},
+            "measured": {
+                "gpu_bytes": allocated,
+                "gpu_reserved_bytes": reserved,
+                "ram_bytes": self._ram.peak_bytes - self._ram.idle_bytes,
+            },
+            "stages": {stage: ", then ".join(dict.fromkeys(devices)) for stage, devices in stages.items()},
+            "batch": placement.batch,
+            "precision": placement.precision,
+            "checkpointing": placement.checkpointing,
+            "notes": list(self.ladder.notes),
+        }
+
+    def __str__(self) -> str:
+        report = self.report()
+        peaks = [
+            f"{name} {size_text(report['planned'][key])} planned, {size_text(report['measured'][key])} measured"
+            for name, key in [("GPU", "gpu_bytes"), ("RAM", "ram_bytes")]
+            if report["planned"][key]
+        ]
+        places = [
+            f"{', '.join(stage for stage, _ in stages)} on {place}"
+            for place, stages in itertools.groupby(report["stages"].items(), key=lambda item: item[1])
+        ]
+        how = f"{report['precision']}, {report['batch']} at a time{', checkpointing' * report['checkpointing']}"
+        return f"Memory: {'; '.join([*peaks, *places, how])}."
+
+
+@contextmanager
+def start_job(settings: Settings, make_planner: Callable[[Budget], P], scratch: Path) -> Iterator[Job[P]]:
+    """Plan, or raise `NoFitError`. Jobs with the same `scratch` folder share a card.
+
+    Nothing of the job stays on the card afterwards, provided that only functions called in the block held it.
+    """
+    card = find_card(settings.device)
+    with ExitStack() as stack:
+        if card:
+            planner, plan = _claim_share(settings, card, make_planner, Claims(scratch / "claims", card), stack)
+        else:
+            planner = make_planner(find_budget(settings, None))
+            plan = planner.choose()
+        for note in plan.notes:
+            logger.warning("%s", note)
+        process = psutil.Process()
+        job = Job(planner, plan, stack.enter_context(PeakMemory(lambda: process.memory_info().rss)))
+        try:
+            yield job
+        except BaseException as error:
+            if card:
+                drop_locals(error)
+                release_cache(collect=True)
+            if is_out_of_ram(error):
+                raise LowmemError(
+                    f"{planner.title} ran out of RAM. Close other programs, or set 'ram_budget' to what is really free."
+                ) from error
+            raise
+        logger.info("%s", job)
+
+
+def _claim_share(
+    settings: Settings, card: Card, make_planner: Callable[[Budget], P], claims: Claims, stack: ExitStack
+) -> tuple[P, Plan]:
+    with claims.turn() as others:
+        release_cache()
+        budget = find_budget(settings, card)
+        if others:
+            # A trainer holds less than its share between its steps, so what is free now says too little.
+            left = min(budget.gpu_bytes, *(claim.left_bytes - CONTEXT_BYTES for claim in others))
+            if settings.gpu_budget:
+                left = settings.gpu_budget - sum(claim.share_bytes for claim in others)
+            budget = replace(budget, gpu_bytes=max(left, 0), is_shared=True)
+        planner = make_planner(budget)
+        plan = planner.choose()
+        if plan.placement.network != CPU:
+            share = planner.share(plan)
+            stack.enter_context(claims.hold(Claim(planner.trains, share, card.free_bytes() - HEADROOM_BYTES - share)))
+            stack.enter_context(card.capped(share))
+            stack.callback(release_cache)
+    return planner, plan

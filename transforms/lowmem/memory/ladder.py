@@ -1,0 +1,73 @@
+"""When the card is full after all, step down and go on."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from lowmem.errors import LowmemError, NotFiniteError
+from lowmem.memory.card import release_cache
+from lowmem.memory.exhaustion import drop_locals, is_out_of_memory
+from lowmem.memory.placement import CPU
+from lowmem.memory.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Ladder:
+    """The plan that a job is on now. `below` gives the next step down from one, if there is any."""
+
+    def __init__(self, plan: Plan, below: Callable[[Plan], Plan | None], notes: list[str] | None = None) -> None:
+        self.plans = [plan]  # all that it has been on
+        self.notes = [] if notes is None else notes
+        self._below = below
+
+    @property
+    def plan(self) -> Plan:
+        return self.plans[-1]
+
+    def attempt(self, doing: str, work: Callable[[Plan], T]) -> T:
+        """Repeat `work` until it succeeds. It must change nothing when it fails."""
+        while True:
+            with self.catching(lambda: doing):
+                return work(self.plan)
+
+    @contextmanager
+    def catching(self, doing: Callable[[], str]) -> Iterator[None]:
+        """End the block without an error if a step down answers it. The caller then tries again."""
+        plan = self.plan
+        try:
+            yield
+        except NotFiniteError as error:
+            if plan.placement.precision == "fp32":
+                raise
+            lower = replace(plan, placement=replace(plan.placement, precision="fp32"))
+            self._step(lower, f"{plan.placement.precision} gave NaN or infinity {doing()}", error)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            drop_locals(error)
+            if (below := self._below(plan)) is None:
+                raise LowmemError(
+                    f"The GPU ran out of memory {doing()}, and the work cannot move to the CPU. "
+                    "Close other programs that use the card, or free some RAM and raise 'ram_budget'."
+                ) from error
+            self._step(below, f"The GPU ran out of memory {doing()}", error)
+
+    def return_to_card(self) -> None:
+        """Whatever filled the card may be gone. If not, the next attempt steps down again."""
+        on_card = [plan for plan in self.plans if plan.placement.network != CPU]
+        if on_card and self.plan.placement.network == CPU:
+            logger.info("Trying the GPU again.")
+            self.plans.append(on_card[-1])
+
+    def _step(self, lower: Plan, reason: str, error: Exception) -> None:
+        note = f"{reason}; going on with {self.plan.placement.change_to(lower.placement)}."
+        logger.warning("%s", note)
+        self.notes.append(note)
+        self.plans.append(lower)
+        drop_locals(error)
+        release_cache(collect=True)

@@ -1,0 +1,160 @@
+"""Choose, before any work, the fastest placement that fits the budget."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from lowmem.errors import LowmemError
+from lowmem.memory.budget import Budget
+from lowmem.memory.estimate import outline_of
+from lowmem.memory.placement import CPU, Placement
+from lowmem.memory.precision import choose_precision
+from lowmem.models.settings import Settings, as_text
+from lowmem.units import MIB, size_text
+
+STAGES = ("weights", "optimizer", "activations", "logits", "blending", "data", "overhead")
+# A card must hold this much for each byte of tensors: cuDNN's workspace and the allocator's gaps grow with them.
+MARGIN = 1.25
+# Devices differ in the small side outputs of their kernels.
+SLACK = 1.02
+# Set so that the plans lie above the peaks in docs/benchmarks.md.
+_CODE_BYTES = 96 * MIB
+_HEAP_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    gpu: Mapping[str, int] = field(default_factory=dict)  # live tensor bytes at the peak, by stage
+    ram: Mapping[str, int] = field(default_factory=dict)  # above the idle process
+    shelf_bytes: int = 0  # of waiting overlap that stays in RAM
+    card_shelf_bytes: int = 0  # and on the card
+    mask_shelf_bytes: int = 0  # of finished labels that wait in RAM for their slices
+    notes: tuple[str, ...] = ()  # where this is not what the settings asked for
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(self.gpu.values())
+
+    @property
+    def gpu_bytes_with_margin(self) -> int:
+        return math.ceil(MARGIN * self.gpu_bytes)
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(self.ram.values())
+
+    def fits(self, budget: Budget) -> bool:
+        return self.gpu_bytes_with_margin <= budget.gpu_bytes and self.ram_bytes <= budget.ram_bytes
+
+
+class NoFitError(LowmemError):
+    def __init__(self, message: str, smallest: Plan) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.smallest)
+
+
+def with_activations(peak: float, **stages: float) -> dict[str, int]:
+    """Divide a card's `peak` among `stages`. What they leave is the activations'."""
+    left, shares = math.ceil(SLACK * peak), {}
+    for stage, size in stages.items():
+        shares[stage] = min(int(size), left)
+        left -= shares[stage]
+    return shares | {"activations": left}
+
+
+def with_overhead(ram: Mapping[str, int]) -> dict[str, int]:
+    """Add what a process takes beside its arrays: code that is paged in, and freed blocks that the heap keeps."""
+    return {**ram, "overhead": _CODE_BYTES + math.ceil(_HEAP_SHARE * sum(ram.values()))}
+
+
+class Planner(ABC):
+    """Sizes the placements of one job. It never changes the window or the spacing."""
+
+    title: ClassVar[str]
+    trains: ClassVar[bool]
+    work_stages: ClassVar[tuple[str, ...]]  # those that `Placement.work` decides
+
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self.settings = settings
+        self.budget = budget
+        self.outline = outline_of(settings)
+        self.may_checkpoint = False
+
+    @abstractmethod
+    def size(self, placement: Placement) -> Plan: ...
+
+    @abstractmethod
+    def choose(self) -> Plan:
+        """Raises `NoFitError`."""
+
+    def share(self, plan: Plan) -> int:
+        """The part of the card that the job keeps to: room for cuDNN's faster algorithms, where the budget has it."""
+        return int(min(self.budget.gpu_bytes, 2 * plan.gpu_bytes_with_margin + 256 * MIB))
+
+    def below(self, plan: Plan) -> Plan | None:
+        """The next step down that the RAM can take."""
+        plans = map(self.size, self._steps_from(plan.placement.lower(self.may_checkpoint)))
+        return next((lower for lower in plans if lower.ram_bytes <= self.budget.ram_bytes), None)
+
+    def stages(self, placement: Placement) -> dict[str, str]:
+        return {"network": str(placement.network)} | dict.fromkeys(self.work_stages, str(placement.work))
+
+    def _fastest(self, batch: int) -> Placement:
+        card = self.budget.card
+        device = card.device if card else CPU
+        precision = choose_precision(self.settings.precision, card, self.trains)
+        return Placement(device, device if self.settings.all_in_gpu else CPU, batch, precision)
+
+    def _steps_from(self, placement: Placement | None) -> Iterator[Placement]:
+        while placement:
+            yield placement
+            placement = placement.lower(self.may_checkpoint)
+
+    def _on_one_device(self, fastest: Placement) -> list[Placement]:
+        return [placement for placement in self._steps_from(fastest) if placement.network == fastest.network]
+
+    def _first_fit(self, candidates: list[Placement], budget: Budget) -> Plan | None:
+        plan = next((plan for plan in map(self.size, candidates) if plan.fits(budget)), None)
+        return plan and self._with_notes(plan)
+
+    def _with_notes(self, plan: Plan) -> Plan:
+        settings, placement, notes = self.settings, plan.placement, list(plan.notes)
+        if settings.all_in_gpu is True and placement.work != placement.network:
+            notes.append(f"all_in_gpu does not fit {self._gpu_budget_text()}, so only the network is on the GPU.")
+        if settings.precision not in ("auto", placement.precision):
+            device = self.budget.card.name if self.budget.card and placement.network != CPU else "CPU"
+            notes.append(f"The {device} has no {settings.precision}, so {self.title} uses {placement.precision}.")
+        return replace(plan, notes=tuple(notes))
+
+    def _gpu_budget_text(self) -> str:
+        size, card = size_text(self.budget.gpu_bytes), self.budget.card
+        if self.budget.is_shared:
+            return f"the {size} that training leaves of the GPU"
+        return (
+            f"the gpu_budget of {size}"
+            if self.settings.gpu_budget or not card
+            else f"the {size} that is free on the {card.name}"
+        )
+
+    def _refusal(self, smallest: Plan, remedies: list[str]) -> NoFitError:
+        if smallest.gpu_bytes_with_margin > self.budget.gpu_bytes:
+            needed = size_text(smallest.gpu_bytes_with_margin)
+            problem = f"{needed} of GPU memory, which does not fit {self._gpu_budget_text()}"
+            first = f"set gpu_budget={needed.replace(' ', '')}" if self.settings.gpu_budget else "free that much"
+            remedies = [first, *remedies, "set device=cpu"]
+        else:
+            needed, size = size_text(smallest.ram_bytes), size_text(self.budget.ram_bytes)
+            limit = f"the ram_budget of {size}" if self.settings.ram_budget else f"the {size} that is free"
+            problem = f"{needed} of RAM, which does not fit {limit}"
+            remedies = [
+                f"set ram_budget={needed.replace(' ', '')}" if self.settings.ram_budget else "free that much",
+                *remedies,
+            ]
+        message = f"{self.title} with roi_size {as_text(self.settings.roi_size)} needs at least {problem}."
+        return NoFitError(f"{message} What would work: {'; or '.join(remedies)}.", smallest)

@@ -1,0 +1,18 @@
+"""How much RAM is free."""
+
+from pathlib import Path
+
+import psutil
+
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+def free_ram() -> int:
+    """What the system can give without swapping, and in a container no more than its limit leaves."""
+    free = psutil.virtual_memory().available
+    try:
+        limit = int((_CONTAINER / "memory.max").read_text())
+        used = dict(line.split() for line in (_CONTAINER / "memory.stat").read_text().splitlines())
+        return max(min(free, limit - int(used["anon"]) - int(used["shmem"])), 0)
+    except (OSError, ValueError, KeyError):
+        return free

@@ -1,0 +1,157 @@
+"""The memory of a Train, with its validation, from the model and the scans' headers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from lowmem.errors import LowmemError
+from lowmem.inference.planning import RunPlanner
+from lowmem.memory.budget import CONTEXT_BYTES, Budget
+from lowmem.memory.ledger import BLOCK_BYTES
+from lowmem.memory.placement import CPU, Placement
+from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
+from lowmem.models.recompute import trial_statistics
+from lowmem.models.settings import Settings, as_text
+from lowmem.training.batches import Batch
+from lowmem.training.gradients import backpropagate
+from lowmem.transforms.model_input import read_bytes
+from lowmem.volumes.geometry import Geometry
+
+
+class TrainPlanner(Planner):
+    title = "Train"
+    trains = True
+    work_stages = ("augmentation",)
+
+    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget) -> None:
+        super().__init__(settings, budget)
+        self.may_checkpoint = settings.checkpointing == "auto" and self.outline.can_checkpoint
+        self._scans = scans
+        # AdamW's two moments, and its count of steps for each tensor.
+        self._state_bytes = 2 * self.outline.trainable_bytes + BLOCK_BYTES * self.outline.tensor_count
+        self._run = RunPlanner(settings, scans, budget)
+
+    def choose(self) -> Plan:
+        """Slower steps are worth it if they leave room for a Run."""
+        candidates = self._all_candidates()
+        roomy = replace(self.budget, gpu_bytes=self.budget.gpu_bytes - self._room_for_run)
+        if (plan := self._first_fit(candidates[:1], roomy)) is None:
+            smallest = min(map(self.size, self._ends(candidates)), key=lambda plan: (plan.gpu_bytes, plan.ram_bytes))
+            budget = roomy if smallest.fits(roomy) else self.budget
+            if not (smallest.fits(budget) and (plan := self._first_fit(candidates, budget))):
+                raise self._refusal(smallest, self._remedies(smallest))
+        if self.settings.checkpointing is True and not self.outline.can_checkpoint:
+            plan = replace(plan, notes=(*plan.notes, "This network has no blocks that checkpointing knows."))
+        return plan
+
+    def share(self, plan: Plan) -> int:
+        beside_a_run = self.budget.gpu_bytes - self._room_for_run
+        return int(min(super().share(plan), beside_a_run if plan.gpu_bytes_with_margin <= beside_a_run else math.inf))
+
+    def stages(self, placement: Placement) -> dict[str, str]:
+        return {"patches": str(CPU)} | super().stages(placement) | {"loss": str(placement.network)}
+
+    def size(self, placement: Placement) -> Plan:
+        settings, outline = self.settings, self.outline
+        weights, voxels = outline.weight_bytes, math.prod(settings.roi_size)
+        # From the second micro-batch on, the gradients of the first lie beside the activations.
+        accumulates = placement.batch < settings.batch_size
+        peak = outline.peak(f"train {accumulates}", self._step, placement)
+        scalars = BLOCK_BYTES * (2 * outline.tensor_count + 2 * settings.batch_size)
+        stages = {
+            "weights": weights,
+            "optimizer": self._state_bytes + outline.trainable_bytes,
+            "data": 5 * placement.batch * voxels,
+            "logits": 2 * 4 * placement.batch * voxels * outline.channels_before(outline.training_head),
+        }
+        readers = max(settings.workers, 1) * (
+            read_bytes(self._run.steps, settings.roi_size) + 12 * settings.batch_size * voxels
+        )
+        data = max(self._run.caching_bytes, readers + 2 * 5 * settings.batch_size * voxels)
+        if placement.network == CPU:
+            gpu, ram = {}, with_activations(peak.on_cpu + self._state_bytes, **stages)
+        else:
+            gpu = with_activations(peak.on_card + self._state_bytes + scalars, **stages)
+            ram = {"weights": weights, "optimizer": self._state_bytes}  # on their way to the card
+        ram |= {"weights": ram["weights"] + 2 * weights, "data": data}  # with the served and the saved ones
+
+        # What the steps have freed is partly kept by the heap, so validation's own buffers come on top.
+        gpu_bytes = sum(gpu.values())
+        lean = self._validation(self._run, placement, gpu_bytes, ram_bytes=0)
+        ram |= {
+            stage: max(ram.get(stage, 0), lean.ram.get(stage, 0)) for stage in ("activations", "logits", "blending")
+        }
+        room = self.budget.ram_bytes - sum(with_overhead(ram).values())
+        validation = self._validation(self._run, placement, gpu_bytes, lean.ram_bytes + room - 2)
+        ram["blending"] += validation.shelf_bytes
+        if gpu and validation.gpu_bytes + self._state_bytes > gpu_bytes:
+            gpu = {**validation.gpu, "optimizer": self._state_bytes}
+        return Plan(placement, gpu, with_overhead(ram), validation.shelf_bytes)
+
+    def validation(self, plan: Plan, settings: Settings) -> tuple[RunPlanner, Plan]:
+        """For a Run with `settings` between the steps of `plan`."""
+        run = self._run if settings is self.settings else RunPlanner(settings, self._scans, self.budget)
+        first = self._validation(run, plan.placement, plan.gpu_bytes, self.budget.ram_bytes)
+        return run, replace(first, shelf_bytes=plan.shelf_bytes)
+
+    def _validation(self, run: RunPlanner, steps: Placement, gpu_bytes: int, ram_bytes: float) -> Plan:
+        """Validation keeps to the card's memory that the steps need anyway."""
+        card = None if steps.network == CPU else self.budget.card
+        run = run.within(Budget(card, MARGIN * max(gpu_bytes - self._state_bytes, 0), ram_bytes))
+        for placement in run.candidates():
+            plan = run.size(placement)
+            if plan.gpu_bytes_with_margin <= run.budget.gpu_bytes:
+                break
+        return plan
+
+    @cached_property
+    def _room_for_run(self) -> int:
+        if self.budget.card is None:
+            return 0
+        return self._run.size(self._run.candidates()[-1]).gpu_bytes_with_margin + (
+            0 if self.settings.gpu_budget else CONTEXT_BYTES
+        )
+
+    def _all_candidates(self) -> list[Placement]:
+        checkpointing = self.settings.checkpointing is True and self.outline.can_checkpoint
+        fastest = replace(self._fastest(self.settings.batch_size), checkpointing=checkpointing)
+        # Reduced precision takes more memory, not less, where most layers are norms.
+        precisions = dict.fromkeys(
+            [fastest.precision, "fp32"] if self.settings.precision == "auto" else [fastest.precision]
+        )
+        return [each for name in precisions for each in self._on_one_device(replace(fastest, precision=name))]
+
+    @staticmethod
+    def _ends(candidates: list[Placement]) -> list[Placement]:
+        """The last step down at each precision."""
+        return list({placement.precision: placement for placement in candidates}.values())
+
+    def _remedies(self, smallest: Plan) -> list[str]:
+        remedies = []
+        if self.settings.checkpointing is False and self.outline.can_checkpoint:
+            trial = self.size(replace(smallest.placement, checkpointing=True))
+            remedies += ["set checkpointing=auto"] * trial.fits(self.budget)
+        for side in (128, 96, 64, 32):
+            roi_size = tuple(min(size, side) for size in self.settings.roi_size)
+            if roi_size != self.settings.roi_size and self._fits_with(roi_size, smallest.placement):
+                return [*remedies, f"train with roi_size={as_text(roi_size)}"]
+        return [*remedies, "choose a smaller 'network'"]
+
+    def _fits_with(self, roi_size: tuple[int, ...], placement: Placement) -> bool:
+        try:
+            smaller = TrainPlanner(self.settings.model_copy(update={"roi_size": roi_size}), self._scans, self.budget)
+            return smaller.size(placement).fits(self.budget)
+        except LowmemError:  # the network cannot take that size
+            return False
+
+    @torch.enable_grad()
+    def _step(self, network: torch.nn.Module, placement: Placement) -> None:
+        count = placement.batch * (2 if placement.batch < self.settings.batch_size else 1)
+        shape = (count, 1, *self.settings.roi_size)
+        draws = None if placement.work == CPU else torch.zeros((2, count))
+        batch = Batch(torch.zeros(()).expand(shape), torch.zeros((), dtype=torch.uint8).expand(shape), draws, seed=0)
+        with trial_statistics(network):
+            backpropagate(network.train(), self.outline.training_head, self.settings.classes, batch, placement)

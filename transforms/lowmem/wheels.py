@@ -1,0 +1,70 @@
+"""Which build of torch suits which NVIDIA card. Standard library only: run.py asks before it installs."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# The last release with a build for Pascal cards.
+_TORCH, _TORCHVISION = "2.14.1", "0.29.1"
+
+
+@dataclass(frozen=True)
+class Build:
+    tag: str
+    architectures: tuple[str, ...]
+    oldest_driver: int
+
+    @property
+    def pip_arguments(self) -> list[str]:
+        """With the tag in the version, pip replaces another build of the same release."""
+        packages = [f"torch=={_TORCH}+{self.tag}", f"torchvision=={_TORCHVISION}+{self.tag}"]
+        return ["install", *packages, "--index-url", f"https://download.pytorch.org/whl/{self.tag}"]
+
+    @property
+    def is_on_pypi(self) -> bool:
+        return self == BUILDS[0] and sys.platform == "linux"
+
+
+BUILDS = (
+    Build("cu130", ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"), 580),
+    Build("cu126", ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"), 528),
+)
+
+
+@dataclass(frozen=True)
+class InstalledCard:
+    name: str
+    capability: tuple[int, int]
+    driver: int
+
+
+def installed_cards() -> list[InstalledCard]:
+    """As the driver lists them, whatever torch can see."""
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = re.findall(r"^(.+), *(\d+)\.(\d+), *(\d+)", listing, re.MULTILINE)
+    return [InstalledCard(name, (int(major), int(minor)), int(driver)) for name, major, minor, driver in rows]
+
+
+def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
+    """Machine code (`sm_`) runs on later cards of its own generation, and PTX (`compute_`) on all later cards."""
+    for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
+        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
+            return True
+    return False
+
+
+def suitable_build(cards: list[InstalledCard]) -> Build | None:
+    """The build that drives the most of `cards`, if need be after an update of the driver."""
+
+    def merit(build: Build) -> tuple[int, bool]:
+        driven = [card for card in cards if drives(build.architectures, card.capability)]
+        return len(driven), all(card.driver >= build.oldest_driver for card in driven)
+
+    best = max(BUILDS, key=merit)
+    return best if merit(best)[0] else None
