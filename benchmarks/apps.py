@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,12 +48,14 @@ def ours(model_file: Path, studies: Path) -> Iterator[Server]:
 
 
 @contextmanager
-def stock(model_file: Path, studies: Path) -> Iterator[Server]:
+def stock(model_file: Path, studies: Path, additions: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """`additions` are code to append to the app's files, by their paths within it."""
     with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
         app = copy_app(Path(folder) / "app", STOCK_APP)
         model = yaml.safe_load(model_file.read_text())
-        with (app / "lib" / "configs" / "segmentation.py").open("a") as config:
-            config.write(_STOCK_OVERRIDE.format(**model))
+        for name, code in {"lib/configs/segmentation.py": _STOCK_OVERRIDE.format(**model), **(additions or {})}.items():
+            with (app / name).open("a") as file:
+                file.write(code)
         if "weights" in model:
             (app / "model").mkdir()
             shutil.copy(model_file.parent / model["weights"], app / "model" / f"{MODEL}.pt")

@@ -15,16 +15,19 @@ from lowmem.volumes.files import split_name
 from sample_data.phantom import REFERENCE_SHAPE, write_phantom
 
 
-def make_parser(name: str, summary: str | None, spacing_mm: float, slices: int = 500) -> argparse.ArgumentParser:
+def make_parser(
+    name: str, summary: str | None, spacing_mm: float, slices: int = 500, in_ram: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m benchmarks.{name}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--scan", type=Path, help="instead of a phantom; its label is labels/final/NAME beside it")
     parser.add_argument("--slices", type=int, default=slices, help="of the 512×512 phantom")
     parser.add_argument("--spacing", type=float, default=spacing_mm, help="of the model, in mm")
-    parser.add_argument("--classes", type=int, default=13, help="with the background")
-    cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
-    parser.add_argument("--cap", type=float, default=cap_gib, help="GiB above idle at which an app is ended")
+    if in_ram:
+        parser.add_argument("--classes", type=int, default=13, help="with the background")
+        cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
+        parser.add_argument("--cap", type=float, default=cap_gib, help="GiB above idle at which an app is ended")
     parser.add_argument("--work-dir", type=Path, help="for copies and caches, instead of the temporary folder")
     return parser
 

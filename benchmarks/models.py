@@ -19,6 +19,7 @@ NETWORKS: dict[str, dict] = {
     },
     "small": {"_target_": "SegResNet", "init_filters": 8},
     "stock": {"_target_": "SegResNet", "init_filters": 32, "dropout_prob": 0.2},
+    "swin": {"_target_": "SwinUNETR", "feature_size": 48},
 }
 
 

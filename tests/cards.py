@@ -1,24 +1,10 @@
 """Ways to fill a card and to watch it, the same for a real one and the simulated one."""
 
-from contextlib import contextmanager
-
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lowmem.memory.ledger import LiveBytes
 from tests.helpers import simulated
-
-
-@contextmanager
-def counting(card):
-    """A ledger of the card's live tensors."""
-    if simulated:
-        simulated.DRIVER.reset_peak_memory_stats()
-        yield simulated.DRIVER.ledger
-    else:
-        with LiveBytes(card.device.type) as live:
-            yield live.ledger
 
 
 class Allocations(TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 from pathlib import Path
 
 import nibabel as nib
@@ -107,3 +108,7 @@ def whole_volume_mask(path, network, settings):
 
 def dice(first, second):
     return 2 * np.sum(first & second) / (first.sum() + second.sum())
+
+
+def documented_code(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import lowmem
+from benchmarks.counting import counting
 from lowmem.inference import blending, predict
 from lowmem.inference.runner import Runner
 from lowmem.memory.card import find_card
@@ -15,7 +16,7 @@ from lowmem.memory.placement import CPU
 from lowmem.memory.shelf import Shelf
 from lowmem.models.checkpoint import write_checkpoint
 from lowmem.transforms.model_input import ModelInput
-from tests.cards import Allocations, counting, run_out, spy
+from tests.cards import Allocations, run_out, spy
 from tests.helpers import (
     TINY_NETWORK,
     make_model,

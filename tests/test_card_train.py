@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import lowmem
+from benchmarks.counting import counting
 from lowmem.inference.runner import Runner
 from lowmem.memory.placement import CPU
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.training import batches, gradients, learner, trainer
 from lowmem.training.learner import Learner
 from lowmem.training.stats import read_stats
-from tests.cards import Allocations, counting, run_out, spy
+from tests.cards import Allocations, run_out, spy
 from tests.helpers import TINY_NETWORK, needs_simulated_card, publish_random_weights, quick_model, simulated
 
 # Dropout draws other numbers for another micro-batch or on another device.

@@ -7,7 +7,7 @@ import sys
 import zipfile
 from importlib.metadata import packages_distributions
 
-LAYERS = ["volumes", "cache", "transforms", "inference", "training", "cli"]
+LAYERS = ["volumes", "cache", "transforms", "inference", "training", "bundle", "cli"]
 
 
 def imported_modules(file):

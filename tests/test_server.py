@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -16,7 +17,7 @@ from benchmarks import apps
 from benchmarks.models import write_model
 from benchmarks.server import copy_app, serving
 from sample_data.phantom import write_studies
-from tests.helpers import TINY_NETWORK, affine_for, blobs, dice, read_with_itk, save_nifti
+from tests.helpers import TINY_NETWORK, affine_for, blobs, dice, documented_code, read_with_itk, save_nifti
 
 MODEL = "segmentation_custom"
 AS_SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
@@ -177,19 +178,40 @@ def test_next_sample_submit_train_poll_run_and_stop(server, folder):
     assert server.wait_for_training(300)["status"] == "DONE"
 
 
-def test_masks_equal_the_stock_apps(tmp_path):
-    for codes in ("RAS", "LPS"):
-        save_nifti(tmp_path / "studies" / f"{codes}.nii.gz", blobs((170, 110, 40)), affine_for(codes, (1, 0.8, 2.5)))
+def test_our_masks_and_those_of_the_manuals_converted_stock_app_equal_the_stock_apps(tmp_path, pytestconfig):
+    studies, names = tmp_path / "studies", ("RAS", "LPS")
+    for codes in names:
+        voxels, affine = blobs((170, 110, 40)), affine_for(codes, (1, 0.8, 2.5))
+        save_nifti(studies / f"{codes}.nii.gz", voxels, affine)
+        save_nifti(studies / "labels" / "final" / f"{codes}.nii.gz", (voxels > 30).astype(np.uint8), affine)
     model, masks = write_model(tmp_path, "small", classes=5, spacing_mm=1.5), []
-    for app in (apps.ours, apps.stock):
-        with app(model, tmp_path / "studies") as server:
-            masks.append(
-                [read_with_itk(server.client.infer(apps.MODEL, c, dict(AS_SLICER))[0]) for c in ("RAS", "LPS")]
-            )
-    for (ours, our_affine), (stock, stock_affine) in zip(*masks, strict=True):
-        assert np.bincount(stock.ravel()).max() < 0.9 * stock.size
-        assert np.mean(ours == stock) >= 0.999
-        np.testing.assert_allclose(our_affine, stock_affine, atol=1e-4)
+    *_, infer, trainer = documented_code(pytestconfig.rootpath / "docs" / "transforms.md")
+    recipe = {"lib/infers/segmentation.py": infer, "lib/trainers/segmentation.py": trainer}
+    elsewhere = (
+        "\nimport pathlib, platformdirs\n"
+        f"platformdirs.user_cache_path = lambda *_, **__: pathlib.Path({str(tmp_path / 'cache')!r})\n"
+    )
+    recipe = {name: code + elsewhere for name, code in recipe.items()}
+    for app in (apps.stock, apps.ours, partial(apps.stock, additions=recipe)):
+        with app(model, studies) as server:
+            masks.append([read_with_itk(server.client.infer(apps.MODEL, c, dict(AS_SLICER))[0]) for c in names])
+            if len(masks) == 3:
+                options = {
+                    "max_epochs": 1,
+                    "dataset": "Dataset",
+                    "tracking": "None",
+                    "multi_gpu": False,
+                    "val_split": 0.5,
+                }
+                server.client.train_start(apps.MODEL, options)
+                assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
+                assert "StreamingInferer" in server.log.read_text()
+    assert len(list((tmp_path / "cache").rglob("label-*"))) == 1
+    for others in masks[1:]:
+        for (ours, our_affine), (stock, stock_affine) in zip(others, masks[0], strict=True):
+            assert np.bincount(stock.ravel()).max() < 0.9 * stock.size
+            assert np.mean(ours == stock) >= 0.999
+            np.testing.assert_allclose(our_affine, stock_affine, atol=1e-4)
 
 
 @pytest.mark.parametrize(

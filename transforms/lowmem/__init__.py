@@ -9,6 +9,18 @@ from typing import TYPE_CHECKING, Any
 from lowmem.errors import LowmemError as LowmemError
 
 if TYPE_CHECKING:
+    from lowmem.bundle.argmax import SlabArgmax as SlabArgmax
+    from lowmem.bundle.argmax import SlabArgmaxd as SlabArgmaxd
+    from lowmem.bundle.devices import OnDevice as OnDevice
+    from lowmem.bundle.devices import OnDeviced as OnDeviced
+    from lowmem.bundle.devices import ToDeviceIfFits as ToDeviceIfFits
+    from lowmem.bundle.devices import ToDeviceIfFitsd as ToDeviceIfFitsd
+    from lowmem.bundle.inferer import StreamingInferer as StreamingInferer
+    from lowmem.bundle.patches import CachedPatchDataset as CachedPatchDataset
+    from lowmem.bundle.patches import LoadCachedPatch as LoadCachedPatch
+    from lowmem.bundle.patches import LoadCachedPatchd as LoadCachedPatchd
+    from lowmem.bundle.spacing import SlabSpacing as SlabSpacing
+    from lowmem.bundle.spacing import SlabSpacingd as SlabSpacingd
     from lowmem.inference.segment import segment as segment
     from lowmem.models.loading import load_model as load_model
     from lowmem.training.cases import find_cases as find_cases
@@ -22,6 +34,18 @@ _HOMES = {
     "find_cases": "training.cases",
     "train": "training.trainer",
     "evaluate": "training.validation",
+    "SlabArgmax": "bundle.argmax",
+    "SlabArgmaxd": "bundle.argmax",
+    "OnDevice": "bundle.devices",
+    "OnDeviced": "bundle.devices",
+    "ToDeviceIfFits": "bundle.devices",
+    "ToDeviceIfFitsd": "bundle.devices",
+    "StreamingInferer": "bundle.inferer",
+    "CachedPatchDataset": "bundle.patches",
+    "LoadCachedPatch": "bundle.patches",
+    "LoadCachedPatchd": "bundle.patches",
+    "SlabSpacing": "bundle.spacing",
+    "SlabSpacingd": "bundle.spacing",
 }
 __all__ = ["LowmemError", *_HOMES]
 

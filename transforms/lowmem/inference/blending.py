@@ -94,3 +94,8 @@ def shelved_bytes(plan: WindowPlan, channels: int, limit_bytes: float) -> tuple[
         now -= sum(held.pop(cut.received, 0) for cut in cuts)
         between = max(between, now)
     return between, most
+
+
+def host_shelf_bytes(plan: WindowPlan, channels: int) -> int:
+    """What a shelf takes of RAM and disk together. A free slot only serves overlap of about its own size."""
+    return math.ceil(1.5 * shelved_bytes(plan, channels, math.inf)[1])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lowmem.cache.fill import fill_bytes
-from lowmem.inference.blending import blender_bytes, shelved_bytes
+from lowmem.inference.blending import blender_bytes, host_shelf_bytes, shelved_bytes
 from lowmem.inference.restore import Pieces
 from lowmem.inference.runner import Runner
 from lowmem.inference.slabs import slab_bytes
@@ -57,7 +57,7 @@ class RunPlanner(Planner):
         shape = ModelGrid.over(widest, settings.spacing).shape
         self._windows = WindowPlan.over(shape, settings.roi_size, settings.overlap)
         self._channels = blended_channels(settings)
-        self._overlap_bytes = shelved_bytes(self._windows, self._channels, SHELF_BYTES)[1]
+        self._overlap_bytes = min(host_shelf_bytes(self._windows, self._channels), SHELF_BYTES)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SHELF_BYTES)
         self._slab_bytes = max(map(slab_bytes, scans))
         self.steps = np.max([settings.spacing / scan.spacing_mm for scan in in_ras], axis=0)  # scan voxels per voxel

@@ -76,11 +76,11 @@ def restore(cell: Cell, grid: ModelGrid, window: Size, head: Head | None = None)
 
     With a `head`, the cell holds that head's input instead of logits.
     """
-    pieces = Pieces(window, len(cell.logits), len(head.weight if head else cell.logits))
+    pieces = _pieces(cell, window, head)
     axes = [_between(grid, axis, planes, cell.logits.device) for axis, planes in enumerate(cell.box)]
     mask = np.empty([len(axis.span) for axis in axes], np.uint8)
     if mask.size:
-        agreed = _agreed_class(_classes_of(cell.logits, head, pieces))
+        agreed = _agreed_class(classes_of(cell, window, head))
         rows = cell.logits.permute(1, 2, 3, 0).contiguous()
         for part in spans(len(mask), max(pieces.scan_voxels // mask[0].size, 1)):
             layer = _restore_layer(agreed, rows, [axes[0].part(part), *axes[1:]], head, pieces)
@@ -88,10 +88,15 @@ def restore(cell: Cell, grid: ModelGrid, window: Size, head: Head | None = None)
     return Block(tuple(axis.span for axis in axes), mask)
 
 
-def _classes_of(cell: torch.Tensor, head: Head | None, pieces: Pieces) -> torch.Tensor:
-    classes = cell.new_empty(cell.shape[1:], dtype=torch.int16)
-    for part in spans(len(classes), max(4 * pieces.logit_voxels // classes[0].numel(), 1)):
-        planes = cell[:, part.start : part.stop].flatten(1)
+def _pieces(cell: Cell, window: Size, head: Head | None) -> Pieces:
+    return Pieces(window, len(cell.logits), len(head.weight if head else cell.logits))
+
+
+def classes_of(cell: Cell, window: Size, head: Head | None = None) -> torch.Tensor:
+    """The argmax on the model's grid, as int16."""
+    classes = cell.logits.new_empty(cell.logits.shape[1:], dtype=torch.int16)
+    for part in spans(len(classes), max(4 * _pieces(cell, window, head).logit_voxels // classes[0].numel(), 1)):
+        planes = cell.logits[:, part.start : part.stop].flatten(1)
         classes[part.start : part.stop] = _argmax(head(planes) if head else planes).view(-1, *classes.shape[1:])
     return classes
 

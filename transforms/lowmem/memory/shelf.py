@@ -1,94 +1,127 @@
 """A place to put tensors down for a while: on the card and in RAM up to a limit each, and on disk beyond them."""
 
+import heapq
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import torch
 
 
+@dataclass(frozen=True)
+class _Slot:
+    start: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        """Up to a sixteenth more than `nbytes`, so that tensors of nearly one size can take each other's place."""
+        step = 2 ** max(self.nbytes.bit_length() - 5, 4)
+        return -(-self.nbytes // step) * step
+
+
 class Shelf:
-    """Use it as a context manager. Its file has no name, so not even a killed process leaves one behind."""
+    """Use it as a context manager. Its file has no name, so not even a killed process leaves one behind.
+
+    Off the card it is one row of slots, whose start lies in one block of RAM and whose rest lies in the file.
+    Allocated one by one, its long-lived tensors would riddle the heap with holes as large as themselves.
+    """
 
     def __init__(self, limit_bytes: int, folder: Path, card_limit_bytes: int = 0) -> None:
-        # Both by whether they are RAM's.
-        self._limits = {True: limit_bytes, False: card_limit_bytes}
-        self._used = {True: 0, False: 0}
-        self._held: dict[Hashable, torch.Tensor] = {}
+        self._card_room = self._card_limit = card_limit_bytes
+        self._on_card: dict[Hashable, torch.Tensor] = {}
+        self._ram = torch.empty(limit_bytes, dtype=torch.uint8)
         self._folder = folder
         self._file: IO[bytes] | None = None
-        self._spilled: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}  # with its place in the file
-        self._gaps: dict[int, list[int]] = defaultdict(list)  # places that can be used again, by their size
-        self._file_bytes = 0
+        self._slots: dict[Hashable, _Slot] = {}
+        self._gaps: dict[int, list[int]] = defaultdict(list)  # by size, a heap of the starts of free slots
+        self._end = 0
 
     def __enter__(self) -> "Shelf":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.clear()
+        self._on_card.clear()
+        self._ram = torch.empty(0, dtype=torch.uint8)
         if self._file:
             self._file.close()
 
     def put(self, key: Hashable, tensor: torch.Tensor) -> None:
         """Keep a copy of `tensor`, in place of what `key` held."""
         self.drop(key)
-        if self._has_room(tensor.is_cpu, tensor):
-            self._hold(key, tensor.clone(memory_format=torch.contiguous_format))
-        else:
+        if tensor.is_cpu:
+            self._put_on_host(key, tensor)
+        elif tensor.nbytes > self._card_room:
             self._put_on_host(key, tensor.contiguous().cpu())
+        else:
+            self._on_card[key] = tensor.clone(memory_format=torch.contiguous_format)
+            self._card_room -= tensor.nbytes
 
     def get(self, key: Hashable) -> torch.Tensor:
-        """What was put under `key`, on the card or on the CPU. Do not change it."""
-        if key in self._held:
-            return self._held[key]
-        place, shape, dtype = self._spilled[key]
+        """What was put under `key`, on the card or on the CPU. It is to be read only, and only until it is dropped."""
+        if key in self._on_card:
+            return self._on_card[key]
+        slot = self._slots[key]
+        if self._is_in_ram(slot):
+            return self._in_ram(slot)
         assert self._file is not None
-        tensor = torch.empty(shape, dtype=dtype)
-        self._file.seek(place)
+        tensor = torch.empty(slot.shape, dtype=slot.dtype)
+        self._file.seek(slot.start)
         self._file.readinto(tensor.numpy().data)  # type: ignore[attr-defined]
         return tensor
 
     def drop(self, key: Hashable) -> None:
-        if key in self._held:
-            tensor = self._held.pop(key)
-            self._used[tensor.is_cpu] -= tensor.nbytes
-        elif key in self._spilled:
-            place, shape, dtype = self._spilled.pop(key)
-            self._gaps[shape.numel() * dtype.itemsize].append(place)
+        if key in self._on_card:
+            self._card_room += self._on_card.pop(key).nbytes
+        elif slot := self._slots.pop(key, None):
+            heapq.heappush(self._gaps[slot.size], slot.start)
 
     def restrict(self, limit_bytes: int, card_limit_bytes: int) -> None:
         """Lower the limits, and move on what no longer fits. This needs no memory on the card."""
-        self._limits = {True: min(limit_bytes, self._limits[True]), False: min(card_limit_bytes, self._limits[False])}
-        for key in list(self._held):
-            tensor = self._held[key]
-            if self._used[tensor.is_cpu] > self._limits[tensor.is_cpu]:
-                tensor = tensor.cpu()
-                self.drop(key)
-                self._put_on_host(key, tensor)
-
-    def _has_room(self, in_ram: bool, tensor: torch.Tensor) -> bool:
-        return self._used[in_ram] + tensor.nbytes <= self._limits[in_ram]
-
-    def _hold(self, key: Hashable, tensor: torch.Tensor) -> None:
-        self._held[key] = tensor
-        self._used[tensor.is_cpu] += tensor.nbytes
+        if limit_bytes < len(self._ram):
+            for slot in filter(self._is_in_ram, self._slots.values()):
+                if slot.start + slot.size > limit_bytes:
+                    self._write(slot, self._in_ram(slot))
+            self._ram = self._ram[:limit_bytes].clone()
+        if card_limit_bytes < self._card_limit:
+            self._card_room -= self._card_limit - card_limit_bytes
+            self._card_limit = card_limit_bytes
+        while self._card_room < 0:
+            key = next(iter(self._on_card))
+            self.put(key, self._on_card[key].cpu())
 
     def _put_on_host(self, key: Hashable, tensor: torch.Tensor) -> None:
-        if self._has_room(True, tensor):
-            self._hold(key, tensor)
-            return
-        gaps = self._gaps[tensor.nbytes]
-        place = gaps.pop() if gaps else self._file_bytes
-        self._file_bytes = max(self._file_bytes, place + tensor.nbytes)
+        slot = _Slot(self._end, tensor.shape, tensor.dtype)
+        if gaps := self._gaps[slot.size]:
+            slot = _Slot(heapq.heappop(gaps), tensor.shape, tensor.dtype)
+        self._end = max(self._end, slot.start + slot.size)
+        if self._is_in_ram(slot):
+            self._in_ram(slot).copy_(tensor)
+        else:
+            self._write(slot, tensor)
+        self._slots[key] = slot
+
+    def _is_in_ram(self, slot: _Slot) -> bool:
+        return slot.start + slot.size <= len(self._ram)
+
+    def _in_ram(self, slot: _Slot) -> torch.Tensor:
+        return self._ram[slot.start : slot.start + slot.nbytes].view(slot.dtype).view(slot.shape)
+
+    def _write(self, slot: _Slot, tensor: torch.Tensor) -> None:
         try:
             # Plain reads and writes, since the pages of a mapped file count as the process's memory.
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._file.seek(place)
-            self._file.write(tensor.numpy().data)
+            self._file.seek(slot.start)
+            self._file.write(tensor.contiguous().numpy().data)
         except OSError as error:
             raise OSError(
                 f"Cannot write scratch data to {self._folder} ({error}). Free some space, or set 'cache_dir'."
             ) from error
-        self._spilled[key] = (place, tensor.shape, tensor.dtype)

@@ -10,6 +10,7 @@ from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
 from lowmem.models.settings import Settings
+from lowmem.models.values import MOST_LABELS
 from lowmem.progress import with_progress
 from lowmem.training.cases import Case
 from lowmem.transforms.model_input import ModelInput
@@ -35,6 +36,7 @@ class CachedCase:
 
 
 def cache_case(case: Case, settings: Settings) -> CachedCase:
+    """Without `labels`, the file's values are the classes."""
     scan_file, label_file = open_volume(case.scan), open_volume(case.label)
     if not scan_file.geometry.in_ras_order().coincides_with(label_file.geometry.in_ras_order()):
         raise LowmemError(
@@ -44,7 +46,14 @@ def cache_case(case: Case, settings: Settings) -> CachedCase:
     cache = Cache(settings.cache_dir)
     label = cache.label(case.label)
     names = label_file.segment_names or case.names
-    class_of = classes_by_value(case.label, label.voxel_counts, names, settings.labels)
+    if settings.labels:
+        class_of = classes_by_value(case.label, label.voxel_counts, names, settings.labels)
+    elif (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
+        raise LowmemError(
+            f"{case.label} holds the value {largest}. Give 'labels', to have values above 255 renumbered."
+        )
+    else:
+        class_of = {value: value for value in label.voxel_counts}
     return CachedCase(case.name, ModelInput.of(cache.scan(case.scan), settings), label, class_of)
 
 

@@ -18,7 +18,7 @@ class PatchSampler:
 
     def __init__(self, cases: Sequence[CachedCase], size: Size) -> None:
         self._cases = cases
-        self._size = np.array(size)
+        self._size = size
         holders = defaultdict(list)
         for case in cases:
             for value, class_index in case.class_of.items():
@@ -34,11 +34,15 @@ class PatchSampler:
         else:
             case = self._cases[random.integers(len(self._cases))]
             anchor = random.uniform(0, case.image.grid.shape)
-        start = np.ceil(anchor - random.uniform(0.25, 0.75, 3) * self._size).astype(int)
-        # Inside the scan; or, along an axis where the scan is the thinner, anywhere around it.
-        slack = case.image.grid.shape - self._size
-        start = np.clip(start, np.minimum(slack, 0), np.maximum(slack, 0))
-        return case, tuple(map(range, start, start + self._size))
+        return case, patch_around(anchor, case.image.grid.shape, self._size, random)
+
+
+def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.Generator) -> Box:
+    start = np.ceil(anchor - random.uniform(0.25, 0.75, 3) * size).astype(int)
+    # Inside the scan; or, along an axis where the scan is the thinner, anywhere around it.
+    slack = np.subtract(shape, size)
+    start = np.clip(start, np.minimum(slack, 0), np.maximum(slack, 0))
+    return tuple(map(range, start, start + size))
 
 
 def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,7 +15,7 @@ import torch
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
-from lowmem.inference.blending import shelved_bytes
+from lowmem.inference.blending import host_shelf_bytes
 from lowmem.inference.planning import RunPlanner, blended_channels
 from lowmem.inference.predict import load_network, predict
 from lowmem.inference.restore import Block
@@ -79,7 +79,7 @@ def rehearse(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Se
     # Only a whole scan fills the shelf, so its file is not tried but worked out.
     windows = (WindowPlan.over(case.image.grid.shape, settings.roi_size, settings.overlap) for case in cases)
     widest = max(windows, key=lambda each: math.prod(each.shape[axis] for axis in each.axes[1:]))
-    needed = shelved_bytes(widest, blended_channels(settings), math.inf)[1] - ladder.plan.shelf_bytes
+    needed = host_shelf_bytes(widest, blended_channels(settings)) - ladder.plan.shelf_bytes
     if needed > shutil.disk_usage(folder := case.image.scan.folder.parent).free:
         raise LowmemError(
             f"Validation needs {size_text(needed)} of scratch space in {folder}. Free some, or set 'cache_dir'."

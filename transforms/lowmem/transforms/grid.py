@@ -23,7 +23,7 @@ class ModelGrid:
 
     @classmethod
     def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
-        """`scan` is in RAS order."""
+        """`spacing_mm` is along the axes of `scan`."""
         spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
         scan_axes = scan.voxel_to_world.copy()
         directions = scan_axes[:3, :3] / scan.spacing_mm
@@ -40,6 +40,12 @@ class ModelGrid:
         if shape == scan.shape and np.allclose(model_to_scan, np.eye(4), atol=AFFINE_TOL):
             return cls(shape, shape, np.ones(3), np.zeros(3), tuple(np.arange(size, dtype=float) for size in shape))
         return cls(scan.shape, shape, steps, origin, _sample_positions(scan.shape, shape, model_to_scan))
+
+    @property
+    def model_to_scan_matrix(self) -> np.ndarray:
+        matrix = np.diag([*self.steps, 1.0])
+        matrix[:3, 3] = self.origin
+        return matrix
 
     def scan_to_model(self, axis: int) -> np.ndarray:
         """The model coordinate of every scan voxel along `axis`."""

@@ -1,0 +1,154 @@
+"""Run and Train on a card that is capped at 8 GB, beside plain MONAI: live tensors, reserved memory and time.
+
+It needs no MONAI Label. Without a card, --simulated counts live tensors on the CPU.
+"""
+
+import argparse
+import gc
+import importlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai import transforms
+from monai.inferers import SlidingWindowInferer
+from monai.losses import DiceCELoss
+
+import lowmem
+from benchmarks.common import label_of, make_parser, workspace
+from benchmarks.counting import counting
+from benchmarks.models import write_model
+from lowmem.memory.budget import CONTEXT_BYTES
+from lowmem.memory.card import Card, find_card, release_cache
+from lowmem.memory.exhaustion import is_out_of_memory
+from lowmem.models.network import build_network
+from lowmem.models.settings import Settings
+from lowmem.training.cases import Case
+from lowmem.units import GIB
+
+# The network, its classes, its window, and the budget in GiB that we are given.
+JOBS = {
+    "run-13": ("stock", 13, 96, 2),
+    "run-105": ("stock", 105, 96, 2),
+    "train-13": ("stock", 13, 96, 2),
+    "train-105": ("stock", 105, 96, 2),
+    "train-128": ("stock", 13, 128, 4),
+    "train-swin": ("swin", 13, 96, 4),
+}
+Work = Callable[[], dict[str, Any] | None]  # gives our report on memory
+
+
+def plain_run(scan: Path, settings: Settings, device: torch.device) -> None:
+    """The stock app's steps, with the scan and its logits on the card."""
+    spatial = transforms.Compose([transforms.Orientation("RAS", labels=None), transforms.Spacing(settings.spacing)])
+    intensity = [
+        transforms.NormalizeIntensity(nonzero=True),
+        transforms.GaussianSmooth(0.4),
+        transforms.ScaleIntensity(-1, 1),
+    ]
+    image = transforms.Compose(intensity)(spatial(transforms.LoadImage(ensure_channel_first=True)(scan).to(device)))
+    inferer = SlidingWindowInferer(settings.roi_size, 1, settings.overlap, "gaussian", padding_mode="replicate")
+    with torch.no_grad():
+        logits: Any = inferer(image[None], build_network(settings).eval().to(device))
+        spatial.inverse(logits[0]).argmax(0).byte().cpu()
+
+
+def plain_train(settings: Settings, device: torch.device) -> None:
+    """On one patch of noise, so its time leaves out the data."""
+    network = build_network(settings).to(device)
+    optimizer, loss = torch.optim.AdamW(network.parameters()), DiceCELoss(to_onehot_y=True, softmax=True)
+    shape = (1, 1, *settings.roi_size)
+    images, classes = torch.randn(shape).to(device), torch.randint(settings.classes, shape).to(device)
+    for _ in range(settings.steps_per_epoch):
+        loss(network(images), classes).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
+    network, classes, side, budget = JOBS[job]
+    file = write_model(folder, network, classes, args.spacing)
+    given = {
+        "roi_size": side,
+        "device": "cuda",
+        "precision": args.precision,
+        "max_epochs": 1,
+        "steps_per_epoch": args.steps,
+    }
+    settings = lowmem.load_model(file, given, folder).configured
+
+    def run(mode: str) -> dict[str, Any]:
+        cold = {"cache_dir": tempfile.mkdtemp(dir=folder), "all_in_gpu": mode, "gpu_budget": budget * GIB}
+        return lowmem.segment(scan, lowmem.load_model(file, given | cold, folder), folder / "mask.nrrd").memory
+
+    def train(limit: dict[str, Any]) -> dict[str, Any]:
+        model = lowmem.load_model(file, given | limit | {"cache_dir": folder / "cache"}, tempfile.mkdtemp(dir=folder))
+        return lowmem.train(model, [Case("scan", scan, label_of(scan))]).memory
+
+    if job.startswith("run"):
+        yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
+        if not args.simulated:  # whose tensors cannot be MetaTensors
+            yield "plain MONAI", partial(plain_run, scan, settings, card.device)
+        return
+    yield f"gpu_budget={budget}GiB", partial(train, {"gpu_budget": budget * GIB})
+    if not args.simulated:
+        yield "the whole card", partial(train, {})
+    yield "plain MONAI", partial(plain_train, settings, card.device)
+
+
+def measure(work: Work, card: Card, is_real: bool) -> str:
+    """Counting slows the work, so a real card does it twice: counted, which also warms it up, and timed."""
+    gc.collect()
+    try:
+        with counting(card) as ledger:
+            report = work()
+        live = ledger.peak_bytes
+        text = f"{live / GIB:.3f} GiB live"
+        if report:
+            planned = report["planned"]["gpu_bytes"]
+            text += f", {planned / GIB:.3f} planned ({planned / live - 1:+.1%})"
+        if is_real:
+            release_cache(collect=True)
+            card.reset_peaks()
+            start = time.monotonic()
+            report = work()
+            torch.cuda.synchronize(card.device)
+            text += f", {card.peaks()[1] / GIB:.2f} GiB reserved, {time.monotonic() - start:.1f} s"
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return "out of memory"
+    return " ".join([text, *report["notes"]]) if report else text
+
+
+def main() -> None:
+    parser = make_parser("gpu", __doc__, spacing_mm=1.5, in_ram=False)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--modes", nargs="+", choices=["false", "true", "auto"], default=["false", "true", "auto"])
+    parser.add_argument("--steps", type=int, default=20, help="of Train")
+    parser.add_argument("--precision", default="fp32", help="ours")
+    parser.add_argument("--card", type=float, default=8, help="GiB to cap the card at, with its CUDA context")
+    parser.add_argument("--simulated", action="store_true", help="use a simulated card; slow")
+    args = parser.parse_args()
+
+    with ExitStack() as stack:
+        if args.simulated:
+            stack.enter_context(importlib.import_module("benchmarks.simulated").plugged_in())
+        if (card := find_card("auto")) is None:
+            parser.error("there is no CUDA card. Add --simulated.")
+        allowed = min((args.card * GIB - CONTEXT_BYTES) / card.total_bytes, 1.0)
+        getattr(torch, card.device.type).set_per_process_memory_fraction(allowed, card.device)
+        folder, scan = stack.enter_context(workspace(args))
+        print(f"{card.name}, capped at {args.card:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm")
+        for job in args.jobs:
+            for name, work in contenders(job, folder, scan, card, args):
+                print(f"{job:<11}{name:<18}{measure(work, card, not args.simulated)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
