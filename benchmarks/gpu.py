@@ -6,6 +6,7 @@ It needs no MONAI Label. Without a card, --simulated counts live tensors on the 
 import argparse
 import gc
 import importlib
+import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +24,7 @@ import lowmem
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.counting import counting
 from benchmarks.models import write_model
-from lowmem.memory.budget import CONTEXT_BYTES
-from lowmem.memory.card import Card, find_card, release_cache
+from lowmem.memory.card import CONTEXT_BYTES, Card, find_card, release_cache
 from lowmem.memory.exhaustion import is_out_of_memory
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
@@ -135,6 +135,7 @@ def main() -> None:
     parser.add_argument("--card", type=float, default=8, help="GiB to cap the card at, with its CUDA context")
     parser.add_argument("--simulated", action="store_true", help="use a simulated card; slow")
     args = parser.parse_args()
+    logging.getLogger("lowmem").setLevel(logging.ERROR)
 
     with ExitStack() as stack:
         if args.simulated:

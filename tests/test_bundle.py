@@ -12,7 +12,7 @@ from monai import transforms as mt
 from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset, decollate_batch
 from monai.inferers import SlidingWindowInferer
-from monai.networks.nets import SegResNet
+from monai.networks.nets import DynUNet, SegResNet
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -20,6 +20,7 @@ import lowmem
 from benchmarks.counting import counting
 from lowmem.bundle import argmax, devices, spacing
 from lowmem.memory.ledger import LiveBytes
+from lowmem.models.copies import META, copy_to, is_on
 from tests.cards import Allocations
 from tests.helpers import ORIENTATIONS, affine_for, blobs, documented_code, needs_simulated_card, save_nifti, simulated
 
@@ -104,6 +105,8 @@ def test_what_was_cropped_away_is_background_and_a_rotation_is_refused(scan):
     expected[:, 3:20, :9, 5:] = 1
     cropped = mt.Orientation("SAR", labels=None)(mt.SpatialCrop(roi_start=(3, 0, 5), roi_end=(20, 9, 99))(logits))
     np.testing.assert_array_equal(lowmem.SlabArgmax(restore=True)(cropped), expected)
+    shifted = mt.Affine(translate_params=(8, 0, 0), image_only=True)(logits)
+    assert lowmem.SlabArgmax(restore=True)(shifted).sum() == image[:, 8:].numel()
     with pytest.raises(lowmem.LowmemError, match="rotated"):
         lowmem.SlabArgmax(restore=True)(mt.Rotate((0.1, 0, 0))(logits))
     with pytest.raises(lowmem.LowmemError, match="original_affine"):
@@ -149,6 +152,31 @@ def test_a_batch_from_a_loader_is_restored_without_its_logits(scan, monkeypatch)
         expected = lowmem.SlabArgmax(restore=True)(SlidingWindowInferer(16)(batch, network)[1])
     assert np.mean(decollate_batch(masks)[1].numpy() == expected.numpy()) > 0.999
     torch.testing.assert_close(masks[1].affine, expected.affine)
+
+
+def test_the_callers_network_gives_logits_even_while_the_inferer_leaves_out_its_head():
+    network, window, channels = (
+        SegResNet(out_channels=20, blocks_down=(1,), blocks_up=()).eval(),
+        torch.ones(1, 1, 4, 4, 4),
+        [],
+    )
+
+    def meanwhile(module, inputs):
+        if inputs[0].is_cpu and inputs[0] is not window:
+            channels.append(network(window).shape[1])
+
+    network.convInit.register_forward_pre_hook(meanwhile)
+    lowmem.StreamingInferer(4, output="mask")(torch.zeros(1, 1, 4, 4, 4), network)
+    assert channels == [20]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_networks_and_those_that_keep_outputs_can_be_copied_to_another_device():
+    supervised = DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], filters=[2, 2, 2], deep_supervision=True)
+    supervised(torch.ones(1, 1, 8, 8, 8))
+    for network in (torch.jit.script(convolution()), supervised):
+        assert is_on(copy_to(network, META), META)
+        assert is_on(network, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("blend_on_card", [False, True])

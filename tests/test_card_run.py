@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import lowmem
 from benchmarks.counting import counting
 from lowmem.inference import blending, predict
 from lowmem.inference.runner import Runner
+from lowmem.memory import claims
 from lowmem.memory.card import find_card
 from lowmem.memory.placement import CPU
 from lowmem.memory.shelf import Shelf
@@ -129,8 +133,15 @@ def test_another_program_fills_the_card_during_a_run(run, card, monkeypatch):
 
     spy(monkeypatch, blending.Blender, "finish", fill)
     assert run(all_in_gpu=True).memory["stages"]["network"] == f"{card.device}, then cpu"
-    assert "the network is on the CPU" in run(device="auto").notes[0]
-    with pytest.raises(lowmem.LowmemError, match="that is free on the simulated card"):
+    for settings in ({}, {"gpu_budget": "8GiB"}):
+        assert "free on the simulated card, so the network is on the CPU" in run(**settings).notes[0]
+
+
+@needs_simulated_card
+def test_a_card_that_is_too_small_is_refused_unless_the_device_is_auto(run):
+    simulated.DRIVER.facts.total_memory = 2**29
+    assert run(device="auto").memory["device"] == "cpu"
+    with pytest.raises(lowmem.LowmemError, match=r"What would work: set device=cpu\.$"):
         run()
 
 
@@ -182,13 +193,13 @@ with filelock.FileLock(sys.argv[1]):
 
 
 def test_a_trainers_claim_sends_run_to_the_cpu_until_its_process_is_killed(run, card, tmp_path):
-    claim = tmp_path / "cache" / "lowmem-v1" / "claims" / card.identity / f"1_{2**30}_0_trainer.claim"
+    claim = tmp_path / "cache" / "lowmem-v1" / "claims" / card.identity / f"1_{2**30}_{7 * 2**27}_trainer.claim"
     claim.parent.mkdir(parents=True)
     with subprocess.Popen(
         [sys.executable, "-c", HOLD, claim], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as trainer:
         trainer.stdout.readline()
-        assert "that training leaves" in run().notes[0]
+        assert "that training or another job leaves" in run().notes[0]
         assert run(gpu_budget="1GiB").memory["device"] == "cpu"
         assert run(gpu_budget="1.5GiB").memory["device"] == card.name
         trainer.kill()
@@ -211,3 +222,16 @@ def test_the_simulated_card_refuses_what_a_real_one_would(card):
     with card.capped(4096), pytest.raises(torch.OutOfMemoryError):
         torch.ones(1025, device=card.device)
     assert torch.ones(1025, device=card.device).sum().item() == 1025
+
+
+def test_a_job_waits_for_a_run_but_not_for_ever(tmp_path, card, monkeypatch):
+    folder, run = claims.Claims(tmp_path, card), claims.Claim(False, 1, 2)
+    held = ExitStack()
+    held.enter_context(folder.hold(run))
+    with monkeypatch.context() as patch:
+        patch.setattr(claims, "_PATIENCE_SECONDS", 0.2)
+        with folder.turn() as others:
+            assert others == [run]
+    monkeypatch.setattr(claims, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: held.close()))
+    with folder.turn() as others:
+        assert others == []

@@ -10,12 +10,14 @@ import torch
 
 import lowmem
 from benchmarks.counting import counting
+from lowmem.errors import OutOfRoomError
 from lowmem.inference.runner import Runner
 from lowmem.memory.placement import CPU
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.training import batches, gradients, learner, trainer
 from lowmem.training.learner import Learner
 from lowmem.training.stats import read_stats
+from lowmem.units import MIB
 from tests.cards import Allocations, run_out, spy
 from tests.helpers import TINY_NETWORK, needs_simulated_card, publish_random_weights, quick_model, simulated
 
@@ -215,3 +217,35 @@ def test_a_run_during_training_shares_the_budget(train, tmp_path, scan, card, mo
     assert (beside.memory["checkpointing"], beside.memory["notes"]) == (True, [])
     assert max(peaks) + runs[0]["measured"]["gpu_bytes"] <= budget
     assert_same_weights(beside, alone)
+
+
+@needs_simulated_card
+def test_a_run_fits_beside_training_on_a_tight_card_even_if_slicer_has_grown(train, tmp_path, scan, card, monkeypatch):
+    served = quick_model(tmp_path, network=TINY_NETWORK, device="cuda")
+    publish_random_weights(served)
+    simulated.DRIVER.taken_by_others = card.total_bytes - 1200 * MIB
+    devices = []
+
+    def run_now(*_):
+        simulated.DRIVER.taken_by_others += 100 * MIB
+        devices.append(lowmem.segment(scan, served, "mask.nii").memory["device"])
+
+    spy(monkeypatch, trainer.Loop, "run_epoch", run_now)
+    assert train().memory["notes"] == []
+    assert devices == [card.name] * 2
+
+
+@needs_simulated_card
+def test_splitting_the_batch_of_a_batch_norm_network_is_reported(train):
+    budget = train(network=BATCH_NORM).memory["planned"]["gpu_bytes"]
+    assert "batch norm sees" in train(network=BATCH_NORM, batch_size=8, gpu_budget=budget).memory["notes"][0]
+
+
+def test_served_weights_that_there_is_no_room_to_score_are_not_replaced(tmp_path, studies, card, monkeypatch):
+    model = quick_model(tmp_path, device="cuda")
+    publish_random_weights(model)
+    served = model.published_path.read_bytes()
+    run_out(monkeypatch, trainer, "load_network", lambda _: True, error=OutOfRoomError)
+    with pytest.raises(lowmem.LowmemError):
+        lowmem.train(model, lowmem.find_cases(studies))
+    assert model.published_path.read_bytes() == served

@@ -11,6 +11,7 @@ import torch
 import run
 from lowmem import doctor, wheels
 from lowmem.cli import main
+from lowmem.memory.card import CONTEXT_BYTES, Card
 
 GTX_1080 = "NVIDIA GeForce GTX 1080, 6.1, 580.95.05"
 RTX_3060 = "NVIDIA GeForce RTX 3060, 8.6, 591.44"
@@ -45,6 +46,7 @@ def faults(*cache_dirs):
         (RTX_5090, "12.6", True, "has no code", "whl/cu130"),
         (RTX_3060.replace("591", "550"), "13.0", False, "driver 550", "whl/cu126"),
         (RTX_5090.replace("591", "570"), "13.0", False, "too old", "580 or later"),
+        ("GeForce GTX 1080, 470.256.02", "12.6", False, "too old", "528 or later"),
         ("Tesla K80, 3.7, 470.1", "12.6", False, "No build", "device cpu"),
         ("NVIDIA Future, 15.0, 700.1", "13.0", True, "No build", "device cpu"),
     ],
@@ -71,6 +73,7 @@ def test_a_sound_machine_has_no_faults(machine, listing, cuda):
         (RTX_3060, "linux", None),
         (RTX_3060, "win32", "cu130"),
         (GTX_1080, "linux", "cu126"),
+        ("GeForce GTX 1080, 470.256.02", "linux", "cu126"),
         (f"{RTX_3060}\n{GTX_1080}", "linux", "cu126"),
     ],
 )
@@ -128,3 +131,10 @@ def test_choosing_a_build_needs_only_the_standard_library(pytestconfig):
     subprocess.run(
         [sys.executable, "-S", "-c", "import run; run.torch_for_this_card()"], cwd=pytestconfig.rootpath, check=True
     )
+
+
+@pytest.mark.parametrize(("answer", "free_mib"), [("3000", 3000), ("No devices were found", 8192)])
+def test_the_server_learns_the_free_memory_from_the_drivers_tool(machine, answer, free_mib):
+    machine(answer)
+    card = Card(torch.device("cuda", 0), "GTX 1080", (6, 1), 2**33, "uuid")
+    assert card.free_for_a_new_process() == free_mib * 2**20 - CONTEXT_BYTES

@@ -48,7 +48,11 @@ def examine(cache_dirs: Iterable[Path | None], try_cards: bool = False) -> Itera
 
 
 def _pip(*arguments: str) -> str:
-    command = [sys.executable, "-m", "pip", *arguments]
+    return _python("-m", "pip", *arguments)
+
+
+def _python(*arguments: str) -> str:
+    command = [sys.executable, *arguments]
     if os.name == "nt":  # list2cmdline would leave < and > to the shell
         return " ".join(f'"{word}"' if set(word) & set(" <>,") else word for word in command)
     return shlex.join(command)
@@ -103,6 +107,9 @@ def _torch(try_cards: bool) -> Iterator[Finding]:
 
 
 def _card(torch: Any, card: InstalledCard, cards: list[InstalledCard]) -> Finding:
+    if card.capability is None:
+        update = f"an update of the NVIDIA driver to {BUILDS[-1].oldest_driver} or later, then 'lowmem doctor' again"
+        return Finding(f"Driver {card.driver} of the {card.name} is too old.", update)
     subject = f"{card.name} (compute capability {card.capability[0]}.{card.capability[1]})"
     build = suitable_build(cards)
     if not (build and drives(build.architectures, card.capability)):
@@ -147,10 +154,12 @@ def _launcher() -> Finding:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
     found = shutil.which("monailabel", path=os.pathsep.join(folders))
     if not found:
-        version = f"monailabel=={_version('monailabel') or '0.8.5'}"
+        reinstall = _pip(
+            "install", "--force-reinstall", "--no-deps", f"monailabel=={_version('monailabel') or '0.8.5'}"
+        )
         return Finding(
             "There is no 'monailabel' command, as after an install by uv.",
-            f"{shlex.quote(sys.executable)} -m ensurepip; {_pip('install', '--force-reinstall', '--no-deps', version)}",
+            f"{_python('-m', 'ensurepip')}\n      and then: {reinstall}",
         )
     on_path = shutil.which("monailabel")
     if on_path and Path(on_path).samefile(found):

@@ -1,4 +1,4 @@
-"""The one exception that callers are meant to catch, and a kind of it that we answer ourselves."""
+"""The one exception that callers are meant to catch, and the kinds of it that we answer ourselves."""
 
 
 class LowmemError(Exception):
@@ -7,3 +7,7 @@ class LowmemError(Exception):
 
 class NotFiniteError(LowmemError):
     """NaN or infinity, which may be the fault of reduced precision."""
+
+
+class OutOfRoomError(LowmemError):
+    """The card is full, and there is no step down left."""

@@ -36,19 +36,25 @@ BUILDS = (
 @dataclass(frozen=True)
 class InstalledCard:
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int] | None  # a driver that is too old for every build does not tell
     driver: int
+
+
+def ask_driver(fields: str, *options: str) -> str:
+    """A line of comma-separated `fields` for each card. It takes no CUDA context, and is empty without the tool."""
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def installed_cards() -> list[InstalledCard]:
     """As the driver lists them, whatever torch can see."""
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    rows = re.findall(r"^(.+), *(\d+)\.(\d+), *(\d+)", listing, re.MULTILINE)
-    return [InstalledCard(name, (int(major), int(minor)), int(driver)) for name, major, minor, driver in rows]
+    if rows := re.findall(r"^(.+), *(\d+)\.(\d+), *(\d+)", ask_driver("name,compute_cap,driver_version"), re.M):
+        return [InstalledCard(name, (int(major), int(minor)), int(driver)) for name, major, minor, driver in rows]
+    rows = re.findall(r"^([^,\n]+), *(\d+)\.", ask_driver("name,driver_version"), re.M)
+    return [InstalledCard(name, None, int(driver)) for name, driver in rows]
 
 
 def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
@@ -62,9 +68,9 @@ def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
 def suitable_build(cards: list[InstalledCard]) -> Build | None:
     """The build that drives the most of `cards`, if need be after an update of the driver."""
 
-    def merit(build: Build) -> tuple[int, bool]:
-        driven = [card for card in cards if drives(build.architectures, card.capability)]
-        return len(driven), all(card.driver >= build.oldest_driver for card in driven)
+    def merit(build: Build) -> tuple[int, int]:
+        driven = [card for card in cards if not card.capability or drives(build.architectures, card.capability)]
+        return len(driven), min([0, *(card.driver - build.oldest_driver for card in driven)])
 
     best = max(BUILDS, key=merit)
     return best if merit(best)[0] else None

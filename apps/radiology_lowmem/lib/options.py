@@ -23,7 +23,7 @@ _NOT_SETTINGS = {
     *("largest_cc", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "multi_gpu", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
-    *("distributed_backend", "distributed_url"),
+    *("distributed_backend", "distributed_url", "checkpoint"),
 }
 
 

@@ -55,9 +55,9 @@ class Train(TrainTask):
         card = find_card(settings.device)
         if not datastore.get_labeled_images():
             raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
-        budget = find_budget(settings, card, card_is_idle=True)
-        TrainPlanner(settings, readable_scans(_cases(datastore)), budget).choose()
-        if not processes("train"):
+        if not processes("train"):  # else this one waits in a queue, for memory that is not free yet
+            budget = find_budget(settings, card, card.free_for_a_new_process() if card else 0)
+            TrainPlanner(settings, readable_scans(_cases(datastore)), budget).choose()
             # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
             Stats(self._model, settings.max_epochs)
 

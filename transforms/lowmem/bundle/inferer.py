@@ -187,7 +187,7 @@ def _in_3d(shape: Sequence[int]) -> Size:
 @torch.no_grad()
 def _narrow_head(adapted: _Adapted, shape: Size) -> str | None:
     """The head, if blending its input takes less than blending logits."""
-    if not isinstance(adapted.network, torch.nn.Module):
+    if not isinstance(adapted.network, torch.nn.Module) or isinstance(adapted.network, torch.jit.ScriptModule):
         return None
     try:
         blank = copy_to(adapted, META)

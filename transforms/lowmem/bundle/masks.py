@@ -1,5 +1,6 @@
 """Gather cells of logits into a mask, on their own grid or on that of the file that they came from."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from lowmem.transforms.grid import ModelGrid
 from lowmem.volumes.geometry import Geometry, Size, slices
 
 _TOLERANCE = 0.01  # voxels
+# Transforms after which all of the scan is still in view.
+_KEEPS_THE_VIEW = re.compile(
+    r"(Orientation|(Slab)?Spacing|SpatialResample|Resize|Flip|Rotate90|(Spatial|Border|Divisible)?Pad)d?"
+)
 
 
 class Mask:
@@ -61,7 +66,7 @@ class RestoredMask(Mask):
             )
         # Resampling can leave the rim of an oblique scan uncovered. MONAI's inverse repeats the edge there.
         names = [str(step.get(TraceKeys.CLASS_NAME)) for step in image.applied_operations]
-        reach = np.inf if names and not any("Crop" in name for name in names) else 0.5 + _TOLERANCE
+        reach = np.inf if names and all(map(_KEEPS_THE_VIEW.fullmatch, names)) else 0.5 + _TOLERANCE
         starts = np.clip(np.ceil((-reach - shifts) / scales), 0, aligned.shape).astype(int)
         stops = np.clip(np.floor((np.array(shape) - 1 + reach - shifts) / scales) + 1, starts, aligned.shape).astype(
             int

@@ -12,7 +12,7 @@ from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import RunPlanner
 from lowmem.memory.budget import Budget, find_budget
-from lowmem.memory.card import Card, NoCardError, find_card
+from lowmem.memory.card import CONTEXT_BYTES, Card, NoCardError, find_card
 from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.models.settings import Settings, as_text
 from lowmem.training.cases import labelled_cases
@@ -22,7 +22,6 @@ from lowmem.volumes.files import open_volume, scans_in
 from lowmem.volumes.geometry import Geometry
 
 _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
-_TYPICAL_CARD_BYTES = 8 * GIB
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,13 +68,11 @@ def _budget(settings: Settings) -> Budget:
     except NoCardError:
         card = None
     if card or settings.device == "cpu" or (settings.device == "auto" and not settings.gpu_budget):
-        return find_budget(settings, card)
+        return find_budget(settings, card, card.free_bytes() if card else 0)
     # One that has every precision that is asked for, and for `auto` none but fp32.
     capability = (6, 1) if settings.precision == "auto" else (8, 0)
-    name = "imagined card" if settings.gpu_budget else "imagined 8 GiB card"
-    return find_budget(
-        settings, Card(torch.device("cuda"), name, capability, _TYPICAL_CARD_BYTES, ""), card_is_idle=True
-    )
+    name, size = ("imagined card", 2**50) if settings.gpu_budget else ("imagined 8 GiB card", 8 * GIB)
+    return find_budget(settings, Card(torch.device("cuda"), name, capability, size, ""), size - CONTEXT_BYTES)
 
 
 def _describe(planner: Planner) -> dict[str, Any]:

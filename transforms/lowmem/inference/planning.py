@@ -64,12 +64,14 @@ class RunPlanner(Planner):
         self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
 
     def choose(self) -> Plan:
-        """A Run that the card has no room for goes to the CPU, unless `device` insists and nothing else holds it."""
+        """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the card too small."""
         if plan := self._first_fit(self.candidates(), self.budget):
             return plan
-        settings, smallest = self.settings, self.size(self.candidates()[-1])
-        may_leave = self.budget.is_shared or (settings.device == "auto" and not settings.gpu_budget)
-        if may_leave and smallest.gpu_bytes_with_margin > self.budget.gpu_bytes and (plan := self.below(smallest)):
+        budget, smallest = self.budget, self.size(self.candidates()[-1])
+        wanted = smallest.gpu_bytes_with_margin
+        is_allowed = wanted <= (self.settings.gpu_budget or math.inf)
+        may_leave = is_allowed and (self.settings.device == "auto" or self._fits_the_empty_card(smallest))
+        if may_leave and wanted > budget.gpu_bytes and (plan := self.below(smallest)):
             note = f"Run does not fit {self._gpu_budget_text()}, so the network is on the CPU, which is slower."
             return replace(plan, notes=(note,))
         raise self._refusal(smallest, [])
@@ -95,7 +97,7 @@ class RunPlanner(Planner):
         reading = read_bytes(self.steps, window) + 2 * images
 
         gpu: dict[str, int] = {}
-        ram = {"weights": 2 * weights, "data": max(self.caching_bytes, reading) + self._slab_bytes}
+        ram = {"weights": 2 * weights, "data": reading + self._slab_bytes}
         card_shelf = 0
         if placement.network == CPU:
             busiest = max(peak.on_cpu - weights, outputs + restoring)
@@ -120,7 +122,7 @@ class RunPlanner(Planner):
         shelf, mask_shelf = (int(size * min(max((room - 2) / wanted, 0), 1)) for size in shelves)
         ram["blending"] += shelf
         ram["data"] += mask_shelf
-        return Plan(placement, gpu, with_overhead(ram), shelf, card_shelf, mask_shelf)
+        return Plan(placement, gpu, with_overhead(ram, self.caching_bytes), shelf, card_shelf, mask_shelf)
 
     @torch.no_grad()
     def _forward(self, network: torch.nn.Module, placement: Placement) -> None:

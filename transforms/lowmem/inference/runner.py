@@ -8,7 +8,7 @@ import torch
 
 from lowmem.memory.placement import Placement
 from lowmem.memory.precision import autocast
-from lowmem.models.copies import copy_to, is_on
+from lowmem.models.copies import copy_to, is_on, twin_of
 from lowmem.models.head import Head, headless
 from lowmem.models.network import output_of
 
@@ -16,7 +16,7 @@ Network = Callable[[torch.Tensor], Any]
 
 
 class Runner:
-    """Uses a copy of a module that lies on another device, so the original stays where its owner put it.
+    """Never moves or alters the network that it is given, which another thread may be using.
 
     With the name of a `head`, it gives that head's input instead of logits.
     """
@@ -24,6 +24,8 @@ class Runner:
     def __init__(self, network: Network, placement: Placement, head: str | None, classes: int | None) -> None:
         if isinstance(network, torch.nn.Module) and not is_on(network, placement.network):
             network = copy_to(network, placement.network)
+        elif isinstance(network, torch.nn.Module) and head is not None:
+            network = twin_of(network)
         self._network = network
         self._placement = placement
         self._head_name = head

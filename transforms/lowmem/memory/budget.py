@@ -1,14 +1,15 @@
 """How much memory a job may take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowmem.memory.card import Card
+from lowmem.memory.card import CONTEXT_BYTES, Card
+from lowmem.memory.claims import Claim
 from lowmem.memory.ram import free_ram
 from lowmem.models.settings import Settings
 from lowmem.units import GIB, MIB
 
-CONTEXT_BYTES = 384 * MIB  # that the driver takes from the card for each process
 # Left free on a card: for Slicer's views, and for the kernels that CUDA loads on their first use.
 HEADROOM_BYTES = 512 * MIB
 _RAM_HEADROOM_SHARE = 0.1
@@ -19,18 +20,19 @@ class Budget:
     card: Card | None  # None for a job on the CPU
     gpu_bytes: float
     ram_bytes: float  # above the idle process
-    is_shared: bool = False  # whether training holds a part of the card, which `gpu_bytes` leaves out
+    is_stated: bool = False  # whether `gpu_budget` is what limits `gpu_bytes`, and not the card
+    claimed_bytes: int = 0  # by other jobs, which `gpu_bytes` leaves out
+    free_bytes: int = 0  # of the card, beside their claims
 
 
-def find_budget(settings: Settings, card: Card | None, card_is_idle: bool = False) -> Budget:
-    """The stated budgets, or else what is free now.
-
-    With `card_is_idle` the card is taken to be empty, which spares this process a CUDA context.
-    """
+def find_budget(settings: Settings, card: Card | None, free_bytes: int, others: Sequence[Claim] = ()) -> Budget:
+    """The stated budgets, or else what is free now. `free_bytes` is the card's."""
     ram_bytes = settings.ram_budget or free_ram() - min(int(_RAM_HEADROOM_SHARE * free_ram()), GIB)
     if card is None:
         return Budget(None, math.inf, ram_bytes)
-    if settings.gpu_budget:
-        return Budget(card, settings.gpu_budget, ram_bytes)
-    free = card.total_bytes - CONTEXT_BYTES if card_is_idle else card.free_bytes()
-    return Budget(card, max(free - HEADROOM_BYTES, 0), ram_bytes)
+    # A trainer holds less than its share between its steps, so what is free now says too little.
+    free = min([free_bytes, *(claim.left_bytes - CONTEXT_BYTES for claim in others)])
+    claimed = sum(claim.share_bytes for claim in others)
+    wanted = settings.gpu_budget - claimed if settings.gpu_budget else free - HEADROOM_BYTES
+    is_stated = bool(settings.gpu_budget) and wanted <= free
+    return Budget(card, max(min(wanted, free), 0), ram_bytes, is_stated, claimed, free)

@@ -13,9 +13,11 @@ import torch
 
 from lowmem.errors import LowmemError
 from lowmem.memory.exhaustion import is_out_of_memory
-from lowmem.wheels import drives
+from lowmem.units import MIB
+from lowmem.wheels import ask_driver, drives
 
 KIND = "cuda"  # a simulated card puts its own device type here
+CONTEXT_BYTES = 384 * MIB  # about what the driver takes from the card for each process
 
 _caps: dict[torch.device, list[int]] = defaultdict(list)  # of the jobs that this process is running
 _uncapped: dict[torch.device, tuple[float, int]] = {}  # the limit, and the bytes in use, before the first of them
@@ -32,7 +34,17 @@ class Card:
     name: str
     capability: tuple[int, int]
     total_bytes: int
-    identity: str  # the same in every process, whichever cards that one can see
+    uuid: str
+
+    @property
+    def identity(self) -> str:
+        """The same in every process, whichever cards that one can see."""
+        return f"{socket.gethostname()}-{self.uuid}"
+
+    def free_for_a_new_process(self) -> int:
+        """Asked without a CUDA context. If the driver's tool does not answer, the card counts as empty."""
+        answer = ask_driver("memory.free", f"--id=GPU-{self.uuid}").strip()
+        return (int(answer) * MIB if answer.isdigit() else self.total_bytes) - CONTEXT_BYTES
 
     def free_bytes(self) -> int:
         """What a new tensor could take now. Asking makes this process's CUDA context, which is then counted as used."""
@@ -78,6 +90,10 @@ class Card:
         with _caps_lock:
             _caps[self.device].remove(size)
             self._apply_caps()
+            # Each thread's cuBLAS keeps a workspace, which pins the allocator's block that it lies in.
+            if KIND == "cuda" and not any(_caps.values()):
+                torch._C._cuda_clearCublasWorkspaces()
+        release_cache()
 
     def _apply_caps(self) -> None:
         limit, in_use = _uncapped[self.device]
@@ -107,8 +123,7 @@ def find_card(name: str) -> Card | None:
             f"torch {torch.__version__} has no code for the {facts.name}. "
             "'lowmem doctor' prints the command that mends this. Until then, set 'device' to cpu."
         )
-    identity = f"{socket.gethostname()}-{facts.uuid}"
-    return Card(torch.device(KIND, index), facts.name, capability, facts.total_memory, identity)
+    return Card(torch.device(KIND, index), facts.name, capability, facts.total_memory, str(facts.uuid))
 
 
 class NoCardError(LowmemError):

@@ -17,10 +17,12 @@ from lowmem.memory.card import Card
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE_SECONDS = 120
+
 
 @dataclass(frozen=True)
 class Claim:
-    lasting: bool  # Train's; a Run's is soon over
+    lasting: bool  # a Run's is soon over, and so it is waited for
     share_bytes: int
     left_bytes: int  # of the card's free memory, beside the share, when the claim was made
 
@@ -32,11 +34,12 @@ class Claims:
 
     @contextmanager
     def turn(self) -> Iterator[list[Claim]]:
-        """Wait for Runs to end, and give the lasting claims. No other claim is made until the block ends."""
+        """Wait a while for Runs to end, and give the claims that remain. No other is made until the block ends."""
         with FileLock(self._folder / "turn.lock"):
+            deadline = time.monotonic() + _PATIENCE_SECONDS
             if not all(claim.lasting for claim in self._living()):
                 logger.info("Waiting for a Run on the same card to end.")
-            while not all(claim.lasting for claim in self._living()):
+            while not all(claim.lasting for claim in self._living()) and time.monotonic() < deadline:
                 time.sleep(0.1)
             yield self._living()
 

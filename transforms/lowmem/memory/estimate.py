@@ -40,6 +40,7 @@ class Outline:
         self._settings = settings
         self._blank = blank = _blank_network(settings)
         self.can_checkpoint = bool(chains_of(blank))
+        self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in blank.modules())
         self.tensor_count = len(blank.state_dict())
         self.trainable_bytes = sum(block_bytes(each.nbytes) for each in blank.parameters() if each.requires_grad)
         self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*blank.parameters(), *blank.buffers()))
@@ -61,7 +62,9 @@ class Outline:
             # With values, one window at a time, lest sizing a batch that cannot fit should fill the RAM.
             tried = placement if device == META else Placement(CPU, CPU, checkpointing=placement.checkpointing)
             with LiveBytes(device.type) as live:
-                work(copy_to(network, device), tried)
+                for tensor in (*network.parameters(), *network.buffers()):
+                    live.ledger.add(tensor)
+                work(network, tried)
             more = (placement.batch - tried.batch) * (live.peak_with_copies - self.weight_bytes)
             return Peak(live.ledger.peak_bytes + more, live.peak_with_copies + more)
 

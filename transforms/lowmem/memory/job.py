@@ -4,15 +4,14 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import psutil
 
 from lowmem.errors import LowmemError
-from lowmem.memory.budget import CONTEXT_BYTES, HEADROOM_BYTES, Budget, find_budget
-from lowmem.memory.card import Card, find_card, release_cache
+from lowmem.memory.budget import Budget, find_budget
+from lowmem.memory.card import find_card, release_cache
 from lowmem.memory.claims import Claim, Claims
 from lowmem.memory.exhaustion import drop_locals, is_out_of_ram
 from lowmem.memory.ladder import Ladder
@@ -85,18 +84,27 @@ class Job(Generic[P]):
 
 
 @contextmanager
-def start_job(settings: Settings, make_planner: Callable[[Budget], P], scratch: Path) -> Iterator[Job[P]]:
-    """Plan, or raise `NoFitError`. Jobs with the same `scratch` folder share a card.
+def start_job(
+    settings: Settings, make_planner: Callable[[Budget], P], scratch: Path, lasting: bool = False
+) -> Iterator[Job[P]]:
+    """Plan, or raise `NoFitError`.
 
+    Jobs with the same `scratch` folder share a card, and wait for one that is not `lasting`.
     Nothing of the job stays on the card afterwards, provided that only functions called in the block held it.
     """
     card = find_card(settings.device)
     with ExitStack() as stack:
-        if card:
-            planner, plan = _claim_share(settings, card, make_planner, Claims(scratch / "claims", card), stack)
-        else:
-            planner = make_planner(find_budget(settings, None))
+        claims = Claims(scratch / "claims", card) if card else None
+        with ExitStack() as turn:
+            others = turn.enter_context(claims.turn()) if claims else []
+            if card:
+                release_cache()
+            planner = make_planner(find_budget(settings, card, card.free_bytes() if card else 0, others))
             plan = planner.choose()
+            if card and claims and plan.placement.network != CPU:
+                share = planner.share(plan)
+                stack.enter_context(claims.hold(Claim(lasting, share, planner.budget.free_bytes - share)))
+                stack.enter_context(card.capped(share))
         for note in plan.notes:
             logger.warning("%s", note)
         process = psutil.Process()
@@ -113,25 +121,3 @@ def start_job(settings: Settings, make_planner: Callable[[Budget], P], scratch: 
                 ) from error
             raise
         logger.info("%s", job)
-
-
-def _claim_share(
-    settings: Settings, card: Card, make_planner: Callable[[Budget], P], claims: Claims, stack: ExitStack
-) -> tuple[P, Plan]:
-    with claims.turn() as others:
-        release_cache()
-        budget = find_budget(settings, card)
-        if others:
-            # A trainer holds less than its share between its steps, so what is free now says too little.
-            left = min(budget.gpu_bytes, *(claim.left_bytes - CONTEXT_BYTES for claim in others))
-            if settings.gpu_budget:
-                left = settings.gpu_budget - sum(claim.share_bytes for claim in others)
-            budget = replace(budget, gpu_bytes=max(left, 0), is_shared=True)
-        planner = make_planner(budget)
-        plan = planner.choose()
-        if plan.placement.network != CPU:
-            share = planner.share(plan)
-            stack.enter_context(claims.hold(Claim(planner.trains, share, card.free_bytes() - HEADROOM_BYTES - share)))
-            stack.enter_context(card.capped(share))
-            stack.callback(release_cache)
-    return planner, plan

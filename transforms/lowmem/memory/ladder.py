@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from lowmem.errors import LowmemError, NotFiniteError
+from lowmem.errors import NotFiniteError, OutOfRoomError
 from lowmem.memory.card import release_cache
 from lowmem.memory.exhaustion import drop_locals, is_out_of_memory
 from lowmem.memory.placement import CPU
@@ -51,7 +51,7 @@ class Ladder:
                 raise
             drop_locals(error)
             if (below := self._below(plan)) is None:
-                raise LowmemError(
+                raise OutOfRoomError(
                     f"The GPU ran out of memory {doing()}, and the work cannot move to the CPU. "
                     "Close other programs that use the card, or free some RAM and raise 'ram_budget'."
                 ) from error

@@ -16,7 +16,7 @@ class Placement:
     checkpointing: bool = False
 
     def lower(self, may_checkpoint: bool = False) -> "Placement | None":
-        """The next step down: less of the card, for the same result. Plans and fallbacks take the same steps."""
+        """The next step down: it takes less of the card. Plans and fallbacks take the same steps."""
         if may_checkpoint and not self.checkpointing:
             return replace(self, checkpointing=True)
         if self.batch > 1:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from lowmem.errors import LowmemError
-from lowmem.memory.budget import Budget
+from lowmem.memory.budget import HEADROOM_BYTES, Budget
+from lowmem.memory.card import CONTEXT_BYTES
 from lowmem.memory.estimate import outline_of
 from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.precision import choose_precision
@@ -21,7 +22,7 @@ MARGIN = 1.25
 SLACK = 1.02
 # Set so that the plans lie above the peaks in docs/benchmarks.md.
 _CODE_BYTES = 96 * MIB
-_HEAP_SHARE = 0.2
+_HEAP_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,12 @@ def with_activations(peak: float, **stages: float) -> dict[str, int]:
     return shares | {"activations": left}
 
 
-def with_overhead(ram: Mapping[str, int]) -> dict[str, int]:
-    """Add what a process takes beside its arrays: code that is paged in, and freed blocks that the heap keeps."""
+def with_overhead(ram: Mapping[str, int], caching_bytes: int = 0) -> dict[str, int]:
+    """Add what a process takes beside its arrays: code that is paged in, and freed blocks that the heap keeps.
+
+    Caching comes before the other stages, so it counts only as far as it is larger.
+    """
+    ram = {**ram, "data": ram["data"] + max(caching_bytes + ram["weights"] - sum(ram.values()), 0)}
     return {**ram, "overhead": _CODE_BYTES + math.ceil(_HEAP_SHARE * sum(ram.values()))}
 
 
@@ -134,20 +139,27 @@ class Planner(ABC):
 
     def _gpu_budget_text(self) -> str:
         size, card = size_text(self.budget.gpu_bytes), self.budget.card
-        if self.budget.is_shared:
-            return f"the {size} that training leaves of the GPU"
+        if self.budget.claimed_bytes:
+            return f"the {size} that training or another job leaves of the GPU"
         return (
-            f"the gpu_budget of {size}"
-            if self.settings.gpu_budget or not card
-            else f"the {size} that is free on the {card.name}"
+            f"the {size} that is free on the {card.name}"
+            if card and not self.budget.is_stated
+            else f"the gpu_budget of {size}"
         )
 
+    def _fits_the_empty_card(self, plan: Plan) -> bool:
+        card = self.budget.card
+        return card is not None and plan.gpu_bytes_with_margin <= card.total_bytes - CONTEXT_BYTES - HEADROOM_BYTES
+
     def _refusal(self, smallest: Plan, remedies: list[str]) -> NoFitError:
-        if smallest.gpu_bytes_with_margin > self.budget.gpu_bytes:
-            needed = size_text(smallest.gpu_bytes_with_margin)
-            problem = f"{needed} of GPU memory, which does not fit {self._gpu_budget_text()}"
-            first = f"set gpu_budget={needed.replace(' ', '')}" if self.settings.gpu_budget else "free that much"
-            remedies = [first, *remedies, "set device=cpu"]
+        budget, wanted = self.budget, smallest.gpu_bytes_with_margin
+        if wanted > budget.gpu_bytes:
+            problem = f"{size_text(wanted)} of GPU memory, which does not fit {self._gpu_budget_text()}"
+            remedies = [*remedies, "set device=cpu"]
+            if budget.is_stated and wanted <= budget.free_bytes:
+                remedies.insert(0, f"set gpu_budget={size_text(wanted + budget.claimed_bytes).replace(' ', '')}")
+            elif self._fits_the_empty_card(smallest):
+                remedies.insert(0, "wait for that job" if budget.claimed_bytes else "close what else uses the card")
         else:
             needed, size = size_text(smallest.ram_bytes), size_text(self.budget.ram_bytes)
             limit = f"the ram_budget of {size}" if self.settings.ram_budget else f"the {size} that is free"

@@ -40,7 +40,7 @@ class Settings(BaseModel):
     gpu_budget: _Bytes = None
     ram_budget: _Bytes = None
     precision: Annotated[str, BeforeValidator(values.precision)] = "auto"
-    sw_batch_size: Annotated[int, Field(ge=0)] = 0
+    sw_batch_size: Annotated[int, Field(ge=0), BeforeValidator(values.count_or_auto)] = 0
     cache_dir: Path | None = None
     workers: Annotated[int, Field(ge=0, le=64)] = 2
 

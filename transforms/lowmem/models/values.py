@@ -119,9 +119,13 @@ def byte_size(value: Any) -> int | None:
     return size
 
 
+def count_or_auto(value: Any) -> Any:
+    return 0 if str(value).strip().lower() == "auto" else value
+
+
 def precision(value: Any) -> str:
     name = str(value).strip().lower()
-    name = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}.get(name, name)
+    name = re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf")
     if name not in PRECISIONS:
         raise ValueError(f"choose from {', '.join(PRECISIONS)}")
     return name

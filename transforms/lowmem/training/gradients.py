@@ -1,4 +1,4 @@
-"""The gradients of one batch, which are the same under every placement."""
+"""The gradients of one batch, however it is split. Only batch norm and dropout can tell the difference."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -9,7 +9,8 @@ import torch
 
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import RunPlanner
-from lowmem.memory.budget import CONTEXT_BYTES, Budget
+from lowmem.memory.budget import Budget
+from lowmem.memory.card import CONTEXT_BYTES
 from lowmem.memory.ledger import BLOCK_BYTES
 from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
@@ -18,7 +19,10 @@ from lowmem.models.settings import Settings, as_text
 from lowmem.training.batches import Batch
 from lowmem.training.gradients import backpropagate
 from lowmem.transforms.model_input import read_bytes
+from lowmem.units import MIB
 from lowmem.volumes.geometry import Geometry
+
+_DRIFT_BYTES = 256 * MIB  # by which other programs may grow during training without crowding a Run out
 
 
 class TrainPlanner(Planner):
@@ -45,6 +49,9 @@ class TrainPlanner(Planner):
                 raise self._refusal(smallest, self._remedies(smallest))
         if self.settings.checkpointing is True and not self.outline.can_checkpoint:
             plan = replace(plan, notes=(*plan.notes, "This network has no blocks that checkpointing knows."))
+        if plan.placement.batch < self.settings.batch_size and self.outline.has_batch_norm:
+            note = f"The batch does not fit at once, so batch norm sees {plan.placement.batch} patch(es) at a time."
+            plan = replace(plan, notes=(*plan.notes, note))
         return plan
 
     def share(self, plan: Plan) -> int:
@@ -111,9 +118,8 @@ class TrainPlanner(Planner):
     def _room_for_run(self) -> int:
         if self.budget.card is None:
             return 0
-        return self._run.size(self._run.candidates()[-1]).gpu_bytes_with_margin + (
-            0 if self.settings.gpu_budget else CONTEXT_BYTES
-        )
+        leanest = self._run.size(self._run.candidates()[-1]).gpu_bytes_with_margin
+        return leanest + (0 if self.budget.is_stated else CONTEXT_BYTES + _DRIFT_BYTES)
 
     def _all_candidates(self) -> list[Placement]:
         checkpointing = self.settings.checkpointing is True and self.outline.can_checkpoint
@@ -136,7 +142,11 @@ class TrainPlanner(Planner):
             remedies += ["set checkpointing=auto"] * trial.fits(self.budget)
         for side in (128, 96, 64, 32):
             roi_size = tuple(min(size, side) for size in self.settings.roi_size)
-            if roi_size != self.settings.roi_size and self._fits_with(roi_size, smallest.placement):
+            # Sizing takes seconds, so it is kept for the windows that have a chance.
+            share = math.prod(roi_size) / math.prod(self.settings.roi_size)
+            fixed = smallest.gpu.get("weights", 0) + self._state_bytes * bool(smallest.gpu)
+            has_chance = share < 1 and MARGIN * (fixed + share * (smallest.gpu_bytes - fixed)) <= self.budget.gpu_bytes
+            if has_chance and self._fits_with(roi_size, smallest.placement):
                 return [*remedies, f"train with roi_size={as_text(roi_size)}"]
         return [*remedies, "choose a smaller 'network'"]
 

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from lowmem.cache.store import Cache
-from lowmem.errors import LowmemError
+from lowmem.errors import LowmemError, OutOfRoomError
 from lowmem.inference.predict import load_network
 from lowmem.inference.windows import WindowPlan
 from lowmem.memory.job import Job, start_job
@@ -55,7 +55,7 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
         stats = Stats(model, settings.max_epochs)
         try:
             planner = partial(TrainPlanner, settings, readable_scans(cases))
-            with start_job(settings, planner, Cache(settings.cache_dir).root) as job:
+            with start_job(settings, planner, Cache(settings.cache_dir).root, lasting=True) as job:
                 result = _train(model, cases, settings, stats, job)
         except Exception as error:
             stats.update(stage="failed", error=str(error))
@@ -167,6 +167,8 @@ def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings, j
         if list(served.settings.labels) != list(settings.labels):
             return None
         scores = score(held_out, load_network(served), served.settings, _validation_ladder(job, served.settings))
+    except OutOfRoomError:  # no fault of theirs, so no reason to replace them
+        raise
     except LowmemError as error:
         logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)
         return None

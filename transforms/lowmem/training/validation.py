@@ -105,7 +105,7 @@ def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
         logger.warning("%s", note)
     settings, cases = served.settings, list(cases)
     with start_job(
-        settings, partial(RunPlanner, settings, readable_scans(cases)), Cache(settings.cache_dir).root
+        settings, partial(RunPlanner, settings, readable_scans(cases)), Cache(settings.cache_dir).root, lasting=True
     ) as job:
         network = load_network(served)
         cached, skipped = cache_cases(cases, settings)
