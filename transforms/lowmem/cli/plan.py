@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,11 @@ def _scans(path: Path) -> list[Path]:
 
 def _budget(settings: Settings) -> Budget:
     """Where the settings speak of a card and there is none, one is imagined."""
-    try:
+    imagines = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
+    card = None
+    with suppress(*[NoCardError] if imagines else []):
         card = find_card(settings.device)
-    except NoCardError:
-        card = None
-    if card or settings.device == "cpu" or (settings.device == "auto" and not settings.gpu_budget):
+    if card or not imagines:
         return find_budget(settings, card, card.free_bytes() if card else 0)
     # One that has every precision that is asked for, and for `auto` none but fp32.
     capability = (6, 1) if settings.precision == "auto" else (8, 0)

@@ -44,7 +44,7 @@ class Job(Generic[P]):
         return self._sides[stage]
 
     def report(self) -> dict[str, Any]:
-        """Planned and measured peaks so far, and where each stage ran. docs/memory.md explains the keys."""
+        """Planned and measured peaks so far, and where each stage ran. docs/gpu.md explains the keys."""
         peaks = self._card and [
             now - before for now, before in zip(self._card.peaks(), self._bytes_before, strict=True)
         ]
@@ -71,7 +71,8 @@ class Job(Generic[P]):
     def __str__(self) -> str:
         report = self.report()
         peaks = [
-            f"{name} {size_text(report['planned'][key])} planned, {size_text(report['measured'][key])} measured"
+            f"{name} {size_text(report['planned'][key])} planned"
+            + (f", {size_text(report['measured'][key])} measured" if report["measured"][key] else "")
             for name, key in [("GPU", "gpu_bytes"), ("RAM", "ram_bytes")]
             if report["planned"][key]
         ]

@@ -25,7 +25,8 @@ class Head:
         return cls(weight, weight.new_zeros((len(weight), 1)) if bias is None else bias[:, None])
 
     def to(self, device: torch.device) -> "Head":
-        return Head(self.weight.to(device), self.bias.to(device))
+        """In float32, as blended features are."""
+        return Head(self.weight.to(device, torch.float32), self.bias.to(device, torch.float32))
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         """(..., features, N) to (..., classes, N)."""
