@@ -164,8 +164,9 @@ class Planner(ABC):
             needed, size = size_text(smallest.ram_bytes), size_text(self.budget.ram_bytes)
             limit = f"the ram_budget of {size}" if self.settings.ram_budget else f"the {size} that is free"
             problem = f"{needed} of RAM, which does not fit {limit}"
+            raised = f"set ram_budget={needed.replace(' ', '')}"
             remedies = [
-                f"set ram_budget={needed.replace(' ', '')}" if self.settings.ram_budget else "free that much",
+                raised if self.settings.ram_budget else f"free that much; or {raised}, if there is swap",
                 *remedies,
             ]
         message = f"{self.title} with roi_size {as_text(self.settings.roi_size)} needs at least {problem}."
