@@ -69,7 +69,7 @@ def main() -> None:
         call(PYTHON, "-m", "ruff", "check", ".")
         call(PYTHON, "-m", "ruff", "format", "--check", ".")
         call(PYTHON, "-m", "mypy")
-        call(PYTHON, "-m", "pytest", *args.arguments)
+        call(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *args.arguments)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import gc
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -7,6 +8,10 @@ import torch
 from lowmem.memory.card import find_card
 from sample_data.phantom import write_studies
 from tests.helpers import affine_for, blobs, save_nifti, simulated
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the servers that they start too
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _LARGEST_GRADIENT_NORM = 1.0
 _FIRST_LOSS_SCALE = 2.0**16
+_BETAS = (0.9, 0.97)  # the usual 0.999 remembers more steps than a short run has
 
 
 class Learner:
@@ -82,7 +83,7 @@ class Learner:
 def _optimizer_for(network: torch.nn.Module, stored: dict[str, Any] | None) -> torch.optim.Optimizer:
     """Fused, and with all its state from the start: its step needs no memory, so it cannot fail half done."""
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, weight_decay=1e-5, fused=True)
+    optimizer = torch.optim.AdamW(parameters, betas=_BETAS, weight_decay=1e-5, fused=True)
     if stored is None:
         stored = optimizer.state_dict()
         stored["state"] = {

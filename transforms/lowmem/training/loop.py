@@ -1,6 +1,5 @@
 """Optimiser steps, under a schedule that ends with `max_epochs` or `max_minutes`."""
 
-import math
 import time
 from collections.abc import Iterator
 from statistics import fmean
@@ -12,6 +11,7 @@ from lowmem.training.batches import Batch
 from lowmem.training.learner import Learner
 
 _WARM_UP_SHARE = 0.05
+_DECAY_SHARE = 0.4  # small organs are learnt late, so the rate is held until then
 
 
 class Loop:
@@ -47,7 +47,7 @@ class Loop:
         before = self.share_done
         self.steps += 1
         warm_up = min(self.share_done / _WARM_UP_SHARE, 1)
-        rate = self._settings.learning_rate * warm_up * (1 + math.cos(math.pi * before)) / 2
+        rate = self._settings.learning_rate * warm_up * min((1 - before) / _DECAY_SHARE, 1)
         batch = next(self._batches)
         return self._ladder.attempt(
             f"at step {self.steps}", lambda plan: self._learner.step(batch, rate, plan.placement)

@@ -16,7 +16,8 @@ from lowmem.volumes.geometry import spans
 
 # With MONAI's defaults, the background holds a small organ at Dice 0 for hundreds of steps.
 DICE_WEIGHT = 4.0
-BACKGROUND_WEIGHT = 0.1  # in the cross-entropy. Dice leaves it out.
+# In the cross-entropy; Dice leaves it out. Much less, and an organ is found where it is not.
+BACKGROUND_WEIGHT = 0.3
 _SMOOTHING = 1e-5
 _LOGITS_AT_ONCE = 2**21
 _MOST_PIECES = 64  # each costs some fifty kernel launches
