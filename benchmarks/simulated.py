@@ -146,12 +146,9 @@ def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def plugged_in(
-    total_bytes: int = 8 * GIB, name: str = "simulated card", capability: tuple[int, int] = (6, 1)
-) -> Iterator[Driver]:
-    """Inside the block, `lowmem` takes this card for `cuda`."""
-    major, minor = capability
-    DRIVER.facts = SimpleNamespace(name=name, major=major, minor=minor, total_memory=total_bytes, uuid=KIND)
+def plugged_in() -> Iterator[Driver]:
+    """Inside the block, `lowmem` takes this card, an 8 GiB Pascal, for `cuda`."""
+    DRIVER.facts = SimpleNamespace(name="simulated card", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
     DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
     with mock.patch.object(card, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _Socket():
         yield DRIVER

@@ -14,7 +14,7 @@ from monai.inferers import Inferer
 from monai.utils import BlendMode, PytorchPadMode, ensure_tuple_rep, fall_back_tuple
 
 from lowmem.bundle.devices import on_card_if_room
-from lowmem.bundle.masks import Mask, RestoredMask, with_meta
+from lowmem.bundle.masks import Mask, RestoredMask, in_3d, with_meta
 from lowmem.cache.store import Cache
 from lowmem.inference.blending import Cell
 from lowmem.inference.planning import SHELF_BYTES
@@ -85,7 +85,7 @@ class StreamingInferer(Inferer):
             )
         roi_size = fall_back_tuple(self.roi_size, inputs.shape[2:])
         windows = WindowPlan.over(
-            _in_3d(inputs.shape[2:]), _in_3d(roi_size), (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3]
+            in_3d(inputs.shape[2:]), in_3d(roi_size), (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3]
         )
         weights = compute_importance_map(roi_size, self.mode, self.sigma_scale).view(windows.window)
         adapted = _Adapted(network, dims, args, kwargs)
@@ -178,10 +178,6 @@ class _Logits:
         if not self.logits.numel():
             self.logits = torch.empty((len(cell.logits), *self._shape))
         self.logits[(slice(None), *slices(cell.box))] = cell.logits.cpu()
-
-
-def _in_3d(shape: Sequence[int]) -> Size:
-    return (*map(int, shape), 1, 1)[:3]
 
 
 @torch.no_grad()

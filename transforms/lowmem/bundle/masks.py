@@ -1,6 +1,7 @@
 """Gather cells of logits into a mask, on their own grid or on that of the file that they came from."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ _TOLERANCE = 0.01  # voxels
 _KEEPS_THE_VIEW = re.compile(
     r"(Orientation|(Slab)?Spacing|SpatialResample|Resize|Flip|Rotate90|(Spatial|Border|Divisible)?Pad)d?"
 )
+
+
+def in_3d(shape: Iterable[int]) -> Size:
+    return (*map(int, shape), 1, 1)[:3]
 
 
 class Mask:
@@ -49,7 +54,7 @@ class RestoredMask(Mask):
             raise LowmemError(
                 "Restoring needs a MetaTensor with the 'original_affine' and 'spatial_shape' of LoadImage."
             )
-        file_shape = (*map(int, meta[MetaKeys.SPATIAL_SHAPE]), 1, 1)[:3]
+        file_shape = in_3d(meta[MetaKeys.SPATIAL_SHAPE])
         super().__init__(file_shape, window)
         now, original = (
             to_affine_nd(3, torch.as_tensor(meta[key]).cpu().numpy())

@@ -65,9 +65,10 @@ class RunPlanner(Planner):
 
     def choose(self) -> Plan:
         """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the card too small."""
-        if plan := self._first_fit(self.candidates(), self.budget):
+        candidates = self.candidates()
+        if plan := self._first_fit(candidates, self.budget):
             return plan
-        budget, smallest = self.budget, self.size(self.candidates()[-1])
+        budget, smallest = self.budget, self.size(candidates[-1])
         wanted = smallest.gpu_bytes_with_margin
         is_allowed = wanted <= (self.settings.gpu_budget or math.inf)
         may_leave = is_allowed and (self.settings.device == "auto" or self._fits_the_empty_card(smallest))
@@ -117,8 +118,9 @@ class RunPlanner(Planner):
 
         # The shelves get what is left, in proportion to what they could use.
         shelves = [self._overlap_bytes, self._mask_bytes]
-        room = self.budget.ram_bytes - sum(with_overhead(ram).values())
-        wanted = sum(with_overhead(ram | {"shelves": sum(shelves)}).values()) - sum(with_overhead(ram).values())
+        without_shelves = sum(with_overhead(ram).values())
+        room = self.budget.ram_bytes - without_shelves
+        wanted = sum(with_overhead(ram | {"shelves": sum(shelves)}).values()) - without_shelves
         shelf, mask_shelf = (int(size * min(max((room - 2) / wanted, 0), 1)) for size in shelves)
         ram["blending"] += shelf
         ram["data"] += mask_shelf

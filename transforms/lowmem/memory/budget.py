@@ -27,7 +27,8 @@ class Budget:
 
 def find_budget(settings: Settings, card: Card | None, free_bytes: int, others: Sequence[Claim] = ()) -> Budget:
     """The stated budgets, or else what is free now. `free_bytes` is the card's."""
-    ram_bytes = settings.ram_budget or free_ram() - min(int(_RAM_HEADROOM_SHARE * free_ram()), GIB)
+    ram = free_ram()
+    ram_bytes = settings.ram_budget or ram - min(int(_RAM_HEADROOM_SHARE * ram), GIB)
     if card is None:
         return Budget(None, math.inf, ram_bytes)
     # A trainer holds less than its share between its steps, so what is free now says too little.

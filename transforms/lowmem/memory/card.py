@@ -55,12 +55,10 @@ class Card:
             if is_out_of_memory(error):
                 return 0
             raise
-        allowed = int(driver.get_per_process_memory_fraction(self.device) * self.total_bytes)
-        allowed = int(_uncapped[self.device][0] * self.total_bytes) if _caps[self.device] else allowed
-        return min(free + driver.memory_reserved(self.device), allowed) - self.allocated_bytes()
-
-    def allocated_bytes(self) -> int:
-        return _driver().memory_allocated(self.device)
+        # Our own caps limit their jobs, not what is free.
+        limit = _uncapped[self.device][0] if _caps[self.device] else driver.get_per_process_memory_fraction(self.device)
+        allowed = min(free + driver.memory_reserved(self.device), int(limit * self.total_bytes))
+        return allowed - driver.memory_allocated(self.device)
 
     def reset_peaks(self) -> None:
         _driver().reset_peak_memory_stats(self.device)

@@ -37,11 +37,13 @@ class Claims:
         """Wait a while for Runs to end, and give the claims that remain. No other is made until the block ends."""
         with FileLock(self._folder / "turn.lock"):
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            if not all(claim.lasting for claim in self._living()):
+            living = self._living()
+            if not all(claim.lasting for claim in living):
                 logger.info("Waiting for a Run on the same card to end.")
-            while not all(claim.lasting for claim in self._living()) and time.monotonic() < deadline:
+            while not all(claim.lasting for claim in living) and time.monotonic() < deadline:
                 time.sleep(0.1)
-            yield self._living()
+                living = self._living()
+            yield living
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:

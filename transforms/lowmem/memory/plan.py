@@ -129,11 +129,11 @@ class Planner(ABC):
         return plan and self._with_notes(plan)
 
     def _with_notes(self, plan: Plan) -> Plan:
-        settings, placement, notes = self.settings, plan.placement, list(plan.notes)
+        settings, placement, notes = self.settings, plan.placement, []
         if settings.all_in_gpu is True and placement.work != placement.network:
             notes.append(f"all_in_gpu does not fit {self._gpu_budget_text()}, so only the network is on the GPU.")
         if settings.precision not in ("auto", placement.precision):
-            device = self.budget.card.name if self.budget.card and placement.network != CPU else "CPU"
+            device = self.budget.card.name if self.budget.card else "CPU"
             notes.append(f"The {device} has no {settings.precision}, so {self.title} uses {placement.precision}.")
         return replace(plan, notes=tuple(notes))
 

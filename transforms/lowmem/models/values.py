@@ -13,6 +13,7 @@ from lowmem.volumes.labels import name_key
 RECIPES = ("radiology", "zscore", "none")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # masks are uint8
+_BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
 
 
 class _Loader(yaml.SafeLoader):
@@ -100,7 +101,7 @@ def network(value: Any) -> dict[str, Any]:
 def switch(value: Any) -> bool | str:
     word = value.strip().lower() if isinstance(value, str) else value
     try:
-        return word if word == "auto" else TypeAdapter(bool).validate_python(word)
+        return word if word == "auto" else _BOOL.validate_python(word)
     except ValidationError:
         raise ValueError("choose from true, false and auto") from None
 
@@ -111,7 +112,7 @@ def byte_size(value: Any) -> int | None:
         return None
     number_and_unit = re.fullmatch(r"\d*\.?\d+ ?([kmgt]i?)?b?", str(value).strip().lower())
     try:
-        size = int(TypeAdapter(ByteSize).validate_python(number_and_unit[0])) if number_and_unit else 0
+        size = int(_BYTE_SIZE.validate_python(number_and_unit[0])) if number_and_unit else 0
     except ValidationError:
         size = 0
     if size < 1024:
