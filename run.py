@@ -8,13 +8,17 @@ python run.py install             only the set-up
 import argparse
 import hashlib
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+INTERPRETER = "Scripts/python.exe" if os.name == "nt" else "bin/python"
+PYTHON = VENV / INTERPRETER
+SLICER_VENV = ROOT / ".venv-slicer"
+SLICER = "slicer-core==5.13.31053.0"
 
 
 def call(*command: str | Path) -> None:
@@ -56,6 +60,16 @@ def install() -> None:
     stamp.write_text(wanted)
 
 
+def install_slicer() -> None:
+    """Slicer's libraries, for the tests. They bring NumPy 2 and an ITK of their own, so they are kept apart."""
+    stamp = SLICER_VENV / "installed.txt"
+    if platform.machine().lower() not in ("x86_64", "amd64") or (stamp.exists() and stamp.read_text() == SLICER):
+        return
+    call(PYTHON, "-m", "venv", SLICER_VENV)
+    call(SLICER_VENV / INTERPRETER, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", SLICER)
+    stamp.write_text(SLICER)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=["demo", "test", "install"])
@@ -66,6 +80,7 @@ def main() -> None:
     if args.command == "demo":
         call(PYTHON, "-m", "sample_data.demo", *args.arguments)
     elif args.command == "test":
+        install_slicer()
         call(PYTHON, "-m", "ruff", "check", ".")
         call(PYTHON, "-m", "ruff", "format", "--check", ".")
         call(PYTHON, "-m", "mypy")

@@ -49,7 +49,9 @@ class Server:
 
 
 @contextmanager
-def serving(app: Path, studies: Path, conf: Mapping[str, object], python: str = sys.executable) -> Iterator[Server]:
+def serving(
+    app: Path, studies: Path | str, conf: Mapping[str, object], python: str = sys.executable
+) -> Iterator[Server]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

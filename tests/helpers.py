@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import os
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from monai import transforms as mt
 from monai.data import MetaTensor
 from monai.inferers import sliding_window_inference
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 import lowmem
 from lowmem.models.checkpoint import write_checkpoint
@@ -36,6 +38,20 @@ def affine_for(codes="RAS", spacing=(1.0, 1.0, 1.0), origin=(12.5, -40.0, 7.0)):
         affine[int(axis), column] = sign * spacing[column]
     affine[:3, 3] = origin
     return affine
+
+
+def random_affine(random):
+    affine = affine_for(random.choice(ORIENTATIONS), random.uniform(0.4, 4, 3), random.uniform(-200, 200, 3))
+    affine[:3, :3] = Rotation.from_rotvec(random.uniform(-0.3, 0.3, 3)).as_matrix() @ affine[:3, :3]
+    return affine
+
+
+def shared_data(name):
+    """Public data that is not part of the project."""
+    folder = Path(os.environ.get("LOWMEM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
+    if not folder.is_dir():
+        pytest.skip(f"needs the folder {name} in LOWMEM_TEST_DATA")
+    return folder
 
 
 def blobs(shape, seed=0):

@@ -8,7 +8,7 @@ import pytest
 
 from lowmem import LowmemError
 from lowmem.cache import keys, store
-from lowmem.cache.entry import VOXELS
+from lowmem.cache.entry import Entry, voxels_name
 from lowmem.cache.foreground import POINTS_PER_VALUE
 from lowmem.cache.store import Cache
 from lowmem.transforms.model_input import ModelInput
@@ -49,12 +49,12 @@ def test_a_scan_is_decoded_once_whatever_its_name_the_model_or_the_process(tmp_p
     assert decoded == ["scan.nii.gz"]
 
 
-def test_intensity_numbers_are_kept_for_each_spacing_and_recipe(tmp_path, scan):
+def test_intensity_numbers_are_kept_for_each_spacing_and_recipe(tmp_path, scan, monkeypatch):
     entry = Cache(tmp_path).scan(scan)
     variants = [{}, {"spacing": 3}, {"intensity": "zscore"}]
-    first = [ModelInput.of(entry, make_model(tmp_path, **given).configured).intensity for given in variants]
-    (entry.folder / VOXELS).unlink()
-    assert [ModelInput.of(entry, make_model(tmp_path, **given).configured).intensity for given in variants] == first
+    first = [ModelInput.of(entry, make_model(tmp_path, **given).configured).intensities for given in variants]
+    monkeypatch.setattr(Entry, "read", None)
+    assert [ModelInput.of(entry, make_model(tmp_path, **given).configured).intensities for given in variants] == first
     assert len(set(first)) == 3
 
 
@@ -101,7 +101,7 @@ def test_a_cut_entry_and_a_killed_fill_are_made_anew(tmp_path, scan):
     entry = cache.scan(scan)
     expected = whole(entry)
     shutil.copytree(entry.folder, entry.folder.with_suffix(".partial"))
-    os.truncate(entry.folder / VOXELS, 500)
+    os.truncate(entry.folder / voxels_name(), 500)
     assert cache.entries() == []
     np.testing.assert_array_equal(whole(cache.scan(scan)), expected)
     assert list(cache.root.glob("*.partial")) == []
@@ -146,7 +146,9 @@ def test_label_values_are_rounded_if_nearly_whole_and_refused_if_not(tmp_path):
             Cache(tmp_path).label(save_nifti(tmp_path / "bad.nii", np.full((2, 2, 2), value, np.float32)))
 
 
-def test_non_finite_voxels_are_zero_and_reported(tmp_path, caplog):
+def test_non_finite_voxels_are_zero_and_reported(tmp_path):
     path = save_nifti(tmp_path / "scan.nii", np.array([[[1.5, np.nan, np.inf]]]))
-    assert whole(Cache(tmp_path).scan(path)).tolist() == [[[1.5, 0, 0]]]
-    assert "2 NaN or infinite" in caplog.text
+    for _ in ("cold", "warm"):
+        entry = Cache(tmp_path).scan(path)
+        assert whole(entry).tolist() == [[[1.5, 0, 0]]]
+        assert "2 NaN or infinite" in entry.notes[0]

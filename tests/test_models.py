@@ -59,6 +59,9 @@ def download_site(tmp_path):
         ("all_in_gpu", " Auto", "auto"),
         ("checkpointing", "off", False),
         ("gpu_budget", "8GB", 8 * 10**9),
+        ("cache_limit", "8\u00a0GiB", 8 * 2**30),
+        ("cache_limit", "1.5T", 15 * 10**11),
+        ("roi_size", "96 X 96 X 64", (96, 96, 64)),
         ("gpu-budget", "1.5 GiB", 3 * 2**29),
         ("ram_budget", "512mib", 2**29),
         ("ram_budget", 2**30, 2**30),
@@ -139,7 +142,7 @@ def test_a_new_name_is_not_taken_for_a_mistake_or_a_path(name, message):
         load_model(name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_model_files_from_windows_editors(tmp_path, encoding):
     (tmp_path / "m.yaml").write_bytes("labels: [hépar]\r\nspacing: 2\r\n".encode(encoding))
     assert load_model(tmp_path / "m.yaml").configured.labels == {"hépar": 1}

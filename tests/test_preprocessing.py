@@ -15,7 +15,7 @@ from tests.helpers import ORIENTATIONS, affine_for, blobs, make_model, save_nift
 
 def streamed_input(path, settings):
     image = ModelInput.of(Cache(settings.cache_dir).scan(path), settings)
-    return image, image.read(tuple(map(range, image.grid.shape)))
+    return image, image.read(tuple(map(range, image.grid.shape)))[0]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_any_region_is_that_region_of_monais_whole_volume(tmp_path, scan, intens
         starts = random.integers(-8, np.array(expected.shape) - 2)
         box = tuple(map(range, starts, starts + 12))
         np.testing.assert_allclose(
-            image.read(box), padded[slices(map(range, starts + 10, starts + 22))], atol=tolerance
+            image.read(box)[0], padded[slices(map(range, starts + 10, starts + 22))], atol=tolerance
         )
 
 

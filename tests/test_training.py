@@ -187,7 +187,7 @@ def test_bad_cases_are_skipped_and_named(tmp_path, studies):
     skipped = lowmem.train(quick_model(tmp_path), cases).skipped
     assert list(skipped) == [cases[0].name, cases[1].name]
     assert "damaged" in skipped[cases[0].name]
-    assert "not on the grid" in skipped[cases[1].name]
+    assert "does not overlap" in skipped[cases[1].name]
 
 
 def test_a_diverging_run_fails_visibly_and_publishes_nothing(tmp_path, studies):

@@ -5,26 +5,18 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from scipy.spatial.transform import Rotation
 
 from lowmem import LowmemError
 from lowmem.volumes.files import list_volumes, open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
-from lowmem.volumes.labels import classes_by_value
-from tests.helpers import ORIENTATIONS, affine_for, blobs, read_with_itk, save_nifti
+from tests.helpers import ORIENTATIONS, affine_for, blobs, random_affine, read_with_itk, save_nifti
 
 
 def read_all(path):
     volume = open_volume(path)
     depth = volume.geometry.shape[2]
-    stored = np.concatenate(list(volume.read_slabs([1, depth - 1])), axis=2)
+    stored = np.concatenate([slab for _, _, slab in volume.read_slabs([1, depth - 1])], axis=2)
     return stored * volume.slope + volume.intercept, volume.geometry.voxel_to_world
-
-
-def random_affine(random):
-    affine = affine_for(random.choice(ORIENTATIONS), random.uniform(0.4, 4, 3), random.uniform(-200, 200, 3))
-    affine[:3, :3] = Rotation.from_rotvec(random.uniform(-0.3, 0.3, 3)).as_matrix() @ affine[:3, :3]
-    return affine
 
 
 @pytest.mark.parametrize("codes", ORIENTATIONS)
@@ -55,7 +47,7 @@ def test_itk_reads_what_we_write_and_we_read_what_it_writes(tmp_path, extension,
 def test_gzip_in_several_members(tmp_path, name):
     voxels, path = blobs((9, 8, 7)), tmp_path / name
     write_volume(path, Geometry(voxels.shape, affine_for()), np.int16, [voxels])
-    start = open_volume(path).stream_start
+    start = open_volume(path).source.start
     header, stream = path.read_bytes()[:start], gzip.decompress(path.read_bytes()[start:])
     path.write_bytes(header + b"".join(gzip.compress(stream[n : n + 101]) for n in range(0, len(stream), 101)))
     np.testing.assert_array_equal(read_all(path)[0], voxels)
@@ -86,7 +78,7 @@ def test_segment_names_keep_their_accents(tmp_path):
     write_volume(path, Geometry((2, 2, 2), affine_for()), np.uint8, [np.ones((2, 2, 2))])
     fields = "\nSegment0_LabelValue:=7\nSegment0_Name:=Hépatique 肝\n\n".encode()
     path.write_bytes(path.read_bytes().replace(b"\n\n", fields, 1))
-    assert open_volume(path).segment_names == {7: "Hépatique 肝"}
+    assert open_volume(path).segment_names == {(0, 7): "Hépatique 肝"}
 
 
 @pytest.mark.parametrize("name", ["scan.nii", "scan.nii.gz", "scan.nrrd"])
@@ -111,12 +103,12 @@ def test_a_flipped_bit_in_gzipped_voxels_is_noticed(tmp_path):
 
 def test_what_cannot_be_read_says_why(tmp_path):
     nrrd.write(str(tmp_path / "nowhere.nrrd"), blobs((3, 3, 3)))
-    (tmp_path / "scan.mha").touch()
+    (tmp_path / "scan.img").touch()
     for path, reason in [
-        (save_nifti(tmp_path / "4d.nii", blobs((3, 3, 3, 2))), "Only 3D"),
+        (save_nifti(tmp_path / "4d.nii", blobs((3, 3, 3, 2, 2))), "Only 3D"),
         (save_nifti(tmp_path / "complex.nii", np.zeros((3, 3, 3), np.complex64)), "complex64"),
         (tmp_path / "nowhere.nrrd", "orientation"),
-        (tmp_path / "scan.mha", "must end in"),
+        (tmp_path / "scan.img", "must end in"),
         (tmp_path / "absent.nii", "no file"),
     ]:
         with pytest.raises(LowmemError, match=reason):
@@ -136,12 +128,3 @@ def test_listing_leaves_out_hidden_and_other_files(tmp_path):
     for name in ("b.NII.GZ", "a.nrrd", "._a.nrrd", "notes.txt"):
         (tmp_path / name).touch()
     assert [path.name for path in list_volumes(tmp_path)] == ["a.nrrd", "b.NII.GZ"]
-
-
-def test_labels_go_by_name_or_else_by_declared_value(tmp_path, caplog):
-    declared = {"liver": 5, "left_kidney": 2}
-    assert classes_by_value(tmp_path, [2, 5], {}, declared) == {5: 1, 2: 2}
-    assert classes_by_value(tmp_path, [1, 2, 3], {1: "Left Kidney", 2: "liver", 3: "tumour"}, declared) == {1: 2, 2: 1}
-    assert "3 (tumour)" in caplog.text
-    with pytest.raises(LowmemError, match="255"):
-        classes_by_value(tmp_path, [255], {}, declared)

@@ -1,6 +1,7 @@
 """The MONAI Label app. It turns requests into calls of `lowmem`, which does the work."""
 
 import logging
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,20 @@ from monailabel.tasks.activelearning.first import First
 from monailabel.tasks.activelearning.random import Random
 
 from lib.conf import models_from_conf, serves_trainers
+from lib.guards import guard_routes
 from lib.infer import Segment
-from lib.refusals import check_train_requests, refusing
+from lib.refusals import refusing
+from lib.runs import serve_runs_in_a_thread
+from lib.studies import Studies
+from lib.submit import submit_warnings
+from lib.tasks import watch_train_tasks
 from lib.train import Train
+from lib.weights import check_uploaded_weights
 from lowmem import LowmemError
+from lowmem.atomic import remove_abandoned
+from lowmem.cache.store import Cache
 from lowmem.doctor import examine
+from lowmem.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +43,12 @@ class RadiologyLowmem(MONAILabelApp):
             description="Segmentation in memory that follows the window, not the scan",
             version=version("radiology-lowmem"),
         )
+        self._infers_threadpool = None  # Runs have a thread of their own, without this one's time limit
+
+    def init_datastore(self) -> Any:
+        if self.studies.startswith(("http://", "https://")):
+            return super().init_datastore()
+        return Studies(self.studies, on_removal=self._tidy)
 
     def init_infers(self) -> dict[str, Segment]:
         return {name: Segment(model) for name, model in self._models.items()}
@@ -45,7 +61,10 @@ class RadiologyLowmem(MONAILabelApp):
         return {"random": Random(), "first": First()}
 
     def on_init_complete(self) -> None:
-        check_train_requests()
+        watch_train_tasks()
+        guard_routes()  # after it, so that these come first
+        serve_runs_in_a_thread()
+        check_uploaded_weights()
         for finding in examine({model.configured.cache_dir for model in self._models.values()}):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
@@ -55,31 +74,76 @@ class RadiologyLowmem(MONAILabelApp):
                 logger.warning("Run is not possible yet. %s", error)
         super().on_init_complete()
 
+    def cleanup_sessions(self) -> None:
+        """MONAI Label calls this at the start and every five minutes."""
+        super().cleanup_sessions()
+        self._tidy()
+
+    def model(self, name: str) -> Model:
+        return _named(self._models, name)
+
     def info(self) -> dict[str, Any]:
         info = super().info()
         # Slicer makes a segment for each of these: what can be trained, then what older weights still find.
-        to_train = [label for model in self._models.values() for label in model.training_settings().labels]
-        info["labels"] = list(dict.fromkeys([*to_train, *info["labels"]]))
+        info["labels"] = list(dict.fromkeys([*self._labels_to_train(), *info["labels"]]))
         # Clients read the first entry only.
         latest_first = sorted(info["train_stats"].items(), key=lambda item: -item[1].get("start_ts", 0))
         info["train_stats"] = dict(latest_first)
         return info
 
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
-        _task(self._infers, request)
+        _named(self._infers, request.get("model"))
         image = str(request.get("image"))
-        if not Path(image).is_file() and not (datastore or self.datastore()).get_image_uri(image):
+        if not Path(image).exists() and not (datastore or self.datastore()).get_image_uri(image):
             raise HTTPException(404, f"There is no scan {image!r} in {self.studies}.")
         with refusing():
             return super().infer(request, datastore)
 
+    def batch_infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
+        def infer_or_skip(one: dict[str, Any], datastore: Any) -> dict[str, Any]:
+            try:
+                return self.infer(one, datastore)
+            except HTTPException as refusal:
+                logger.warning("Skipping %s: %s", one["image"], refusal.detail)
+                return {"error": refusal.detail}
+
+        _named(self._infers, request.get("model"))
+        results = self._batch_infer(request, datastore or self.datastore(), infer_or_skip)
+        if (faults := [result.get("error") for result in results.values()]) and all(faults):
+            raise HTTPException(400, f"No scan of the batch could be segmented. {faults[0]}")
+        return results
+
+    def on_save_label(self, image_id: str, label_id: str) -> dict[str, Any]:
+        """Slicer shows the reply in the details of its message."""
+        super().on_save_label(image_id, label_id)
+        if not isinstance(studies := self.datastore(), Studies):
+            return {}
+        warnings = submit_warnings(studies, image_id, self._labels_to_train())
+        for warning in warnings:
+            logger.warning("%s: %s", image_id, warning)
+        return {"warnings": warnings} if warnings else {}
+
     def check_train(self, request: dict[str, Any]) -> None:
         """Runs in the server, just before the trainer's process is started."""
         with refusing():
-            _task(self._trainers, request).check(request, self.datastore())
+            _named(self._trainers, request.get("model")).check(request, self.datastore())
+
+    def _labels_to_train(self) -> list[str]:
+        return [label for model in self._models.values() for label in model.training_settings().labels]
+
+    def _tidy(self) -> None:
+        """Let go of the cached copies of what has been deleted, and of what a killed server left."""
+        remove_abandoned(Path(tempfile.gettempdir()))
+        for folder, limit in {
+            (model.configured.cache_dir, model.configured.cache_limit) for model in self._models.values()
+        }:
+            try:
+                Cache(folder, limit).upkeep.tidy()
+            except OSError as error:
+                logger.warning("The cache cannot be tidied. %s", error)
 
 
-def _task(tasks: dict[str, Any], request: dict[str, Any]) -> Any:
-    if request.get("model") not in tasks:
-        raise HTTPException(404, f"There is no model {request.get('model')!r}. Choose from: {', '.join(tasks)}.")
-    return tasks[request["model"]]
+def _named(choices: dict[str, Any], name: Any) -> Any:
+    if not isinstance(name, str) or name not in choices:
+        raise HTTPException(404, f"There is no model {name!r}. Choose from: {', '.join(choices)}.")
+    return choices[name]

@@ -11,3 +11,7 @@ class NotFiniteError(LowmemError):
 
 class OutOfRoomError(LowmemError):
     """The card is full, and there is no step down left."""
+
+
+class DiskError(LowmemError, OSError):
+    """Something cannot be written. That is no fault of the scan or the weights at hand."""

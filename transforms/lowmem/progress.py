@@ -1,8 +1,14 @@
-"""Progress as log lines, which reach the terminal, the server's log and Slicer's status alike."""
+"""Progress as log lines, which reach the terminal, the server's log and Slicer's status alike.
+
+Every long loop reports here, so this is also where work is cancelled.
+"""
 
 import logging
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
@@ -10,6 +16,27 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 QUIET_SECONDS = 5.0
+_cancel: ContextVar[threading.Event | None] = ContextVar("cancel", default=None)
+
+
+class CancelledError(Exception):
+    """Nobody waits for the result any more."""
+
+
+@contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """Once `event` is set, the block's work ends at its next window or slab, with `CancelledError`."""
+    token = _cancel.set(event)
+    try:
+        _check_cancelled()
+        yield
+    finally:
+        _cancel.reset(token)
+
+
+def _check_cancelled() -> None:
+    if (event := _cancel.get()) and event.is_set():
+        raise CancelledError
 
 
 def clock(seconds: float) -> str:
@@ -21,6 +48,7 @@ def with_progress(items: Iterable[T], total: int, what: str) -> Iterator[T]:
     start = last = time.monotonic()
     for done, item in enumerate(items, start=1):
         yield item
+        _check_cancelled()
         now = time.monotonic()
         if now - last >= QUIET_SECONDS and done < total:
             last = now

@@ -12,7 +12,7 @@ from lib.options import option_table, requested_settings
 from lowmem import LowmemError, segment
 from lowmem.models.model import Model
 from lowmem.models.settings import as_text
-from lowmem.volumes.files import EXTENSIONS, split_name
+from lowmem.volumes.files import DETACHED, EXTENSIONS, split_name
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,10 @@ class Segment(InferTask):
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         model, scan = self._model.with_request(requested_settings(request)), Path(request["image"])
-        extension = request.get("result_extension") or split_name(scan)[1]
+        own = split_name(scan)[1]
+        if own in DETACHED:
+            raise LowmemError(f"{scan.name} names another file, so only 'lowmem segment' reads it. Save it as .nrrd.")
+        extension = request.get("result_extension") or (own if own in EXTENSIONS else ".nrrd")
         if extension not in EXTENSIONS:
             raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
         notes = [f"{key} is not supported: {effect}." for key, effect in _NOT_APPLIED.items() if request.get(key)]

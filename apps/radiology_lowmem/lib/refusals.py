@@ -3,12 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from fastapi import HTTPException
-from monailabel.interfaces.utils.app import app_instance
-from monailabel.utils.async_tasks.task import AsyncTask
-from monailabel.utils.async_tasks.utils import processes
+from fastapi import BackgroundTasks, HTTPException
 
 from lowmem import LowmemError
 
@@ -24,20 +20,12 @@ def refusing() -> Iterator[None]:
         raise HTTPException(400 if isinstance(error, LowmemError) else 500, str(error)) from error
 
 
-def check_train_requests() -> None:
-    """Have the app's `check_train` see each Train request while the client still waits for the reply.
-
-    MONAI Label offers no hook for this: it first shows the options to the app in a subprocess, whose
-    early failure Slicer presents as a finished run.
-    """
-    run = AsyncTask.run
-
-    def checked_run(
-        method: str, request: Any = None, params: Any = None, force_sync: bool = False, enqueue: bool = False
-    ) -> Any:
-        if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
-            app_instance().check_train({**(request or {}), **(params or {})})
-        with refusing():
-            return run(method, request, params, force_sync, enqueue)
-
-    AsyncTask.run = staticmethod(checked_run)
+@contextmanager
+def deleting_uploads(cleanup: BackgroundTasks | None) -> Iterator[None]:
+    """MONAI Label deletes a request's files after its reply, and so not after a refusal."""
+    try:
+        yield
+    except Exception:
+        for task in cleanup.tasks if cleanup else []:
+            task.func(*task.args, **task.kwargs)
+        raise

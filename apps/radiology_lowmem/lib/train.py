@@ -9,13 +9,14 @@ from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import processes
 
 from lib.options import option_table, requested_settings
+from lib.studies import FINAL, Studies
+from lib.tasks import last_words, latest_task
 from lowmem import LowmemError, train
-from lowmem.memory.budget import find_budget
-from lowmem.memory.card import find_card
 from lowmem.models.model import Model
-from lowmem.training.cases import Case, readable_scans, submitted_names
-from lowmem.training.planning import TrainPlanner
+from lowmem.training.cases import Case, labelled_cases
+from lowmem.training.precheck import check_training
 from lowmem.training.stats import Stats, read_stats
+from lowmem.training.submissions import submitted_names
 
 _OPTIONS = (
     "all_in_gpu",
@@ -34,7 +35,6 @@ _OPTIONS = (
     "roi_size",
     "spacing",
 )
-_FINAL = "final"
 
 
 class Train(TrainTask):
@@ -47,19 +47,24 @@ class Train(TrainTask):
         return option_table(self._model.training_settings(), _OPTIONS)
 
     def stats(self) -> dict[str, Any]:
-        return read_stats(self._model)
+        stats, task = read_stats(self._model), latest_task(self._model.name)
+        if stats.get("stage") in ("starting", "interrupted"):  # the trainer could not say how it ended
+            if task.get("status") == "STOPPED":
+                return stats | {"stage": "stopped"}
+            if task.get("status") == "ERROR":
+                return stats | {"stage": "failed", "error": last_words(task)}
+        return stats
 
     def check(self, request: dict[str, Any], datastore: Datastore) -> None:
         """Refuse what is sure to fail."""
-        settings = self._requested(request).training_settings()
-        card = find_card(settings.device)
+        model, starts_now = self._requested(request), not processes("train")
         if not datastore.get_labeled_images():
             raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
-        if not processes("train"):  # else this one waits in a queue, for memory that is not free yet
-            budget = find_budget(settings, card, card.free_for_a_new_process() if card else 0)
-            TrainPlanner(settings, readable_scans(_cases(datastore)), budget).choose()
-            # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
-            Stats(self._model, settings.max_epochs)
+        check_training(model, _cases(datastore), starts_now)
+        if (
+            starts_now
+        ):  # the trainer takes seconds to start, and clients must not read the last run's progress meanwhile
+            Stats(self._model, model.training_settings().max_epochs)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
         train(self._requested(request), _cases(datastore))
@@ -70,13 +75,15 @@ class Train(TrainTask):
 
 
 def _cases(datastore: Datastore) -> list[Case]:
+    if isinstance(datastore, Studies):
+        return labelled_cases(datastore.folder)
     return [
         Case(
             name,
             Path(datastore.get_image_uri(name)),
-            Path(datastore.get_label_uri(label, _FINAL)),
-            submitted_names(datastore.get_label_info(label, _FINAL)),
+            Path(datastore.get_label_uri(label, FINAL)),
+            submitted_names(datastore.get_label_info(label, FINAL)),
         )
         for name in sorted(datastore.get_labeled_images())
-        for label in [datastore.get_label_by_image_id(name, _FINAL)]
+        for label in [datastore.get_label_by_image_id(name, FINAL)]
     ]

@@ -1,5 +1,6 @@
 """Train's patches from the disk cache, as MONAI transforms and a dataset."""
 
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from lowmem.training.patches import PatchSampler, patch_around, read_patch
 from lowmem.transforms.model_input import ModelInput
 from lowmem.volumes.geometry import Box
 
+logger = logging.getLogger(__name__)
+
 Labels = Sequence[str] | Mapping[str, int]
 
 
 class LoadCachedPatch(Randomizable, Transform):
-    """From a scan's path to a random (1, R, A, S) patch of it, resampled and normalised, on the CPU.
+    """From a scan's path to a random (C, R, A, S) patch of it, resampled and normalised, on the CPU.
 
     The first call for a file puts it in the disk cache. Later ones decode only what the patch covers.
     The arguments are the settings of the same names.
@@ -39,6 +42,7 @@ class LoadCachedPatch(Randomizable, Transform):
     ) -> None:
         self.settings = parsed(roi_size=roi_size, spacing=spacing, intensity=intensity, cache_dir=cache_dir)
         self._seed = 0
+        self._told: set[str] = set()
 
     def randomize(self, data: Any = None) -> None:
         self._seed = self.R.randint(2**31)
@@ -46,10 +50,14 @@ class LoadCachedPatch(Randomizable, Transform):
     def __call__(self, data: str | Path) -> MetaTensor:
         image, random = self._image(Path(data)), self._generator()
         box = patch_around(random.uniform(0, image.grid.shape), image.grid.shape, self.settings.roi_size, random)
-        return _located(image.read(box)[None], image, box, Path(data))
+        return _located(image.read(box), image, box, Path(data))
 
     def _image(self, path: Path) -> ModelInput:
-        return ModelInput.of(Cache(self.settings.cache_dir).scan(path), self.settings)
+        scan = Cache(self.settings.cache_dir).scan(path)
+        for note in set(scan.notes) - self._told:
+            logger.warning("%s", note)
+            self._told.add(note)
+        return ModelInput.of(scan, self.settings)
 
     def _generator(self) -> np.random.Generator:
         self.randomize()
@@ -79,7 +87,7 @@ class LoadCachedPatchd(LoadCachedPatch):
         labels = list(labels) if isinstance(labels, tuple) else labels
         self.settings = self.settings.model_copy(update={"labels": parsed(labels=labels).labels})
         self.image_key, self.label_key = image_key, label_key
-        self._cases: dict[tuple[Path, Path], tuple[list[str], CachedCase]] = {}
+        self._cases: dict[tuple[Path, Path], tuple[str, CachedCase]] = {}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:  # type: ignore[override]
         if self.label_key is None:
@@ -97,11 +105,11 @@ class LoadCachedPatchd(LoadCachedPatch):
 
     def _case(self, data: Mapping[Hashable, Any]) -> CachedCase:
         files = Path(data[self.image_key]), Path(data[self.label_key])
-        signatures = [file_signature(file) if file.is_file() else "" for file in files]
-        known, case = self._cases.get(files, ([], None))
-        if case is None or known != signatures or not case.label.folder.is_dir():
+        signature = file_signature(*files)
+        known, case = self._cases.get(files, ("", None))
+        if case is None or known != signature:
             case = cache_case(Case(files[0].name, *files), self.settings)
-            self._cases[files] = signatures, case
+            self._cases[files] = signature, case
         return case
 
 

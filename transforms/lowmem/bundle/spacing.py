@@ -28,7 +28,7 @@ class _Channel:
     slope: float = 1.0
     intercept: float = 0.0
 
-    def read(self, box: Box) -> np.ndarray:
+    def read(self, box: Box, channel: int = 0) -> np.ndarray:
         return self.voxels[slices(box)].cpu().numpy()
 
 

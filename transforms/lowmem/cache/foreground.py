@@ -14,12 +14,21 @@ class ForegroundIndex:
         self.counts: dict[int, int] = {}
         self.points: dict[int, np.ndarray] = {}
         self._random = np.random.default_rng(0)
+        self._changes = 0
+
+    @property
+    def roughness(self) -> float:
+        """The share of labelled voxels that differ from the next one."""
+        return self._changes / max(sum(self.counts.values()), 1)
 
     def add(self, box: Box, values: np.ndarray) -> None:
         places = np.flatnonzero(values)
         found = values.ravel()[places]
-        for value in np.flatnonzero(np.bincount(found)).tolist():
-            new = places[found == value]
+        self._changes += int(np.count_nonzero(found[1:] != found[:-1]))
+        counts, order = np.bincount(found), np.argsort(found, kind="stable")
+        ends = np.cumsum(counts)
+        for value in np.flatnonzero(counts).tolist():
+            new = places[order[ends[value] - counts[value] : ends[value]]]
             seen = self.counts.get(value, 0)
             self.counts[value] = seen + len(new)
             size = min(POINTS_PER_VALUE, seen + len(new))

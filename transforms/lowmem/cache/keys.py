@@ -1,42 +1,69 @@
-"""Name a file by its content, without reading it again while it stays untouched."""
+"""Name a volume by its content, without reading it again while it stays untouched.
+
+A *memo* for each path holds its key. The memos therefore also say which entries still have a file.
+"""
 
 import hashlib
 import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from lowmem.atomic import atomic_write
+from lowmem.cache.seal import read_sealed, write_sealed
 
 # A file that was written a moment ago can be written again without a new timestamp: FAT counts in 2 s.
 _SETTLED_SECONDS = 2.0
-_KEY_LENGTH = 32
+KEY_LENGTH = 32
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:_KEY_LENGTH]
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:KEY_LENGTH]
 
 
-def file_signature(path: Path) -> str:
-    """Changes whenever the file is written or replaced."""
-    status = path.stat()
+def file_signature(*paths: Path) -> str:
+    """Changes whenever one of the files is written, replaced or deleted."""
+    return digest(" ".join(map(_status_text, paths)))
+
+
+def _status_text(path: Path) -> str:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return "missing"
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
-def content_key(path: Path, memo_folder: Path) -> str:
-    signature = file_signature(path)
-    memo = memo_folder / digest(str(path.resolve()))
-    if memo.is_file():
-        remembered, _, key = memo.read_text(errors="replace").partition(" ")
-        if remembered == signature and len(key) == _KEY_LENGTH:
-            return key
-
-    status = path.stat()
-    settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
+def hash_files(files: Iterable[Path]) -> str:
     content = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            content.update(block)
-    key = content.hexdigest()[:_KEY_LENGTH]
-    if settled:
-        with atomic_write(memo) as note:
-            note.write(f"{signature} {key}".encode())
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                content.update(block)
+    return content.hexdigest()
+
+
+def content_key(path: Path, files: Sequence[Path], memo_folder: Path) -> str:
+    """The start of the SHA-256 of `files`, which are the volume at `path`."""
+    signature, source = file_signature(*files), str(path.resolve())
+    memo = memo_folder / digest(source)
+    known = read_sealed(memo)
+    if known and known["signature"] == signature:
+        return known["key"]
+
+    latest = max(max(status.st_mtime, status.st_ctime) for status in map(Path.stat, files))
+    settled = time.time() - latest > _SETTLED_SECONDS
+    key = hash_files(files)[:KEY_LENGTH]
+    write_sealed(memo, {"source": source, "signature": signature if settled else "", "key": key})
     return key
+
+
+def keys_with_a_file(memo_folder: Path) -> set[str]:
+    """Also deletes the memos of files that are gone."""
+    keys = set()
+    for memo in memo_folder.glob("[!.]*"):
+        with suppress(OSError):
+            if (known := read_sealed(memo)) and Path(known["source"]).exists():
+                keys.add(known["key"])
+            else:
+                memo.unlink()
+    return keys

@@ -1,98 +1,174 @@
-"""The cache folder: find an entry by content, or make it atomically under a lock."""
+"""Find an entry by content, or make it atomically under a lock."""
 
-import json
+import logging
+import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from lowmem.cache.entry import RECORD, VOXELS, Entry
-from lowmem.cache.fill import fill_label, fill_scan
-from lowmem.cache.keys import content_key, file_signature
+from lowmem.cache.arrays import MORE_DISK
+from lowmem.cache.entry import Entry
+from lowmem.cache.keys import content_key, digest, file_signature
+from lowmem.cache.labels import fill_label, fill_resampled
+from lowmem.cache.leases import Lease
 from lowmem.cache.location import cache_folder
-from lowmem.errors import LowmemError
+from lowmem.cache.scans import fill_scan
+from lowmem.cache.upkeep import PARTIAL, Upkeep
+from lowmem.errors import DiskError, LowmemError
 from lowmem.volumes.files import open_volume
+from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
+logger = logging.getLogger(__name__)
+
 # Raise this when the same file would give another entry. Older entries are then made anew.
-FORMAT = 1
-_KINDS = ("scan", "label")
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to make one entry, now or after it has been damaged."""
+
+    folder: Path
+    source: Path
+    fill: Callable[[Path], None]
+    disk_bytes: tuple[int, int] = (0, 0)  # the least and the most that it takes
+
+
+class _ChangedError(LowmemError):
+    """The file is no longer the one that gave its entry's folder a name."""
 
 
 class Cache:
-    """Safe to share between threads and processes."""
+    """Safe to share between threads and processes. Within a `with` block, the entries that it gives are not evicted."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, limit_bytes: int | None = None) -> None:
         folder = cache_folder(folder)
         # A folder of our own, so that clearing cannot touch anything else that `folder` holds.
         self.root = folder / f"lowmem-v{FORMAT}"
+        self.upkeep = Upkeep(self.root, limit_bytes)
+        self._lease: Lease | None = None
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self.root / "locks").mkdir(exist_ok=True)
         except OSError as error:
-            raise LowmemError(f"The cache cannot be kept in {folder} ({error}). Set 'cache_dir'.") from error
+            raise DiskError(f"The cache cannot be kept in {folder} ({error}). Set 'cache_dir'.") from error
+        for older in range(1, FORMAT):  # nothing would read or delete these patient images any more
+            shutil.rmtree(folder / f"lowmem-v{older}", ignore_errors=True)
+
+    def __enter__(self) -> "Cache":
+        self._lease = Lease(self.upkeep.leases)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        lease, self._lease = self._lease, None
+        with suppress(OSError):  # the job's own outcome matters more
+            assert lease is not None
+            lease.end()
+            self.upkeep.tidy()
 
     def scan(self, path: Path) -> Entry:
-        return self._entry("scan", path, fill_scan)
+        return self._of_file("scan", path)
 
     def label(self, path: Path) -> Entry:
-        return self._entry("label", path, fill_label)
+        return self._of_file("label", path)
+
+    def resampled(self, label: Entry, label_grid: Geometry, scan_grid: Geometry) -> Entry:
+        """The label on the scan's grid. Both grids are in RAS order."""
+        scan_to_label = scan_grid.to_voxels_of(label_grid)
+        scan_to_label[abs(scan_to_label) < 1e-9] = 0
+        folder = self.root / f"{label.folder.name}-{digest(f'{scan_grid.shape} {scan_to_label.tolist()}')}"
+        return self._entry(_Recipe(folder, label.source, partial(fill_resampled, label, scan_to_label, scan_grid)))
 
     def entries(self) -> list[Entry]:
-        return [Entry.load(folder) for folder in self._folders() if not folder.suffix and _is_whole(folder)]
+        return [entry for folder in self.upkeep.folders() if not folder.suffix and (entry := Entry.load(folder))]
 
     def clear(self) -> None:
-        for folder in self._folders():
-            with self._lock(folder.stem), suppress(FileNotFoundError):
-                shutil.rmtree(folder)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.root / "files")
+        self.upkeep.clear()
 
-    def _folders(self) -> list[Path]:
-        return [folder for kind in _KINDS for folder in sorted(self.root.glob(f"{kind}-*"))]
-
-    def _lock(self, name: str) -> FileLock:
-        # Entries share 256 locks, so that lock files do not pile up. A killed holder's lock is freed.
-        return FileLock(self.root / "locks" / name[-2:])
-
-    def _entry(self, kind: str, path: Path, fill: Callable[[Volume, Path], None]) -> Entry:
-        # Submit overwrites a label in place, perhaps while it is being read here.
+    def _of_file(self, kind: str, path: Path) -> Entry:
+        # A file may be overwritten in place while it is being read here.
         for _ in range(3):
-            open_volume(path)  # refuses an unreadable file before all of it is hashed
-            signature = file_signature(path)
-            folder = self.root / f"{kind}-{content_key(path, self.root / 'files')}"
-            with self._lock(folder.name):
-                if _is_whole(folder) or _build(folder, path, signature, fill):
-                    return Entry.load(folder, path)
+            before = file_signature(path)
+            volume = open_volume(path)  # refuses an unreadable file before all of it is hashed
+            key = self._key(volume)
+            packed = sum(file.stat().st_size for file in volume.files)
+            # LZ4 packs less tightly than gzip. A raw file may be mostly air, and a label packs to next to nothing.
+            sizes = (
+                (packed if volume.source.is_compressed else packed // 16, volume.nbytes) if kind == "scan" else (0, 0)
+            )
+            recipe = _Recipe(self.root / f"{kind}-{key}", path, partial(self._fill, kind, path, key), sizes)
+            with suppress(_ChangedError):
+                entry = self._entry(recipe, volume.notes)
+                if file_signature(path) == before:
+                    return entry
         raise LowmemError(f"{path} keeps changing while it is read. Try again once it has been written.")
 
+    def _key(self, volume: Volume) -> str:
+        try:
+            return content_key(volume.path, volume.files, self.upkeep.memos)
+        except OSError as error:
+            if error.filename in map(str, volume.files):
+                raise LowmemError(f"{volume.path} cannot be read ({error}).") from error
+            raise DiskError(f"Cannot write to the cache in {self.root} ({error}). {MORE_DISK}") from error
 
-def _build(folder: Path, path: Path, signature: str, fill: Callable[[Volume, Path], None]) -> bool:
-    """Fill `folder`, unless the file is no longer the one that gave the folder its name."""
-    partial = folder.with_suffix(".partial")
-    for leftover in (folder, partial):
-        shutil.rmtree(leftover, ignore_errors=True)
-    try:
-        partial.mkdir()
-        fill(open_volume(path), partial)
-        if file_signature(path) != signature:
-            return False
-        partial.rename(folder)
-        return True
-    except (OSError, RuntimeError) as error:  # Blosc2 reports a failed write as a RuntimeError
-        # Not a LowmemError, which would have training skip the scan as if the fault were the scan's.
-        raise OSError(
-            f"Cannot cache {path.name} in {folder.parent} ({error}). Free some space, or set 'cache_dir'."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    def _fill(self, kind: str, path: Path, key: str, folder: Path) -> None:
+        volume = open_volume(path)
+        signature = file_signature(*volume.files)
+        changed = _ChangedError(f"{path} has changed since its job began, and its cached copy is lost. Start again.")
+        if self._key(volume) != key:
+            raise changed
+        try:
+            (fill_scan if kind == "scan" else fill_label)(volume, folder)
+        except LowmemError:
+            if file_signature(*volume.files) == signature:
+                raise
+        if file_signature(*volume.files) != signature:
+            raise changed
 
+    def _entry(self, recipe: _Recipe, notes: tuple[str, ...] = ()) -> Entry:
+        load = partial(Entry.load, recipe.folder, recipe.source, notes, partial(self._repair, recipe))
+        with self._holding(recipe):
+            if self._lease:
+                self._lease.add(recipe.folder.name)
+            is_new = not (entry := load())
+            if is_new:
+                self._build(recipe)
+            if not (entry := entry or load()):
+                raise OSError("what was written cannot be read back")
+            os.utime(recipe.folder, ns=(now := time.time_ns(), now))  # finer than the file system's own clock
+        if is_new:
+            self.upkeep.keep_to_limit()
+        return entry
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
-        return bool(record["stored_bytes"] == (folder / VOXELS).stat().st_size)
-    except (OSError, ValueError, KeyError):
-        return False
+    def _repair(self, recipe: _Recipe, file: Path, signature: str) -> None:
+        with self._holding(recipe):
+            if file_signature(file) == signature:  # else another thread or process has been quicker
+                logger.warning("The cached copy of %s is damaged or gone, and is made anew.", recipe.source)
+                self._build(recipe)
+
+    @contextmanager
+    def _holding(self, recipe: _Recipe) -> Iterator[None]:
+        try:
+            with self.upkeep.lock(recipe.folder):
+                yield
+        except DiskError:
+            raise
+        except (OSError, RuntimeError) as error:  # Blosc2 reports a failed write as a RuntimeError
+            raise DiskError(f"Cannot cache {recipe.source.name} in {self.root} ({error}). {MORE_DISK}") from error
+
+    def _build(self, recipe: _Recipe) -> None:
+        unfinished = recipe.folder.with_suffix(PARTIAL)
+        for leftover in (recipe.folder, unfinished):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.upkeep.make_room(*recipe.disk_bytes, f"caching {recipe.source.name}")
+        try:
+            unfinished.mkdir()
+            recipe.fill(unfinished)
+            shutil.rmtree(recipe.folder, ignore_errors=True)  # `Entry.remember` may have put it back
+            unfinished.rename(recipe.folder)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)

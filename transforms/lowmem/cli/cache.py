@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
 from lowmem.cli.options import add_model_options, make_command, settings_from
 from lowmem.errors import LowmemError
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, summary, run in [
         ("list", "Show what is cached.", run_list),
         ("prepare", "Cache scans and labels; with --model, measure intensities too.", run_prepare),
-        ("clear", "Delete every cached copy. Scans and labels stay as they are.", run_clear),
+        ("clear", "Delete every cached copy that is not in use. Scans and labels stay as they are.", run_clear),
     ]:
         action = actions.add_parser(name, help=summary, description=summary)
         make_command(action, run)
@@ -35,26 +36,26 @@ def run_list(args: argparse.Namespace) -> int:
     cache = Cache(settings_from(args).cache_dir)
     for entry in sorted(cache.entries(), key=lambda entry: entry.source):
         kind, shape = entry.folder.name.partition("-")[0], "x".join(map(str, entry.geometry.shape))
-        print(f"{kind:<5} {entry.disk_bytes / 1e6:8.1f} MB  {shape:>14}  {entry.source}")
+        print(f"{kind:<5} {disk_bytes(entry.folder) / 1e6:8.1f} MB  {shape:>14}  {entry.source}")
     print(_summary(cache))
     return 0
 
 
 def run_prepare(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    cache = Cache(settings.cache_dir)
     files = [file for path in args.paths for file in _scans_and_labels(path).items()]
     failed = 0
-    for scan, label in with_progress(files, len(files), "Preparing scans"):
-        try:
-            entry = cache.scan(scan)
-            if args.model:
-                ModelInput.of(entry, settings)
-            if label:
-                cache.label(label)
-        except LowmemError as error:
-            logger.error("%s", error)
-            failed += 1
+    with Cache(settings.cache_dir, settings.cache_limit) as cache:
+        for scan, label in with_progress(files, len(files), "Preparing scans"):
+            try:
+                entry = cache.scan(scan)
+                if args.model:
+                    ModelInput.of(entry, settings)
+                for note in entry.notes + (cache.label(label).notes if label else ()):
+                    logger.warning("%s", note)
+            except LowmemError as error:
+                logger.error("%s", error)
+                failed += 1
     print(_summary(cache))
     if failed:
         raise LowmemError(f"{failed} of {len(files)} scan(s) could not be prepared.")
@@ -63,9 +64,12 @@ def run_prepare(args: argparse.Namespace) -> int:
 
 def run_clear(args: argparse.Namespace) -> int:
     cache = Cache(settings_from(args).cache_dir)
-    summary = _summary(cache)
+    sizes = {entry.folder: disk_bytes(entry.folder) for entry in cache.entries()}
     cache.clear()
-    print(f"Deleted {summary}")
+    deleted = [size for folder, size in sizes.items() if not folder.exists()]
+    print(f"Deleted {len(deleted)} cached volume(s), {sum(deleted) / 1e6:.1f} MB, in {cache.root}")
+    if kept := len(sizes) - len(deleted):
+        print(f"{kept} are in use by a Run or a Train, and are kept.")
     return 0
 
 
@@ -75,7 +79,5 @@ def _scans_and_labels(path: Path) -> dict[Path, Path | None]:
 
 
 def _summary(cache: Cache) -> str:
-    entries = cache.entries()
-    return (
-        f"{len(entries)} cached volume(s), {sum(entry.disk_bytes for entry in entries) / 1e6:.1f} MB, in {cache.root}"
-    )
+    sizes = [disk_bytes(entry.folder) for entry in cache.entries()]
+    return f"{len(sizes)} cached volume(s), {sum(sizes) / 1e6:.1f} MB, in {cache.root}"

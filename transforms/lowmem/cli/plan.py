@@ -11,6 +11,7 @@ import torch
 
 from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
+from lowmem.inference.admission import admit
 from lowmem.inference.planning import RunPlanner
 from lowmem.memory.budget import Budget, find_budget
 from lowmem.memory.card import CONTEXT_BYTES, Card, NoCardError, find_card
@@ -18,6 +19,8 @@ from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.models.settings import Settings, as_text
 from lowmem.training.cases import labelled_cases
 from lowmem.training.planning import TrainPlanner
+from lowmem.training.survey import with_channels_of
+from lowmem.transforms.grid import checked_shape
 from lowmem.units import GIB, size_text
 from lowmem.volumes.files import open_volume, scans_in
 from lowmem.volumes.geometry import Geometry
@@ -36,8 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     model = model_from(args)
     files = [scan for path in args.scans for scan in _scans(path)]
-    scans = [open_volume(file).geometry for file in files] or [_TYPICAL_CT]
-    for_run, for_train = model.run_settings(), model.training_settings()
+    volumes = [open_volume(file) for file in files]
+    for_run, for_train = model.run_settings(), with_channels_of(files, model.training_settings())
+    for volume in volumes:
+        admit(volume, for_train)
+        checked_shape(volume.path, volume.geometry.in_ras_order(), for_run.spacing)
+    scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
     budget = _budget(for_train)
     plans = {
         "run": _describe(RunPlanner(for_run, scans, budget)),

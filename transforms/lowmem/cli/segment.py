@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from lowmem.atomic import remove_abandoned
 from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import load_network
@@ -15,7 +16,13 @@ logger = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     make_command(parser, run)
-    parser.add_argument("scans", nargs="+", type=Path, metavar="SCAN", help="NIfTI or NRRD files, or folders of them")
+    parser.add_argument(
+        "scans",
+        nargs="+",
+        type=Path,
+        metavar="SCAN",
+        help="NIfTI, NRRD or MetaImage files, DICOM folders, or folders of either",
+    )
     add_model_options(parser)
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a folder, or for one scan a .nii.gz, .nii or .nrrd file"
@@ -30,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
     model = model_from(args)
     masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite)
     load_network(model.served())  # a fault of the model is reported once, not for every scan
+    remove_abandoned(*{mask.parent for mask in masks.values()})
     failed, labels = 0, {}
     for scan, mask in masks.items():
         try:
@@ -47,11 +55,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _mask_name(scan: Path) -> str:
+    """The scan's own, if its format can be written. Otherwise NRRD, which holds any grid, a tilted one too."""
+    if scan.name.lower().endswith(EXTENSIONS):
+        return scan.name
+    return f"{scan.resolve().name if scan.is_dir() else scan.stem}.nrrd"
+
+
 def _mask_paths(scans: list[Path], output: Path, overwrite: bool) -> dict[Path, Path]:
     is_file = output.name.lower().endswith(EXTENSIONS)
     if not is_file and output.suffix.lower() in (".gz", ".mha", ".mhd", ".nhdr", ".dcm", ".png"):
         raise LowmemError(f"{output}: masks can be written as {', '.join(EXTENSIONS)}, or into a folder.")
-    masks = {scan: output if is_file else output / scan.name for scan in scans}
+    masks = {scan: output if is_file else output / _mask_name(scan) for scan in scans}
     sources, taken = {scan.resolve() for scan in scans}, set()
     for mask in masks.values():
         if mask in taken:

@@ -9,7 +9,7 @@ front, and what is cut off starts one plane early: the cell's last plane fills t
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -83,6 +83,9 @@ def shelved_bytes(plan: WindowPlan, channels: int, limit_bytes: float) -> tuple[
     """The most that a shelf with this limit holds between two windows, and while one is added."""
     held: dict[Index | None, int] = {}
     now = between = most = 0
+    # Along the slowest axis every band is like the one before it, but for the last.
+    starts = tuple(each[-5:] if axis == plan.axes[0] else each for axis, each in enumerate(plan.starts))
+    plan = replace(plan, starts=starts)
     for index in plan:
         cuts = list(plan.cuts(index))
         for cut in cuts:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lowmem.cache.fill import fill_bytes
+from lowmem.cache.arrays import fill_bytes
 from lowmem.inference.blending import blender_bytes, host_shelf_bytes, shelved_bytes
 from lowmem.inference.restore import Pieces
 from lowmem.inference.runner import Runner
@@ -42,6 +42,11 @@ def blended_channels(settings: Settings) -> int:
     return outline_of(settings).channels_before(blended_head(settings))
 
 
+def _steps(scan: Geometry, settings: Settings) -> np.ndarray:
+    """Scan voxels per model voxel. However fine a scan is, a window covers no more than all of it."""
+    return np.minimum(settings.spacing / scan.spacing_mm, np.maximum(np.divide(scan.shape, settings.roi_size), 4))
+
+
 class RunPlanner(Planner):
     """One plan for all of `scans`, whose geometries are in file order."""
 
@@ -57,10 +62,11 @@ class RunPlanner(Planner):
         shape = ModelGrid.over(widest, settings.spacing).shape
         self._windows = WindowPlan.over(shape, settings.roi_size, settings.overlap)
         self._channels = blended_channels(settings)
-        self._overlap_bytes = min(host_shelf_bytes(self._windows, self._channels), SHELF_BYTES)
+        self._all_overlap_bytes = host_shelf_bytes(self._windows, self._channels)
+        self._overlap_bytes = min(self._all_overlap_bytes, SHELF_BYTES)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SHELF_BYTES)
         self._slab_bytes = max(map(slab_bytes, scans))
-        self.steps = np.max([settings.spacing / scan.spacing_mm for scan in in_ras], axis=0)  # scan voxels per voxel
+        self.steps = np.max([_steps(scan, settings) for scan in in_ras], axis=0)
         self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
 
     def choose(self) -> Plan:
@@ -82,6 +88,10 @@ class RunPlanner(Planner):
         busy = min(max(_BUSY_VOXELS // math.prod(self.settings.roi_size), 1), _LARGEST_BATCH) if self.budget.card else 1
         return self._on_one_device(self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows))))
 
+    def scratch_bytes(self, plan: Plan) -> int:
+        """The disk space for the overlap that waits."""
+        return max(self._all_overlap_bytes - plan.shelf_bytes, 0)
+
     def within(self, budget: Budget) -> "RunPlanner":
         other = copy.copy(self)
         other.budget = budget
@@ -90,8 +100,8 @@ class RunPlanner(Planner):
     def size(self, placement: Placement) -> Plan:
         window, weights = self.settings.roi_size, self.outline.weight_bytes
         peak = self.outline.peak("run", self._forward, replace(placement, work=CPU))
-        images = placement.batch * 4 * math.prod(window)
-        outputs = images * self._channels
+        one_channel = placement.batch * 4 * math.prod(window)
+        images, outputs = one_channel * self.settings.channels, one_channel * self._channels
         blender = blender_bytes(window, self._channels)
         scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self.steps[1:], 1) + 1))
         restoring = max(Pieces(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
@@ -132,4 +142,4 @@ class RunPlanner(Planner):
         runner = Runner(
             network.eval(), replace(placement, work=placement.network), blended_head(settings), settings.classes
         )
-        runner(torch.zeros((placement.batch, 1, *settings.roi_size), device=placement.network))
+        runner(torch.zeros((placement.batch, settings.channels, *settings.roi_size), device=placement.network))

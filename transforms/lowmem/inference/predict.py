@@ -36,7 +36,7 @@ def predict(scan: Entry, network: torch.nn.Module, settings: Settings, ladder: L
     stream = Stream(
         windows,
         weights=compute_importance_map(windows.window, mode="gaussian"),
-        read=lambda box, device: image.read(box, device)[None],
+        read=image.read,
         runner=lambda placement: Runner(network.eval(), placement, blended_head(settings), settings.classes),
         finish=lambda cell, head: restore(cell, image.grid, windows.window, head),
         workers=settings.workers,

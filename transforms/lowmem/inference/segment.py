@@ -12,12 +12,13 @@ import numpy as np
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
+from lowmem.inference.admission import admit
 from lowmem.inference.planning import RunPlanner
 from lowmem.inference.predict import load_network, predict
 from lowmem.inference.slabs import file_slabs
 from lowmem.memory.job import start_job
 from lowmem.models.model import Model
-from lowmem.volumes.files import open_volume, split_name, write_volume
+from lowmem.volumes.files import open_volume, write_volume, written_extension
 
 logger = logging.getLogger(__name__)
 
@@ -28,36 +29,50 @@ class Segmentation:
     labels: dict[str, int]  # the value of each name in the mask
     weights: Path
     seconds: float
-    notes: list[str]  # what the user should know about the weights and settings that were used
+    notes: list[str]  # what the user should know about the scan, and the weights and settings that were used
     memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
 
 
 def segment(scan: str | Path, model: Model, output: str | Path, *, declared_values: bool = False) -> Segmentation:
     """Write the mask of `scan` to `output`, on the scan's grid, as the NIfTI or NRRD that its name calls for.
 
+    `scan` is a NIfTI, NRRD or MetaImage file, or the folder of a DICOM series.
     Labels are numbered from 1 in the model's order, or with `declared_values` as in its setting `labels`.
     A file at `output` is replaced, once the new one is whole.
     """
     start = time.monotonic()
     scan, output = Path(scan), Path(output)
-    geometry = open_volume(scan).geometry
-    split_name(output)
-    if output.exists() and output.samefile(scan):
+    volume = open_volume(scan)
+    extension = written_extension(output)
+    if output.exists() and any(map(output.samefile, volume.files)):
         raise LowmemError(f"The mask would overwrite the scan {scan}. Choose another output.")
     served = model.served()
-    for note in served.notes:
-        logger.warning("%s", note)
+    admit(volume, served.settings)
     settings = served.settings
     labels = settings.labels if declared_values else settings.class_numbers
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
     renumbered = (values != np.arange(len(values))).any()
 
-    cache = Cache(settings.cache_dir)
-    with start_job(settings, partial(RunPlanner, settings, [geometry]), cache.root) as job:
+    geometry = volume.geometry
+    notes = list(served.notes)
+    if geometry.shear * max(geometry.shape) > 1 and not volume.untilted and extension.startswith(".nii"):
+        notes.append(f"{scan} has tilted axes, which Slicer drops from a NIfTI file. For Slicer, write a .nrrd mask.")
+
+    planner = partial(RunPlanner, settings, [geometry])
+    with Cache(settings.cache_dir, settings.cache_limit) as cache, start_job(settings, planner, cache.root) as job:
         network = load_network(served)
-        with closing(predict(cache.scan(scan), network, settings, job.ladder)) as blocks:
+        cached = cache.scan(scan)
+        if not cached.geometry.coincides_with(geometry.in_ras_order()) or cached.channels != volume.channels:
+            raise LowmemError(f"{scan} was replaced while it was read. Try again once it has been written.")
+        notes += [*cached.notes, *served.notes_on(cached)]
+        for note in notes:
+            logger.warning("%s", note)
+        scratch_bytes = job.planner.scratch_bytes(job.plan)
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, f"the Run on {scan.name}")
+        with closing(predict(cached, network, settings, job.ladder)) as blocks:
             slabs = file_slabs(blocks, geometry, cache.root, job.plan.mask_shelf_bytes)
-            write_volume(output, geometry, values.dtype, (values[slab] if renumbered else slab for slab in slabs))
+            numbered = (values[slab] if renumbered else slab for slab in slabs)
+            write_volume(output, geometry, values.dtype, numbered, volume.untilted)
         memory = job.report()
-    notes = served.notes + memory["notes"]
+    notes += memory["notes"]
     return Segmentation(output, dict(labels), served.checkpoint.path, time.monotonic() - start, notes, memory)

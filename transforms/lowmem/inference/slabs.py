@@ -10,13 +10,14 @@ import torch
 from lowmem.inference.restore import Block
 from lowmem.memory.shelf import Shelf
 from lowmem.volumes.geometry import Box, Geometry, slices, spans
+from lowmem.volumes.limits import slices_at_once
 
 _SLICES = 16
 
 
 def slab_bytes(geometry: Geometry) -> int:
     """The memory of a slab, with the copy that renumbers it."""
-    return 4 * _SLICES * geometry.shape[0] * geometry.shape[1]
+    return 4 * slices_at_once(geometry.shape, _SLICES) * geometry.shape[0] * geometry.shape[1]
 
 
 def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf_bytes: int) -> Iterator[np.ndarray]:
@@ -25,7 +26,8 @@ def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf
     `geometry` is the file's. `blocks` cover the scan once, in any order; those that come early wait on a shelf.
     """
     axis, (columns, rows, depth) = geometry.slab_axis, geometry.shape
-    layers = spans(depth, _SLICES)
+    thickness = slices_at_once(geometry.shape, _SLICES)
+    layers = spans(depth, thickness)
     due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # the next one is last
     pieces: dict[int, list[Box]] = defaultdict(list)
     voxels: Counter[int] = Counter()
@@ -33,7 +35,7 @@ def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf
     with Shelf(shelf_bytes, scratch) as shelf:
         for block in blocks:
             span = block.box[axis]
-            for number in range(span.start // _SLICES, span[-1] // _SLICES + 1):
+            for number in range(span.start // thickness, span[-1] // thickness + 1):
                 layer = layers[number]
                 start, stop = max(span.start, layer.start), min(span.stop, layer.stop)
                 piece = torch.from_numpy(block.classes).narrow(axis, start - span.start, stop - start)

@@ -13,7 +13,7 @@ from lowmem.memory.ledger import LiveBytes, block_bytes
 from lowmem.memory.placement import CPU, Placement
 from lowmem.models.copies import META, copy_to
 from lowmem.models.head import Head, find_head
-from lowmem.models.network import build_network, output_of
+from lowmem.models.network import blank_network, build_network, output_of
 from lowmem.models.recompute import chains_of
 from lowmem.models.settings import Settings
 
@@ -38,7 +38,7 @@ class Outline:
     def __init__(self, settings: Settings) -> None:
         self._peaks: dict[tuple[str, Placement], Peak] = {}
         self._settings = settings
-        self._blank = blank = _blank_network(settings)
+        self._blank = blank = blank_network(settings)
         self.can_checkpoint = bool(chains_of(blank))
         self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in blank.modules())
         self.tensor_count = len(blank.state_dict())
@@ -77,7 +77,7 @@ class Outline:
 
         @torch.no_grad()
         def find(network: torch.nn.Module, device: torch.device) -> str | None:
-            windows = torch.zeros((1 + training, 1, *settings.roi_size), device=device)
+            windows = torch.zeros((1 + training, settings.channels, *settings.roi_size), device=device)
             return find_head(network.train(training), lambda: output_of(network, windows, settings.classes))
 
         return self._rehearse(find)
@@ -99,11 +99,3 @@ def outline_of(settings: Settings) -> Outline:
     if key not in _outlines:
         _outlines[key] = Outline(settings)
     return _outlines[key]
-
-
-def _blank_network(settings: Settings) -> torch.nn.Module:
-    try:
-        with META:
-            return build_network(settings)
-    except Exception:  # such as SwinUNETR, which reads values while it is built
-        return copy_to(build_network(settings), META)

@@ -4,11 +4,14 @@ import heapq
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import torch
+
+from lowmem.errors import DiskError
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Shelf:
         self._on_card.clear()
         self._ram = torch.empty(0, dtype=torch.uint8)
         if self._file:
-            self._file.close()
+            with suppress(OSError):  # the rest of a write that has been reported
+                self._file.close()
 
     def put(self, key: Hashable, tensor: torch.Tensor) -> None:
         """Keep a copy of `tensor`, in place of what `key` held."""
@@ -121,7 +125,8 @@ class Shelf:
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             self._file.seek(slot.start)
             self._file.write(tensor.contiguous().numpy().data)
+            self._file.flush()
         except OSError as error:
-            raise OSError(
+            raise DiskError(
                 f"Cannot write scratch data to {self._folder} ({error}). Free some space, or set 'cache_dir'."
             ) from error

@@ -1,7 +1,7 @@
 """Weights on disk.
 
-Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}}}`, which the stock app
-loads as well. Foreign ones are a state dict, bare or under "model".
+Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}}}`, which
+the stock app loads as well. Foreign ones are a state dict, bare or under "model".
 """
 
 import functools
@@ -14,6 +14,7 @@ import torch
 
 from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
+from lowmem.models.experience import Experience
 from lowmem.models.settings import TRAINED, Layer, Settings, parse_layer
 
 FORMAT = 1
@@ -24,6 +25,7 @@ class Checkpoint:
     path: Path
     state: Mapping[str, torch.Tensor]
     trained: Layer  # the settings that it was trained with; empty for foreign weights
+    experience: Experience | None = None
 
     def misfits(self, network: torch.nn.Module) -> list[str]:
         """The tensors that only one side has, or that differ in shape."""
@@ -52,10 +54,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not isinstance(state, Mapping) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
         raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
     record = content.get("lowmem", {"format": FORMAT, "settings": {}})
-    if record["format"] > FORMAT:
-        raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
-    trained = {name: value for name, value in record["settings"].items() if name in TRAINED}
-    return Checkpoint(path, state, parse_layer(trained, str(path), path.parent))
+    try:
+        if record["format"] > FORMAT:
+            raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
+        trained = {name: value for name, value in record["settings"].items() if name in TRAINED}
+        experience = Experience.model_validate(record["experience"]) if "experience" in record else None
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+        raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
+    return Checkpoint(path, state, parse_layer(trained, str(path), path.parent), experience)
 
 
 def trained_settings(path: Path) -> Layer:
@@ -69,10 +75,14 @@ def _trained_settings(path: Path, *version: int) -> Layer:
     return read_checkpoint(path).trained
 
 
-def write_checkpoint(path: Path, network: torch.nn.Module, settings: Settings) -> None:
+def write_checkpoint(
+    path: Path, network: torch.nn.Module, settings: Settings, experience: Experience | None = None
+) -> None:
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
-    trained: dict[str, Any] = settings.model_dump(mode="json", include=set(TRAINED))
+    record: dict[str, Any] = {"format": FORMAT, "settings": settings.model_dump(mode="json", include=set(TRAINED))}
+    if experience:
+        record["experience"] = experience.model_dump(mode="json")
     with atomic_write(path) as file:
-        torch.save({"model": state, "lowmem": {"format": FORMAT, "settings": trained}}, file)
+        torch.save({"model": state, "lowmem": record}, file)

@@ -1,5 +1,7 @@
 """From a name or a model file, and flags, to a `Model`."""
 
+import codecs
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +12,8 @@ from lowmem.models.model import Model
 from lowmem.models.network import network_class
 from lowmem.models.settings import Layer, merge, nearest, parse_layer
 from lowmem.models.values import read_yaml
+
+logger = logging.getLogger(__name__)
 
 _BUILTIN = Path(__file__).parent / "builtin"
 _SUFFIXES = (".yaml", ".yml")
@@ -95,13 +99,25 @@ def _inherit(base: str, source: str) -> Layer:
     if base not in builtin:
         raise LowmemError(f"{source}: extends cannot be {base!r}. The built-in models are: {', '.join(builtin)}.")
     _, layer = _read_model_file(builtin[base])
-    return {name: value for name, value in layer.items() if name not in ("description", "pretrained_file")}
+    return {name: value for name, value in layer.items() if name not in ("description", "modality", "pretrained_file")}
+
+
+def _text_of(file: Path) -> str:
+    """In any of the encodings that Notepad offers. Its "ANSI" is taken to be the Western one."""
+    content = file.read_bytes()
+    try:
+        return content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError:
+        logger.warning("%s is not UTF-8, and is read as Windows-1252. If its names look wrong, save it as UTF-8.", file)
+        return content.decode("cp1252")
 
 
 def _read_model_file(file: Path) -> tuple[Any, Layer]:
     """What the file extends, and its own settings."""
     try:
-        content = read_yaml(file.read_bytes())
+        content = read_yaml(_text_of(file))
     except (OSError, ValueError) as error:
         raise LowmemError(f"{file} is not readable YAML: {error}") from error
     if not isinstance(content, dict):

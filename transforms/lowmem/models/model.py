@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lowmem.cache.entry import Entry
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, read_checkpoint, trained_settings
 from lowmem.models.download import download
+from lowmem.models.experience import Experience
 from lowmem.models.network import is_plain_monai
 from lowmem.models.settings import NOT_BY_REQUEST, Layer, Settings, as_text, merge, parse_layer, resolve, setting_name
 
@@ -19,6 +21,10 @@ class Served:
     settings: Settings
     checkpoint: Checkpoint
     notes: list[str]
+
+    def notes_on(self, scan: Entry) -> list[str]:
+        """Where `scan` is unlike what the weights were trained on."""
+        return (self.checkpoint.experience or Experience.guessed(self.settings)).notes_on(scan, self.settings)
 
 
 @dataclass(frozen=True)
@@ -126,12 +132,18 @@ class Model:
         # Names and their order belong to the weights; the values that they have in files do not.
         if "labels" in self.stated and list(self.stated["labels"]) == list(layer["labels"]):
             layer["labels"] = self.stated["labels"]
+        # A built-in model's modality is that of its own labels.
+        if "modality" not in self.stated and not self._pretrained_applies():
+            layer.pop("modality", None)
         return resolve(layer)
 
     def _trusted(self, carried: Layer) -> Layer:
         # Weights are passed around. Only the user's own model file or flags may name other code.
         network = carried.get("network")
-        if network and network != self.configured.network and not is_plain_monai(network):
+        stated = self.configured.network
+        if network and isinstance(channels := network.get("in_channels"), int):  # which Train may have filled in
+            stated = stated | {"in_channels": channels}
+        if network and network != stated and not is_plain_monai(network):
             raise LowmemError(
                 f"{self.weights_path()} asks for the network {network}, which is not plain MONAI. "
                 "If you trust it, state the same 'network' in the model file."

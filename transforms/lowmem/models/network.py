@@ -12,6 +12,7 @@ from monai.networks import nets
 
 from lowmem.errors import LowmemError
 from lowmem.memory.exhaustion import is_out_of_memory, is_out_of_ram
+from lowmem.models.copies import META, copy_to
 from lowmem.models.cpu import prefer_onednn
 from lowmem.models.settings import Settings, as_text, nearest
 
@@ -33,6 +34,10 @@ def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
                 guess = nearest(name, list(parameters))
                 raise LowmemError(f"network: {target} has no argument {name!r}. The nearest valid name is {guess!r}.")
     return found
+
+
+def takes_channels(spec: Mapping[str, Any]) -> bool:
+    return "in_channels" in inspect.signature(network_class(spec)).parameters
 
 
 def _locate(target: str) -> Any:
@@ -74,6 +79,15 @@ def build_network(settings: Settings) -> torch.nn.Module:
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
     prefer_onednn(network)
     return network
+
+
+def blank_network(settings: Settings) -> torch.nn.Module:
+    """One whose tensors have shapes but no values."""
+    try:
+        with META:
+            return build_network(settings)
+    except Exception:  # such as SwinUNETR, which reads values while it is built
+        return copy_to(build_network(settings), META)
 
 
 def output_of(network: Callable[[torch.Tensor], Any], images: torch.Tensor, channels: int | None) -> torch.Tensor:

@@ -28,6 +28,7 @@ class Settings(BaseModel):
     roi_size: Annotated[tuple[_Count, ...], BeforeValidator(values.triple)] = (96, 96, 96)
     intensity: Annotated[str | tuple[float, float], BeforeValidator(values.intensity)] = "radiology"
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
+    modality: Annotated[str, BeforeValidator(values.modality)] = ""
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
     weights: Path | None = None
@@ -42,6 +43,7 @@ class Settings(BaseModel):
     precision: Annotated[str, BeforeValidator(values.precision)] = "auto"
     sw_batch_size: Annotated[int, Field(ge=0), BeforeValidator(values.count_or_auto)] = 0
     cache_dir: Path | None = None
+    cache_limit: _Bytes = None
     workers: Annotated[int, Field(ge=0, le=64)] = 2
 
     pretrained: bool = True
@@ -61,6 +63,12 @@ class Settings(BaseModel):
         return len(self.labels) + 1
 
     @property
+    def channels(self) -> int:
+        """Of the scans."""
+        stated = self.network.get("in_channels")
+        return stated if isinstance(stated, int) else 1
+
+    @property
     def class_numbers(self) -> dict[str, int]:
         """The labels numbered from 1 in class order, whatever values they declare."""
         return {name: number for number, name in enumerate(self.labels, start=1)}
@@ -78,6 +86,7 @@ NOT_BY_REQUEST = (
     "pretrained_path",
     "pretrained_file",
     "cache_dir",
+    "cache_limit",
 )
 
 

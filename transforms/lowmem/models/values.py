@@ -36,7 +36,7 @@ def read_yaml(text: str | bytes) -> Any:
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, str):
-        return re.split(r"\s*[,x×]\s*|\s+", value.strip().strip("[]()").strip())
+        return re.split(r"\s*[,xX×]\s*|\s+", value.strip().strip("[]()").strip())
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -110,9 +110,9 @@ def byte_size(value: Any) -> int | None:
     """None for `auto`. A small bare number is surely not meant as bytes."""
     if value is None or str(value).strip().lower() in ("", "auto"):
         return None
-    number_and_unit = re.fullmatch(r"\d*\.?\d+ ?([kmgt]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmgt]i?|)b?", str(value).strip().lower())
     try:
-        size = int(_BYTE_SIZE.validate_python(number_and_unit[0])) if number_and_unit else 0
+        size = int(_BYTE_SIZE.validate_python(f"{match[1]}{match[2]}b")) if match else 0
     except ValidationError:
         size = 0
     if size < 1024:
@@ -129,6 +129,13 @@ def precision(value: Any) -> str:
     name = re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf")
     if name not in PRECISIONS:
         raise ValueError(f"choose from {', '.join(PRECISIONS)}")
+    return name
+
+
+def modality(value: Any) -> str:
+    name = str(value or "").strip().upper()
+    if name not in ("", "CT", "MR"):
+        raise ValueError("choose from CT and MR, or leave it out")
     return name
 
 

@@ -16,8 +16,8 @@ from lowmem.training.patches import PatchSampler, read_patch
 
 @dataclass(frozen=True)
 class Batch:
-    images: torch.Tensor  # (B, 1, R, A, S)
-    classes: torch.Tensor  # the same
+    images: torch.Tensor  # (B, C, R, A, S)
+    classes: torch.Tensor  # (B, 1, R, A, S)
     draws: torch.Tensor | None  # (2, B): the augmentation, if it is yet to be applied
     seed: int  # for the network's dropout
 
@@ -30,9 +30,9 @@ class Batch:
 
 
 def augment(images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Vary contrast and brightness, by amounts that follow each patch's own spread, on the images' device."""
+    """Vary contrast and brightness, by amounts that follow each channel's own spread, on the images' device."""
     contrast, brightness = draws.to(images.device)[..., None, None, None, None]
-    deviation, mean = torch.std_mean(images, dim=(1, 2, 3, 4), keepdim=True)
+    deviation, mean = torch.std_mean(images, dim=(2, 3, 4), keepdim=True)
     return images + (images - mean) * (0.1 * contrast) + deviation * (0.1 * brightness)
 
 

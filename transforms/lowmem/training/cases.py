@@ -1,20 +1,20 @@
 """Labelled scans, as files."""
 
-import json
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.volumes.files import list_volumes, open_volume, split_name
-from lowmem.volumes.geometry import Geometry
+from lowmem.training.submissions import final_record, submitted_names
+from lowmem.volumes.files import list_volumes, split_name
 
 logger = logging.getLogger(__name__)
 
 # (scans, labels): a MONAI Label studies folder, the plain layout, and the Decathlon's.
-_LAYOUTS = ((".", "labels/final"), ("images", "labels"), ("imagesTr", "labelsTr"))
+_STUDIES = (".", "labels/final")
+_LAYOUTS = (_STUDIES, ("images", "labels"), ("imagesTr", "labelsTr"))
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,19 @@ class Case:
     scan: Path
     label: Path
     names: Mapping[int, str] = field(default_factory=dict)  # of the label's values; empty for the model's own
+    fault: str = ""  # why it cannot be used, if its folder shows that
+    notes: tuple[str, ...] = ()
+    studies: Path | None = field(default=None, compare=False)  # where it can be submitted again
+    record: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # that `names` are from
 
-
-def submitted_names(info: Mapping[str, Any]) -> dict[int, str]:
-    """What a datastore's record of a label says of its values.
-
-    Slicer numbers segments by their position in `label_info`. Its `idx` also counts segments that it left out.
-    """
-    segments = info.get("label_info") or []
-    return {value: str(segment.get("name", "")) for value, segment in enumerate(segments, start=1)}
-
-
-def readable_scans(cases: Iterable[Case]) -> list[Geometry]:
-    """The headers, for planning. A scan without one is reported when it is cached, unless no scan has one."""
-    geometries, reason = [], "Submit a label first."
-    for case in cases:
-        try:
-            geometries.append(open_volume(case.scan).geometry)
-        except LowmemError as error:
-            reason = str(error)
-    if not geometries:
-        raise LowmemError(f"There is no usable labelled scan. {reason}")
-    return geometries
+    def as_submitted_now(self) -> "Case":
+        """Itself, unless it has been submitted again, perhaps in another format or with other names."""
+        record = final_record(self.studies, self.name) if self.studies else {}
+        if not record or record == self.record:
+            return self
+        label = self.label.with_name(self.name + record.get("ext", ""))
+        names = submitted_names(record.get("info", {}))
+        return replace(self, label=label, names=names, record=record) if label.is_file() else self
 
 
 def find_cases(folder: str | Path) -> list[Case]:
@@ -58,24 +49,31 @@ def find_cases(folder: str | Path) -> list[Case]:
 
 def labelled_cases(folder: Path) -> list[Case]:
     """As `find_cases`, but there may be none."""
-    records = _datastore_records(folder)
-    for scans_name, labels_name in _LAYOUTS:
-        scan_dir, label_dir = folder / scans_name, folder / labels_name
+    for layout in _LAYOUTS:
+        scan_dir, label_dir = (folder / name for name in layout)
         if not (scan_dir.is_dir() and label_dir.is_dir()):
             continue
         scans, cases = _by_name(scan_dir), []
         for name, labels in _by_name(label_dir).items():
-            if name not in scans:
+            if name in scans:
+                cases.append(_case(name, scans[name], labels, folder if layout == _STUDIES else None))
+            else:
                 logger.warning("%s is left out: %s has no scan of that name.", labels[0], scan_dir)
-                continue
-            record = records.get(name, {}).get("labels", {}).get("final", {})
-            # A label that is submitted again in another format leaves the old file beside it.
-            current = [label for label in labels if label.name == name + record.get("ext", "")]
-            names = submitted_names(record.get("info", {})) if current else {}
-            cases.append(Case(name, _only(scans[name]), _only(current or labels), names))
         if cases:
             return cases
     return []
+
+
+def _case(name: str, scans: list[Path], labels: list[Path], studies: Path | None) -> Case:
+    # A folder of DICOM slices beside the file that was made of them is no second scan.
+    scans = [scan for scan in scans if not scan.is_dir()] or scans
+    case = Case(name, scans[0], labels[0], studies=studies).as_submitted_now()
+    if twins := next((files for files in (scans, [] if case.record else labels) if len(files) > 1), None):
+        return replace(case, fault=f"{twins[0]} and {twins[1]} have the same name. Move one of them away.")
+    unused = (label for label in labels if label != case.label)
+    return replace(
+        case, notes=tuple(f"{label} is not used: the scan's label is {case.label.name}." for label in unused)
+    )
 
 
 def _by_name(folder: Path) -> dict[str, list[Path]]:
@@ -83,17 +81,3 @@ def _by_name(folder: Path) -> dict[str, list[Path]]:
     for path in list_volumes(folder):
         files.setdefault(split_name(path)[0], []).append(path)
     return files
-
-
-def _only(paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        raise LowmemError(f"{paths[0]} and {paths[1]} have the same name. Move one of them away.")
-    return paths[0]
-
-
-def _datastore_records(folder: Path) -> dict[str, Any]:
-    path = folder / "datastore_v2.json"
-    try:
-        return json.loads(path.read_bytes())["objects"] if path.is_file() else {}
-    except (ValueError, KeyError) as error:
-        raise LowmemError(f"{path}, which names the submitted segments, is damaged ({error}).") from error

@@ -21,16 +21,18 @@ class PatchSampler:
         self._size = size
         holders = defaultdict(list)
         for case in cases:
-            for value, class_index in case.class_of.items():
-                holders[class_index].append((case, value))
+            for class_index in set(case.class_of.values()):
+                holders[class_index].append((case, [code for code, n in case.class_of.items() if n == class_index]))
         self._holders = [holders[class_index] for class_index in sorted(holders)]
 
     def choose(self, random: np.random.Generator) -> tuple[CachedCase, Box]:
         """A box on the model's grid: around a voxel of a class, all classes alike, or else anywhere."""
         if self._holders and random.random() < FOREGROUND_SHARE:
             holders = self._holders[random.integers(len(self._holders))]
-            case, value = holders[random.integers(len(holders))]
-            anchor = (random.choice(case.label.points(value)) - case.image.grid.origin) / case.image.grid.steps
+            case, codes = holders[random.integers(len(holders))]
+            counts = np.array([case.label.voxel_counts[code] for code in codes])
+            code = codes[0] if len(codes) == 1 else random.choice(codes, p=counts / counts.sum())
+            anchor = (random.choice(case.label.points(code)) - case.image.grid.origin) / case.image.grid.steps
         else:
             case = self._cases[random.integers(len(self._cases))]
             anchor = random.uniform(0, case.image.grid.shape)
@@ -46,6 +48,6 @@ def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.
 
 
 def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
-    """A float32 image and its uint8 classes, each (1, R, A, S), on the CPU."""
+    """A float32 (C, R, A, S) image and its uint8 (1, R, A, S) classes, on the CPU."""
     classes = case.to_classes(read_nearest(case.label, case.image.grid, box))
-    return case.image.read(box)[None], torch.from_numpy(classes)[None]
+    return case.image.read(box), torch.from_numpy(classes)[None]

@@ -64,6 +64,7 @@ class TrainPlanner(Planner):
     def size(self, placement: Placement) -> Plan:
         settings, outline = self.settings, self.outline
         weights, voxels = outline.weight_bytes, math.prod(settings.roi_size)
+        patch = (4 * settings.channels + 1) * voxels  # with its classes
         # From the second micro-batch on, the gradients of the first lie beside the activations.
         accumulates = placement.batch < settings.batch_size
         peak = outline.peak(f"train {accumulates}", self._step, placement)
@@ -71,13 +72,13 @@ class TrainPlanner(Planner):
         stages = {
             "weights": weights,
             "optimizer": self._state_bytes + outline.trainable_bytes,
-            "data": 5 * placement.batch * voxels,
+            "data": placement.batch * patch,
             "logits": 2 * 4 * placement.batch * voxels * outline.channels_before(outline.training_head),
         }
         readers = max(settings.workers, 1) * (
-            read_bytes(self._run.steps, settings.roi_size) + 12 * settings.batch_size * voxels
+            read_bytes(self._run.steps, settings.roi_size) + 12 * settings.channels * settings.batch_size * voxels
         )
-        data = max(self._run.caching_bytes, readers + 2 * 5 * settings.batch_size * voxels)
+        data = max(self._run.caching_bytes, readers + 2 * settings.batch_size * patch)
         if placement.network == CPU:
             gpu, ram = {}, with_activations(peak.on_cpu + self._state_bytes, **stages)
         else:
@@ -97,6 +98,10 @@ class TrainPlanner(Planner):
         if gpu and validation.gpu_bytes + self._state_bytes > gpu_bytes:
             gpu = {**validation.gpu, "optimizer": self._state_bytes}
         return Plan(placement, gpu, with_overhead(ram), validation.shelf_bytes)
+
+    def scratch_bytes(self, plan: Plan) -> int:
+        """The disk space of validation."""
+        return self._run.scratch_bytes(plan)
 
     def validation(self, plan: Plan, settings: Settings) -> tuple[RunPlanner, Plan]:
         """For a Run with `settings` between the steps of `plan`."""
@@ -160,8 +165,9 @@ class TrainPlanner(Planner):
     @torch.enable_grad()
     def _step(self, network: torch.nn.Module, placement: Placement) -> None:
         count = placement.batch * (2 if placement.batch < self.settings.batch_size else 1)
-        shape = (count, 1, *self.settings.roi_size)
+        images = torch.zeros(()).expand(count, self.settings.channels, *self.settings.roi_size)
+        classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
         draws = None if placement.work == CPU else torch.zeros((2, count))
-        batch = Batch(torch.zeros(()).expand(shape), torch.zeros((), dtype=torch.uint8).expand(shape), draws, seed=0)
+        batch = Batch(images, classes, draws, seed=0)
         with trial_statistics(network):
             backpropagate(network.train(), self.outline.training_head, self.settings.classes, batch, placement)

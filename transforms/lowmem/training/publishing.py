@@ -1,14 +1,15 @@
 """Hand better weights to Run, and keep those that they replace."""
 
-import glob
 import logging
-import shutil
-from datetime import datetime
 
 import torch
 
-from lowmem.atomic import PARTIAL_SUFFIX, atomic_write
+from lowmem.atomic import remove_abandoned
+from lowmem.disk import require_disk
+from lowmem.earlier import keep_copy
+from lowmem.memory.estimate import outline_of
 from lowmem.models.checkpoint import write_checkpoint
+from lowmem.models.experience import Experience
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
 
@@ -18,19 +19,15 @@ logger = logging.getLogger(__name__)
 class Publisher:
     """Make one only while holding the model's training lock."""
 
-    def __init__(self, model: Model, settings: Settings, served_dice: float | None) -> None:
+    def __init__(self, model: Model, settings: Settings, experience: Experience, served_dice: float | None) -> None:
         self._model = model
         self._settings = settings
+        self._experience = experience
         self.served_dice = served_dice  # on this run's held-out cases
         self.best_dice: float | None = None  # of this run
         self.published = False
         self.unpublished_path = model.run_dir / "unpublished.pt"
-        # Stop kills the trainer, perhaps in the middle of a write.
-        for leftover in [
-            *model.weights_dir.glob(f".{glob.escape(model.published_path.name)}.*{PARTIAL_SUFFIX}"),
-            *model.run_dir.rglob(f".*.pt.*{PARTIAL_SUFFIX}"),
-        ]:
-            leftover.unlink(missing_ok=True)
+        remove_abandoned(model.weights_dir, model.run_dir, model.run_dir / "earlier")
 
     def offer(self, network: torch.nn.Module, dice: float | None) -> bool:
         """Publish weights that are no worse than the served ones. Return whether they are this run's best.
@@ -42,17 +39,21 @@ class Publisher:
             self.best_dice = dice
         if dice is None or self.served_dice is None or dice >= self.served_dice:
             if not self.published:
-                self._keep_earlier_weights()
-            write_checkpoint(self._model.published_path, network, self._settings)
+                keep_served_weights(self._model)
+            write_checkpoint(self._model.published_path, network, self._settings, self._experience)
             self.published, self.served_dice = True, dice
         elif improved:
-            write_checkpoint(self.unpublished_path, network, self._settings)
+            write_checkpoint(self.unpublished_path, network, self._settings, self._experience)
         return improved
 
-    def _keep_earlier_weights(self) -> None:
-        earlier = self._model.published_path
-        if earlier.is_file():
-            copy = self._model.run_dir / "earlier" / f"{datetime.now():%Y-%m-%d_%H%M%S_%f}.pt"
-            with earlier.open("rb") as source, atomic_write(copy) as target:
-                shutil.copyfileobj(source, target)
-            logger.info("The weights that were served until now are kept as %s", copy)
+
+def keep_served_weights(model: Model) -> None:
+    """Call this before the published weights are replaced."""
+    if model.published_path.is_file():
+        copy = keep_copy(model.published_path, model.run_dir / "earlier", ".pt")
+        logger.info("The weights that were served until now are kept as %s", copy)
+
+
+def require_room_for_weights(model: Model, settings: Settings) -> None:
+    """For the new ones, and for the copy of those that they replace."""
+    require_disk(model.weights_dir, 2 * outline_of(settings).weight_bytes, "saving the weights")

@@ -5,35 +5,36 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 from lowmem.cache.store import Cache
-from lowmem.errors import LowmemError, OutOfRoomError
+from lowmem.errors import DiskError, LowmemError, OutOfRoomError
 from lowmem.inference.predict import load_network
 from lowmem.inference.windows import WindowPlan
 from lowmem.memory.job import Job, start_job
 from lowmem.memory.ladder import Ladder
-from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.experience import Experience
 from lowmem.models.model import Model
-from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.progress import clock
 from lowmem.training.batches import batches
-from lowmem.training.cases import Case, readable_scans
+from lowmem.training.cases import Case
 from lowmem.training.dataset import CachedCase, cache_cases
 from lowmem.training.learner import Learner
 from lowmem.training.loop import Loop
 from lowmem.training.planning import TrainPlanner
-from lowmem.training.publishing import Publisher
+from lowmem.training.publishing import Publisher, require_room_for_weights
 from lowmem.training.split import FEWEST_TO_HOLD_OUT, held_out_names
+from lowmem.training.start import starting_network
 from lowmem.training.stats import Stats
+from lowmem.training.survey import admitted_scans, with_channels_of
 from lowmem.training.validation import rehearse, score
+from lowmem.volumes.labels import class_named
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,9 @@ class Training:
     steps: int
     skipped: dict[str, str]  # cases that could not be used, and why
     memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
+    notes: list[str] = field(
+        default_factory=list
+    )  # what the user should know about the labels and scans that were used
 
 
 def train(model: Model, cases: Iterable[Case]) -> Training:
@@ -54,23 +58,38 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
     with _training_lock(model):
         stats = Stats(model, settings.max_epochs)
         try:
-            planner = partial(TrainPlanner, settings, readable_scans(cases))
-            with start_job(settings, planner, Cache(settings.cache_dir).root, lasting=True) as job:
-                result = _train(model, cases, settings, stats, job)
-        except Exception as error:
-            stats.update(stage="failed", error=str(error))
+            settings = with_channels_of([case.scan for case in cases], settings)
+            planner = partial(TrainPlanner, settings, admitted_scans(cases, settings))
+            with (
+                Cache(settings.cache_dir, settings.cache_limit) as cache,
+                start_job(settings, planner, cache.root, lasting=True) as job,
+            ):
+                result = _train(model, cases, settings, stats, job, cache)
+        except BaseException as error:
+            stats.update(stage="failed", error=str(error) or type(error).__name__)
             raise
         stats.update(stage="done", total_time=clock(time.monotonic() - start))
     return result
 
 
-def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats, job: Job[TrainPlanner]) -> Training:
+def _train(
+    model: Model, cases: Sequence[Case], settings: Settings, stats: Stats, job: Job[TrainPlanner], cache: Cache
+) -> Training:
     logger.info("%s", job)
-    learner = Learner(_starting_network(model, settings), settings)
-    cached, skipped = cache_cases(cases, settings, lambda done: stats.update(stage=f"caching {done} of {len(cases)}"))
+    require_room_for_weights(model, settings)
+    learner = Learner(starting_network(model, settings), settings)
+    cached, skipped = cache_cases(
+        cases, settings, lambda done: stats.update(stage=f"caching {done} of {len(cases)}"), cache
+    )
     training, held_out = _split(model, cached, settings)
-    stats.update(stage="training", train_cases=len(training), val_cases=len(held_out), skipped=skipped)
-    publisher = Publisher(model, settings, _served_dice(model, held_out, settings, job))
+    notes = [*_absent_labels(training, held_out, settings), *(note for case in cached for note in case.notes)]
+    stats.update(stage="training", train_cases=len(training), val_cases=len(held_out))
+    stats.update(skipped=skipped, warnings=notes)
+    if held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
+        scratch_bytes = job.planner.scratch_bytes(job.plan)
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "validation")
+    experience = Experience.of([case.image.scan for case in training])
+    publisher = Publisher(model, settings, experience, _served_dice(model, held_out, settings, job))
     stats.update(best_metric=publisher.served_dice)
 
     interval = settings.val_interval or _affordable_interval(held_out, settings)
@@ -107,7 +126,7 @@ def _train(model: Model, cases: Sequence[Case], settings: Settings, stats: Stats
         message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
         logger.warning(message, publisher.best_dice, publisher.served_dice, weights)
     stats.update(memory=(memory := job.report()))
-    return Training(publisher.published, weights, publisher.best_dice, loop.steps, skipped, memory)
+    return Training(publisher.published, weights, publisher.best_dice, loop.steps, skipped, memory, notes)
 
 
 def _validation_ladder(job: Job[TrainPlanner], settings: Settings) -> Ladder:
@@ -125,37 +144,26 @@ def _training_lock(model: Model) -> Iterator[None]:
         yield
 
 
-def _starting_network(model: Model, settings: Settings) -> torch.nn.Module:
-    network = build_network(settings)
-    if settings.pretrained:
-        try:
-            model.fetch_pretrained()
-        except LowmemError as error:
-            logger.warning("%s", error)
-    path = model.weights_path() if settings.pretrained else None
-    if path is None:
-        logger.info("Starting from new weights.")
-        return network
-    checkpoint = read_checkpoint(path)
-    misfits = set(checkpoint.misfits(network))
-    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
-    network.load_state_dict(fitting, strict=False)
-    logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(network.state_dict()))
-    return network
-
-
 def _split(model: Model, cases: list[CachedCase], settings: Settings) -> tuple[list[CachedCase], list[CachedCase]]:
     names = held_out_names([case.name for case in cases], settings.val_split, model.run_dir / "split.json")
     training = [case for case in cases if case.name not in names]
     logger.info("%d scan(s) to train on, %d held out.", len(training), len(names))
     if not names:
         logger.warning("There is no held-out score until %d scans are labelled.", FEWEST_TO_HOLD_OUT)
-    present = {index for case in training for index in case.class_of.values()}
-    if not present:
-        raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")
-    if absent := [label for index, label in enumerate(settings.labels, start=1) if index not in present]:
-        logger.warning("No scan to train on holds %s, which the model will not learn.", ", ".join(absent))
     return training, [case for case in cases if case.name in names]
+
+
+def _absent_labels(training: list[CachedCase], held_out: list[CachedCase], settings: Settings) -> list[str]:
+    trained, scored = ({index for case in cases for index in case.class_of.values()} for cases in (training, held_out))
+    if not trained:
+        raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")
+    notes = []
+    for where, is_scored in [("have no voxels in any case", False), ("occur only in held-out cases", True)]:
+        absent = [name for name, n in settings.class_numbers.items() if n not in trained and (n in scored) == is_scored]
+        if absent:
+            notes.append(f"The model will not learn these labels, which {where}: {', '.join(absent)}.")
+            logger.warning("%s", notes[-1])
+    return notes
 
 
 def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings, job: Job[TrainPlanner]) -> float | None:
@@ -164,10 +172,14 @@ def _served_dice(model: Model, held_out: list[CachedCase], settings: Settings, j
         return None
     try:
         served = model.served()
-        if list(served.settings.labels) != list(settings.labels):
+        theirs = [class_named(name, served.settings.labels) for name in settings.labels]
+        if sorted(theirs) != list(range(1, served.settings.classes)) or served.settings.channels != settings.channels:
             return None
-        scores = score(held_out, load_network(served), served.settings, _validation_ladder(job, served.settings))
-    except OutOfRoomError:  # no fault of theirs, so no reason to replace them
+        cases = [
+            replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()}) for case in held_out
+        ]
+        scores = score(cases, load_network(served), served.settings, _validation_ladder(job, served.settings))
+    except (OutOfRoomError, DiskError):  # no fault of theirs, so no reason to replace them
         raise
     except LowmemError as error:
         logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)

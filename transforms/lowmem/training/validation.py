@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,20 +13,17 @@ import numpy as np
 import torch
 
 from lowmem.cache.store import Cache
-from lowmem.errors import LowmemError
-from lowmem.inference.blending import host_shelf_bytes
-from lowmem.inference.planning import RunPlanner, blended_channels
+from lowmem.inference.planning import RunPlanner
 from lowmem.inference.predict import load_network, predict
 from lowmem.inference.restore import Block
-from lowmem.inference.windows import WindowPlan
 from lowmem.memory.job import start_job
 from lowmem.memory.ladder import Ladder
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
-from lowmem.training.cases import Case, readable_scans
+from lowmem.training.cases import Case
 from lowmem.training.dataset import CachedCase, cache_cases
-from lowmem.units import size_text
+from lowmem.training.survey import admitted_scans
 from lowmem.volumes.geometry import slices, tiles
 
 logger = logging.getLogger(__name__)
@@ -76,14 +72,6 @@ def rehearse(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Se
     case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
     with closing(predict(case.image.scan, network, settings, ladder)) as blocks:
         _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), settings.classes)
-    # Only a whole scan fills the shelf, so its file is not tried but worked out.
-    windows = (WindowPlan.over(case.image.grid.shape, settings.roi_size, settings.overlap) for case in cases)
-    widest = max(windows, key=lambda each: math.prod(each.shape[axis] for axis in each.axes[1:]))
-    needed = host_shelf_bytes(widest, blended_channels(settings)) - ladder.plan.shelf_bytes
-    if needed > shutil.disk_usage(folder := case.image.scan.folder.parent).free:
-        raise LowmemError(
-            f"Validation needs {size_text(needed)} of scratch space in {folder}. Free some, or set 'cache_dir'."
-        )
 
 
 def score(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Settings, ladder: Ladder) -> Scores:
@@ -104,9 +92,15 @@ def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
     for note in served.notes:
         logger.warning("%s", note)
     settings, cases = served.settings, list(cases)
-    with start_job(
-        settings, partial(RunPlanner, settings, readable_scans(cases)), Cache(settings.cache_dir).root, lasting=True
-    ) as job:
+    planner = partial(RunPlanner, settings, admitted_scans(cases, settings))
+    with (
+        Cache(settings.cache_dir, settings.cache_limit) as cache,
+        start_job(settings, planner, cache.root, lasting=True) as job,
+    ):
         network = load_network(served)
-        cached, skipped = cache_cases(cases, settings)
+        cached, skipped = cache_cases(cases, settings, cache=cache)
+        for note in (note for case in cached for note in served.notes_on(case.image.scan)):
+            logger.warning("%s", note)
+        scratch_bytes = job.planner.scratch_bytes(job.plan)
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "scoring")
         return replace(score(cached, network, settings, job.ladder), skipped=skipped)

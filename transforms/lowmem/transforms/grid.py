@@ -2,13 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
 from monai.networks.utils import to_norm_affine
 
+from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry, Size
+from lowmem.volumes.limits import LONGEST_SIDE, MOST_VOXELS
+
+_LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
+
+
+def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Size:
+    """That of the model's grid, to within a voxel, if it is within the limits."""
+    with np.errstate(over="ignore"):
+        sides = np.rint((np.array(scan.shape) - 1) * scan.spacing_mm / spacing_mm + 1)
+    if sides.max() > LONGEST_SIDE or sides.prod() > MOST_VOXELS:
+        raise LowmemError(
+            f"{path} has {scan}. At the model's spacing that is {'x'.join(f'{side:.6g}' for side in sides)} voxels, "
+            f"which is past the limit of {LONGEST_SIDE:,} along an axis and {MOST_VOXELS:,} in all. "
+            "Check the spacing and the units in its header, and the setting 'spacing'."
+        )
+    return tuple(map(int, sides))
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +43,7 @@ class ModelGrid:
     def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
         """`spacing_mm` is along the axes of `scan`."""
         spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
-        scan_axes = scan.voxel_to_world.copy()
-        directions = scan_axes[:3, :3] / scan.spacing_mm
-        if not np.allclose(directions.T @ directions, np.eye(3), atol=AFFINE_TOL):
-            # Sheared axes, as from a tilted gantry, are kept, so that each can be resampled by itself.
-            scan_axes = np.diag([*scan.spacing_mm, 1.0])
+        scan_axes = _squared(scan)
         model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
         # This makes the first voxels of the grids coincide or, for most oblique scans, their centres.
         sizes, model_axes[:3, 3] = compute_shape_offset(scan.shape, scan_axes, model_axes)
@@ -51,6 +65,22 @@ class ModelGrid:
         """The model coordinate of every scan voxel along `axis`."""
         positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
         return np.clip(positions, 0, self.shape[axis] - 1)
+
+
+def _squared(scan: Geometry) -> np.ndarray:
+    """The scan's matrix with its axes at right angles, so that each can be resampled by itself.
+
+    MONAI lays its grid in another way over an oblique scan. Rounding errors must not make a scan count as one.
+    """
+    matrix, directions, shear = scan.voxel_to_world.copy(), scan.directions, scan.shear
+    if shear > _LEAST_TILT:  # a gantry's: the voxels stay on their tilted axes
+        return np.diag([*scan.spacing_mm, 1.0])
+    if np.abs(directions - np.rint(directions)).max() < max(_LEAST_TURN, 2 * shear):
+        matrix[:3, :3] = np.rint(directions) * scan.spacing_mm
+    elif shear > 1e-6:
+        left, _, right = np.linalg.svd(directions)
+        matrix[:3, :3] = left @ right * scan.spacing_mm
+    return matrix
 
 
 def _sample_positions(scan_shape: Size, shape: Size, model_to_scan: np.ndarray) -> tuple[np.ndarray, ...]:

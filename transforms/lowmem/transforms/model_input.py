@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from lowmem.cache.entry import Entry
+from lowmem.errors import LowmemError
 from lowmem.memory.placement import CPU
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
-from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.grid import ModelGrid, checked_shape
 from lowmem.transforms.intensity import Intensity, fit_intensity
 from lowmem.transforms.resample import read_linear, read_linear_bytes
 from lowmem.transforms.separable import apply_taps, kernel_taps
@@ -26,31 +29,41 @@ class ModelInput:
 
     scan: Entry
     grid: ModelGrid
-    intensity: Intensity
+    intensities: tuple[Intensity, ...]  # each channel is normalised by itself
 
     @classmethod
     def of(cls, scan: Entry, settings: Settings, device: torch.device = CPU) -> "ModelInput":
         """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
-        grid = ModelGrid.over(scan.geometry, settings.spacing)
+        checked_shape(scan.source, scan.geometry, settings.spacing)
+        plain = cls(scan, ModelGrid.over(scan.geometry, settings.spacing), ())
 
-        def whole_scan(steps: Intensity) -> Iterator[torch.Tensor]:
-            boxes = list(tiles(grid.shape, _TILE if device == CPU else settings.roi_size))
+        def whole_scan(channel: int, steps: Intensity) -> Iterator[torch.Tensor]:
+            boxes = list(tiles(plain.grid.shape, _TILE if device == CPU else settings.roi_size))
             for box in with_progress(boxes, len(boxes), f"Measuring the intensities of {scan.source.name}"):
-                yield cls(scan, grid, steps).read(box, device)
+                yield plain._read_channel(channel, steps, box, device)
 
-        question = f"intensity {settings.intensity} at {settings.spacing} mm"
-        numbers = scan.remember(question, lambda: asdict(fit_intensity(settings.intensity, whole_scan)))
-        return cls(scan, grid, Intensity(**numbers))
+        def fit() -> list[dict[str, Any]]:
+            fitted = [asdict(fit_intensity(settings.intensity, partial(whole_scan, n))) for n in range(scan.channels)]
+            if not all(math.isfinite(number) for numbers in fitted for number in numbers.values()):
+                raise LowmemError(f"The values of {scan.source} are too large to compute with. Check its slope.")
+            return fitted
+
+        numbers = scan.remember(f"intensity {settings.intensity} at {settings.spacing} mm", fit)
+        return replace(plain, intensities=tuple(Intensity(**each) for each in numbers))
 
     def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
-        """A float32 (R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
-        kernel = self.intensity.kernel()
+        """A float32 (C, R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
+        channels = [self._read_channel(n, steps, box, device) for n, steps in enumerate(self.intensities)]
+        return channels[0][None] if len(channels) == 1 else torch.stack(channels)
+
+    def _read_channel(self, channel: int, steps: Intensity, box: Box, device: torch.device) -> torch.Tensor:
+        kernel = steps.kernel()
         taps = [
             kernel_taps(np.clip(span, 0, size - 1), size, kernel)
             for span, size in zip(box, self.grid.shape, strict=True)
         ]
-        voxels = read_linear(self.scan, self.grid, tuple(along.needed for along in taps), device)
-        return self.intensity.rescale(apply_taps(self.intensity.standardise(voxels), taps)).contiguous()
+        voxels = read_linear(self.scan, self.grid, tuple(along.needed for along in taps), device, channel)
+        return steps.rescale(apply_taps(steps.standardise(voxels), taps)).contiguous()
 
 
 def read_bytes(steps: np.ndarray, size: Size = _TILE) -> int:

@@ -23,7 +23,7 @@ class Voxels(Protocol):
     @property
     def intercept(self) -> float: ...
 
-    def read(self, box: Box) -> np.ndarray: ...
+    def read(self, box: Box, channel: int = 0) -> np.ndarray: ...
 
 
 def _thickness(steps: np.ndarray, size: Size) -> int:
@@ -42,12 +42,12 @@ def read_linear_bytes(steps: np.ndarray, size: Size) -> int:
     return math.ceil(16 * layer) + 8 * math.prod(size) * (planes < size[0])
 
 
-def read_linear(scan: Voxels, grid: ModelGrid, box: Box, device: torch.device) -> torch.Tensor:
+def read_linear(scan: Voxels, grid: ModelGrid, box: Box, device: torch.device, channel: int = 0) -> torch.Tensor:
     """The scan's intensities as float32. `box` lies inside the grid."""
     layers = []
     for layer in _layers(grid, box):
         taps = [interpolation_taps(grid.model_to_scan[axis][span], axis) for axis, span in enumerate(layer)]
-        voxels = torch.from_numpy(scan.read(tuple(along.needed for along in taps))).to(device).float()
+        voxels = torch.from_numpy(scan.read(tuple(along.needed for along in taps), channel)).to(device).float()
         if (scan.slope, scan.intercept) != (1, 0):
             voxels = voxels.mul_(scan.slope).add_(scan.intercept)
         layers.append(apply_taps(voxels, taps))

@@ -15,10 +15,16 @@ from nibabel import orientations
 
 Size = tuple[int, ...]
 Box = tuple[range, ...]  # zero-based voxel indices along each axis
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])  # and back
 
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in box)
+
+
+def corners_of(box: Box) -> np.ndarray:
+    """Its eight outermost voxels, as the columns of a (4, 8) array that a 4×4 matrix can move."""
+    return np.array(list(itertools.product(*((span[0], span[-1]) for span in box), [1])), float).T
 
 
 def spans(length: int, step: int) -> list[range]:
@@ -64,13 +70,52 @@ class Geometry:
         """A view in RAS order of an (I, J, K) array."""
         return orientations.apply_orientation(voxels, self._orientation)
 
-    def coincides_with(self, other: "Geometry") -> bool:
-        """Whether equal indices lie within a tenth of a voxel of each other, all over both grids."""
+    def to_voxels_of(self, other: "Geometry") -> np.ndarray:
+        """The 4×4 matrix from this grid's indices to those of `other`."""
+        return np.linalg.solve(other.voxel_to_world, self.voxel_to_world)
+
+    def coincides_with(self, other: "Geometry", voxels: float = 0.1) -> bool:
+        """Whether equal indices lie within this many `voxels` of each other, all over both grids."""
         if self.shape != other.shape:
             return False
-        corners = np.array(list(itertools.product(*((0, n - 1) for n in self.shape), [1]))).T
-        moved = np.linalg.solve(self.voxel_to_world, other.voxel_to_world @ corners)
-        return bool(np.abs(moved - corners).max() < 0.1)
+        corners = corners_of(tuple(range(max(size, 2)) for size in self.shape))
+        apart_mm = ((self.voxel_to_world - other.voxel_to_world) @ corners)[:3]
+        return bool(np.abs((self.directions / self.spacing_mm).T @ apart_mm).max() < voxels)
+
+    def overlaps(self, other: "Geometry") -> bool:
+        """False only if they are sure to lie apart."""
+        for first, second in ((self, other), (other, self)):
+            corners = corners_of(tuple(range(size + 1) for size in first.shape)) - [[0.5], [0.5], [0.5], [0]]
+            moved = (first.to_voxels_of(second) @ corners)[:3] + 0.5
+            if (moved.max(axis=1) <= 0).any() or (moved.min(axis=1) >= second.shape).any():
+                return False
+        return True
+
+    @property
+    def directions(self) -> np.ndarray:
+        return self.voxel_to_world[:3, :3] / self.spacing_mm
+
+    @property
+    def shear(self) -> float:
+        """How far the axes are from right angles, in about radians."""
+        return float(np.abs(self.directions.T @ self.directions - np.eye(3)).max())
+
+    @property
+    def is_sheared(self) -> bool:
+        """By ITK's measure: such axes cannot be had from a NIfTI file in Slicer."""
+        return not np.allclose(self.directions @ self.directions.T, np.eye(3), rtol=0, atol=1e-4)
+
+    def is_tilted_form_of(self, other: "Geometry") -> bool:
+        """Whether `other` is what a format or a program that knows only right angles makes of this grid."""
+        return bool(
+            self.shape == other.shape
+            and self.is_sheared
+            and not other.is_sheared
+            and np.linalg.norm(self.directions - other.directions, axis=0).max() < 1.5 * self.shear + 1e-3
+            and np.allclose(self.spacing_mm, other.spacing_mm, rtol=self.shear, atol=0)
+            and np.allclose(self.voxel_to_world[:3, 3], other.voxel_to_world[:3, 3], rtol=0, atol=0.01)
+            and np.array_equal(self._orientation, other._orientation)
+        )
 
     def __str__(self) -> str:
         spacing = "x".join(f"{mm:.4g}" for mm in self.spacing_mm)

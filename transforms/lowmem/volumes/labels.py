@@ -1,44 +1,125 @@
 """From the values in a label file to a model's classes, by name."""
 
-import logging
+import math
 import re
-from collections.abc import Collection, Mapping
-from pathlib import Path
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 from lowmem.errors import LowmemError
+from lowmem.volumes.volume import Part, Volume
 
-logger = logging.getLogger(__name__)
+# Slicer's own helper segments, which a .seg.nrrd keeps.
+_NO_ANATOMY = ("background", "background_scribbles", "foreground_scribbles")
+# A file with this many unknown values, in which most neighbours differ, is a picture.
+_MANY_VALUES, _ROUGH = 16, 0.5
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a label file holds. A *code* stands for all that one voxel holds: a value, or one in several channels."""
+
+    voxel_counts: Mapping[int, int]  # by non-zero code
+    parts: Mapping[int, tuple[Part, ...]]  # of each code; empty for one channel, where a code is the value
+    roughness: float  # the share of labelled voxels that differ from the next one
+
+    def parts_of(self, code: int) -> tuple[Part, ...]:
+        return self.parts.get(code, ((0, code),))
+
+    def part_sizes(self) -> Counter[Part]:
+        sizes: Counter[Part] = Counter()
+        for code, count in self.voxel_counts.items():
+            sizes.update(dict.fromkeys(self.parts_of(code), count))
+        return sizes
 
 
 def name_key(name: str) -> str:
     """What is left of a label's name without its case, and with spaces equal to underscores."""
-    return re.sub(r"[\s_]+", "_", name.strip()).casefold()
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
 
 
-def classes_by_value(
-    path: Path, present: Collection[int], names_in_file: Mapping[int, str], declared: Mapping[str, int]
-) -> dict[int, int]:
-    """Map each value that is `present` in a label file to a class, counted from 1 in `declared` order.
+def class_named(name: str, labels: Iterable[str]) -> int:
+    """The place of `name` in `labels`, from 1, or else 0. `LeftKidney` is `left_kidney` too, if nothing else is."""
+    key, keys = name_key(name), [name_key(label) for label in labels]
+    if key in keys:
+        return keys.index(key) + 1
+    alike = [number for number, each in enumerate(keys, start=1) if each.replace("_", "") == key.replace("_", "")]
+    return alike[0] if len(alike) == 1 else 0
 
-    `names_in_file` says what the values mean. Where it is empty, they are the `declared` values.
-    Whatever the model has no class for is background, and is reported.
+
+def is_anatomy(name: str) -> bool:
+    return name_key(name) not in _NO_ANATOMY
+
+
+def listing(items: Collection[str]) -> str:
+    return ", ".join(list(items)[:12]) + (f" and {len(items) - 12} more" if len(items) > 12 else "")
+
+
+def classes_by_code(
+    label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int]
+) -> tuple[dict[int, int], list[str]]:
+    """A class, counted from 1 in `declared` order, for each code that has one; and what the user should be told.
+
+    Whatever the model has no class for is background. Where segments overlap, the smallest one gets the voxel,
+    so that a lesion is not lost in its organ, whatever their order.
     """
-    names = names_in_file or {value: name for name, value in declared.items()}
-    class_of = {name_key(name): index for index, name in enumerate(declared, start=1)}
-    classes, unknown = {}, []
-    for value in sorted(present):
-        key = name_key(names.get(value, ""))
-        if key in class_of:
-            classes[value] = class_of[key]
-        elif key != "background":
-            unknown.append(f"{value} ({names[value]})" if value in names else str(value))
-    if unknown:
-        listed = ", ".join(unknown[:12]) + (f" and {len(unknown) - 12} more" if len(unknown) > 12 else "")
-        if not classes:
-            wanted = ", ".join(f"{name}: {value}" for name, value in declared.items())
-            raise LowmemError(
-                f"{path} holds the values {listed}, and none of them is among the model's labels ({wanted}). "
-                "Rename the segments, or state the file's values in the setting 'labels'."
-            )
-        logger.warning("%s holds values that the model has no label for; they count as background: %s", path, listed)
-    return classes
+    sizes = census.part_sizes()
+    names = _names(label, census, submitted, declared)
+    class_of = {part: number for part in sizes if part in names and (number := class_named(names[part], declared))}
+    unknown = [
+        f"{part[1]} ({names[part]})" if part in names else str(part[1])
+        for part in sorted(sizes)
+        if part not in class_of and is_anatomy(names.get(part, ""))
+    ]
+    notes = [_about_unknown(label, census, unknown, declared, bool(class_of))] if unknown else []
+
+    classes: dict[int, int] = {}
+    contested: Counter[str] = Counter()
+    for code, count in census.voxel_counts.items():
+        claims = sorted((part for part in census.parts_of(code) if part in class_of), key=lambda part: sizes[part])
+        if claims:
+            classes[code] = class_of[claims[0]]
+            losers = (part for part in claims if class_of[part] != classes[code])
+            contested.update({f"{names[claims[0]]} over {names[part]}": count for part in losers})
+    if contested:
+        pairs = listing([f"{pair} in {count:,} voxels" for pair, count in contested.most_common()])
+        notes.append(f"Segments overlap in {label.path}, and the smaller one wins: {pairs}.")
+    return classes, notes
+
+
+def _about_unknown(
+    label: Volume, census: Census, unknown: list[str], declared: Mapping[str, int], any_known: bool
+) -> str:
+    found = f"{label.path} holds the value{'s' * (len(unknown) > 1)} {listing(unknown)}"
+    if len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH:
+        raise LowmemError(f"{found}, which change from voxel to voxel. It looks like a scan, not like a label.")
+    if not any_known:
+        wanted = listing([f"{name}: {value}" for name, value in declared.items()])
+        raise LowmemError(
+            f"{found}, and none of the model's labels ({wanted}). "
+            "Rename the segments, or state the file's values in the setting 'labels'."
+        )
+    return f"{found}, for which the model has no label. Those voxels count as background."
+
+
+def _names(label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int]) -> dict[Part, str]:
+    """The file's own names come first, then those that came with a Submit, then the model's."""
+    if label.segment_names:
+        return dict(label.segment_names)
+    parts = census.part_sizes()
+    by_value = submitted or {value: name for name, value in declared.items()}
+    if label.channels == 1 or len({value for _, value in parts}) > 1:
+        return {part: by_value[part[1]] for part in parts if part[1] in by_value}
+
+    in_order = list(by_value.values())
+    is_full = sum(census.voxel_counts.values()) == math.prod(label.geometry.shape)
+    first_is_background = is_full or all(channel for channel, _ in parts)
+    if label.channels == len(in_order) + 1 and first_is_background:
+        in_order.insert(0, "background")
+    elif label.channels != len(in_order) or is_full:
+        raise LowmemError(
+            f"{label.path} has {label.channels} channels{' that cover every voxel' * is_full}, and no segment names. "
+            f"It needs one channel for each of {listing(in_order)}, perhaps after one for the background."
+        )
+    return {part: in_order[part[0]] for part in parts}

@@ -1,5 +1,6 @@
 # The `segmentation` model of MONAI Label's radiology app, so that its checkpoints load and agree.
 description: Abdominal and thoracic organs in CT
+modality: CT
 labels:
   spleen: 1
   kidney_right: 2

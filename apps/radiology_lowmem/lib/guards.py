@@ -1,0 +1,126 @@
+"""No value in a request may choose code, or a path outside the studies and the sessions.
+
+MONAI Label joins several of them to its folders unchecked, and has no hooks for this. So its functions are wrapped.
+"""
+
+import functools
+import inspect
+import json
+import re
+import tarfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fastapi import HTTPException
+from monailabel.endpoints import datastore, session, wsi_infer
+from monailabel.interfaces.utils.app import app_instance
+from monailabel.utils.async_tasks.task import AsyncTask
+
+from lib.refusals import deleting_uploads
+from lib.studies import Studies
+
+
+def _before(owner: Any, name: str, check: Callable[[dict[str, Any]], None]) -> None:
+    """Show the arguments of `owner.name`, by their names, to `check` before each call."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(function).bind(*args, **kwargs)
+        arguments.apply_defaults()
+        check(arguments.arguments)
+        with deleting_uploads(arguments.arguments.get("background_tasks")):
+            return function(*args, **kwargs)
+
+    setattr(owner, name, checked)
+
+
+def guard_routes() -> None:
+    _before(datastore, "add_image", lambda given: _check_upload(given["params"], image=given["image"]))
+    _before(
+        datastore, "save_label", lambda given: _check_upload(given["params"], image=given["image"], tag=given["tag"])
+    )
+    for name in ("get_session", "remove_session"):
+        _before(session, name, lambda given: _check_names(session_id=given["session_id"]))
+    _before(wsi_infer, "run_wsi_inference", _refuse_slides)
+    _before(AsyncTask, "run", lambda given: _check_task({**(given["request"] or {}), **(given["params"] or {})}))
+    # A session can be a tar archive, whose members and links may name any path.
+    if hasattr(tarfile, "data_filter"):
+        tarfile.TarFile.extraction_filter = staticmethod(tarfile.data_filter)
+    else:
+        _before(session, "create_session", _refuse_archives)
+
+
+def check_run(image: str, session_id: str, params: str, is_upload: bool) -> None:
+    options = _json_object(params)
+    _check_names(label_tag=options.get("label_tag"), session_id=session_id)
+    if session_id:
+        # MONAI Label would fall back on a scan of the same name, which need not be the same scan.
+        if not ((sessions := app_instance().sessions()) is not None and sessions.get_session(session_id)):
+            raise HTTPException(404, f"The session {session_id} has expired. Open the volume again.")
+    elif "image" in options or not is_upload:
+        _check_image(options.get("image", image))
+
+
+def _check_task(request: Mapping[str, Any]) -> None:
+    if "bundle_path" in request:  # which would be put on the task's PYTHONPATH
+        raise HTTPException(400, "A request cannot set 'bundle_path'.")
+    gpus = request.get("gpus") or "all"
+    if not (isinstance(gpus, str) and re.fullmatch(r"[\w, /-]+", gpus)):
+        raise HTTPException(400, f'gpus cannot be {gpus!r}. Give all, or the cards\' numbers as text, such as "0,1".')
+    _check_names(label_tag=request.get("label_tag"))
+    if not isinstance(images := request.get("images", ""), str):
+        for image in images if isinstance(images, list) else [images]:
+            _check_image(image)
+
+
+def _check_upload(params: str, **names: str | None) -> None:
+    _json_object(params)
+    _check_names(**names)
+
+
+def _check_image(image: Any) -> None:
+    """A scan's id, or the path of a file in the studies."""
+    if not (isinstance(image, str) and image):
+        raise HTTPException(400, "Name a scan with 'image', or send one as 'file' or as a session.")
+    studies = app_instance().datastore()
+    if _is_plain(image) and not Path(image).exists():
+        return
+    if not (isinstance(studies, Studies) and "\0" not in image and _is_in(Path(image).resolve(), studies)):
+        raise HTTPException(403, f"{image!r} is not in the studies folder. Give a scan's id, or upload the scan.")
+
+
+def _is_in(path: Path, studies: Studies) -> bool:
+    linked = (Path(studies.get_image_uri(name)) for name in studies.list_images())
+    return path.is_relative_to(studies.folder.resolve()) or path in linked
+
+
+def _check_names(**names: Any) -> None:
+    for key, name in names.items():
+        if name and not (isinstance(name, str) and _is_plain(name)):
+            raise HTTPException(400, f"{key} cannot be {name!r}. Give a short name, and no path.")
+
+
+def _is_plain(name: str) -> bool:
+    is_path = re.search(r"[/\\\0]|^\.|^[A-Za-z]:", name)
+    return not is_path and len(name.encode(errors="replace")) <= 240
+
+
+def _json_object(params: str) -> dict[str, Any]:
+    try:
+        options = json.loads(params or "{}")
+    except ValueError as error:
+        raise HTTPException(400, f"params is not JSON ({error}).") from error
+    if not isinstance(options, dict):
+        raise HTTPException(400, "params must be a JSON object.")
+    return options
+
+
+def _refuse_archives(given: Mapping[str, Any]) -> None:
+    if given["uncompress"]:
+        raise HTTPException(400, "This Python cannot unpack archives safely. Upload the files, or update Python.")
+
+
+def _refuse_slides(_: object) -> None:
+    raise HTTPException(404, "This app serves no whole-slide images. Use POST /infer/MODEL.")

@@ -1,0 +1,25 @@
+"""What can be said of a label the moment that it is submitted, from its header and its names."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from lib.studies import FINAL, Studies
+from lowmem import LowmemError
+from lowmem.training.submissions import submitted_names
+from lowmem.volumes.alignment import shares_grid
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.labels import class_named, is_anatomy, listing
+
+
+def submit_warnings(studies: Studies, name: str, labels: Collection[str]) -> list[str]:
+    """The label is stored whatever they say, so that no work is lost."""
+    if not (path := studies.get_label_uri(name, FINAL)):
+        return []
+    try:
+        label = open_volume(Path(path))
+        shares_grid(label, open_volume(Path(studies.get_image_uri(name))))
+    except LowmemError as error:
+        return [f"Train will skip this label. {error}"]
+    names = label.segment_names or submitted_names(studies.get_label_info(name, FINAL))
+    unknown = [each for each in names.values() if is_anatomy(each) and not class_named(each, labels)]
+    return [f"No model has the label {listing(unknown)}, so Train counts it as background."] * bool(unknown)

@@ -1,0 +1,54 @@
+"""A Train as MONAI Label's background task: checked before it starts, and with a reason when it has failed."""
+
+import re
+from typing import Any
+
+from monailabel.interfaces.utils.app import app_instance
+from monailabel.utils.async_tasks.task import AsyncTask
+from monailabel.utils.async_tasks.utils import processes, tasks
+
+from lib.refusals import refusing
+
+_KILLED = "The trainer ended without a word. The system may have killed it for lack of memory; see the server's log."
+
+
+def watch_train_tasks() -> None:
+    """Have the app's `check_train` see each Train request while the client still waits for the reply.
+
+    MONAI Label offers no hook for this: it first shows the options to the app in a subprocess, whose
+    early failure Slicer presents as a finished run.
+    """
+    run, status = AsyncTask.run, AsyncTask.status
+
+    def checked_run(
+        method: str, request: Any = None, params: Any = None, force_sync: bool = False, enqueue: bool = False
+    ) -> Any:
+        if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
+            _explain_failures()  # before the next run replaces the stats
+            app_instance().check_train({**(request or {}), **(params or {})})
+        with refusing():
+            return run(method, request, params, force_sync, enqueue)
+
+    def explained_status(*args: Any, **kwargs: Any) -> Any:
+        _explain_failures()
+        return status(*args, **kwargs)
+
+    AsyncTask.run, AsyncTask.status = staticmethod(checked_run), staticmethod(explained_status)
+
+
+def latest_task(model: str) -> dict[str, Any]:
+    return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
+
+
+def last_words(task: dict[str, Any]) -> str:
+    """The exception with which a task's output ends."""
+    errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
+    return errors[-1] if errors else _KILLED
+
+
+def _explain_failures() -> None:
+    for task in tasks("train"):
+        if task["status"] == "ERROR" and "error" not in task:
+            model = task["request"].get("model")
+            stats = app_instance().info()["train_stats"].get(model, {}) if task is latest_task(model) else {}
+            task["error"] = stats.get("error") or last_words(task)

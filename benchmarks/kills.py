@@ -1,0 +1,133 @@
+"""Kill the trainer at random moments, as Stop does, and check after each that nothing is lost or left behind.
+
+Half of the kills come at a random time. The others come at a random step of the trainer's work on files, which is
+where a kill could do harm, and which a random time would seldom hit.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+import lowmem
+from lowmem.cache.store import Cache
+from lowmem.inference.predict import load_network
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.model import Model
+from lowmem.training.stats import read_stats
+from sample_data.phantom import write_studies
+
+_PATIENCE_SECONDS = 300
+
+
+def _model(folder: Path, seed: int = 0) -> Model:
+    network = {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1], "blocks_up": [1]}
+    settings = {"labels": "liver,spleen", "roi_size": 16, "spacing": 3, "network": network, "device": "cpu"}
+    schedule = {"max_epochs": 4, "steps_per_epoch": 2, "val_interval": 1, "seed": seed}
+    return lowmem.load_model("m", settings | schedule | {"cache_dir": folder / "cache"}, folder)
+
+
+def _train(folder: Path, seed: int, cases: int, fatal: tuple[str, int] | None, started: Any) -> None:
+    """`fatal` is a folder, and how many steps in it the process survives."""
+    steps: Counter[str] = Counter()
+
+    def watch(event: str, arguments: tuple) -> None:
+        if (
+            fatal
+            and event in ("open", "os.rename", "os.remove", "os.mkdir")
+            and str(folder / fatal[0]) in str(arguments[0])
+        ):
+            steps[fatal[0]] += 1
+            if steps[fatal[0]] > fatal[1]:
+                psutil.Process().kill()
+
+    train, model, found = lowmem.train, _model(folder, seed), lowmem.find_cases(folder / "studies")[:cases]
+    sys.addaudithook(watch)
+    started.set()
+    train(model, found)
+
+
+def _leftovers(folder: Path) -> list[Path]:
+    return [*folder.rglob("*.partial"), *folder.glob("cache/*/leases/*")]
+
+
+def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
+    """Return how many kills came in each stage. Raises AssertionError at the first harm."""
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    if os.name != "nt":  # spares each trainer the import of MONAI
+        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo", __spec__.name])
+    write_studies(folder / "studies", 4, 0, (64, 64, 48), (1.5, 1.5, 2.0), organs=2)
+    model, random = _model(folder), np.random.default_rng(seed)
+    stages: Counter[str] = Counter()
+
+    def run(cases: int, fatal: tuple[str, int] | None = None, seconds: float = _PATIENCE_SECONDS) -> tuple[int, float]:
+        started = context.Event()
+        process = context.Process(target=_train, args=(folder, int(random.integers(1000)), cases, fatal, started))
+        process.start()
+        assert started.wait(_PATIENCE_SECONDS), "the trainer did not start"
+        start = time.monotonic()
+        process.join(seconds)
+        children = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
+        process.kill()
+        process.join()
+        assert not psutil.wait_procs(children, timeout=5)[1], "a process has outlived the trainer"
+        return process.exitcode, time.monotonic() - start
+
+    status, whole_seconds = run(cases=4)
+    assert status == 0, "the first Train failed"
+    while stages.total() < kills:
+        aim = ("time", "cache", "time", "model")[stages.total() % 4]
+        if aim == "cache" or random.random() < 0.5:
+            Cache(folder / "cache").clear()
+        served = model.published_path.read_bytes()
+        cases = int(random.choice([2, 4]))  # with two there is no score, so every epoch is published
+        if aim == "time":
+            status, _ = run(cases, seconds=random.uniform(0, whole_seconds))
+        else:
+            status, _ = run(cases, (aim, int(random.integers(80 if aim == "model" else 200))))
+        if status == 0:
+            assert not _leftovers(folder), f"a whole Train has left {_leftovers(folder)}"
+            continue
+        assert status != 1, f"the Train after a kill failed: {read_stats(model).get('error')}"
+        stages[_stage(model, folder)] += 1
+
+        load_network(model.served())
+        kept = [model.published_path, *model.run_dir.rglob("[!.]*.pt")]
+        assert all(read_checkpoint(path).state for path in kept)
+        assert any(path.read_bytes() == served for path in kept), "the weights that were served are lost"
+        assert read_stats(model)["stage"] in ("interrupted", "done"), "a killed run looks as if it were going on"
+        assert len(_leftovers(folder)) <= 3, f"files pile up: {_leftovers(folder)}"
+    assert run(cases=4)[0] == 0, "the last Train failed"
+    assert not _leftovers(folder), f"a whole Train has left {_leftovers(folder)}"
+    return stages
+
+
+def _stage(model: Model, folder: Path) -> str:
+    """By what the kill has left."""
+    if any(path.stat().st_size > 10_000 for path in model.weights_dir.rglob("*.partial")):
+        return "writing weights"
+    if any((folder / "cache").rglob("*.partial")):
+        return "writing to the cache"
+    return "writing stats" if any(model.weights_dir.rglob("*.partial")) else "between writes"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.kills", description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-") as folder:
+        stages = kill_trainers(Path(folder).resolve(), args.kills, args.seed)
+    print(f"{args.kills} kills did no harm: {', '.join(f'{count} {stage}' for stage, count in stages.most_common())}.")
+
+
+if __name__ == "__main__":
+    main()

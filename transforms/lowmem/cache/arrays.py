@@ -1,0 +1,74 @@
+"""Write the files of a cache entry, in one slab of memory."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import blosc2
+import numpy as np
+
+from lowmem.cache.entry import RECORD, open_array
+from lowmem.cache.seal import checksum, write_sealed
+from lowmem.disk import require_disk
+from lowmem.progress import with_progress
+from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles
+from lowmem.volumes.limits import slices_at_once
+from lowmem.volumes.volume import Volume
+
+BLOCK = 32  # voxels along each axis of the unit that is decoded
+CHUNK = 128  # voxels along each in-plane axis of the unit that is written
+MORE_DISK = "Free some space, or set 'cache_dir'."
+
+
+def fill_bytes(geometry: Geometry) -> int:
+    """An upper bound on the memory of caching a file: two slabs of 8-byte voxels."""
+    return 2 * 8 * min(slices_at_once(geometry.shape, BLOCK), geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
+
+
+def _thickness(volume: Volume) -> int:
+    return max(slices_at_once(volume.geometry.shape, BLOCK) // (volume.channels if volume.interleaved else 1), 1)
+
+
+def chunk_shape(volume: Volume) -> Size:
+    return tuple(_thickness(volume) if axis == volume.geometry.slab_axis else CHUNK for axis in range(3))
+
+
+def create_array(path: Path, shape: Size, chunks: Size, dtype: np.dtype) -> Any:
+    chunks = tuple(map(min, chunks, shape))
+    return blosc2.zeros(
+        shape,
+        dtype,
+        urlpath=str(path),
+        chunks=chunks,
+        blocks=tuple(min(BLOCK, size) for size in chunks),
+        # Zstd would be a quarter smaller, but takes over twice as long to decode.
+        cparams=blosc2.CParams(codec=blosc2.Codec.LZ4, clevel=5, nthreads=1),
+    )
+
+
+def read_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np.ndarray]]:
+    """Each channel of the file as RAS views that fill one chunk each, so that no chunk is compressed twice."""
+    geometry = volume.geometry
+    layers = spans(geometry.shape[2], _thickness(volume))[:: -1 if geometry.slabs_descend else 1]
+    slabs = volume.read_slabs([len(layer) for layer in layers])
+    for channel, number, slab in with_progress(slabs, len(layers) * volume.channels, f"Caching {volume.path.name}"):
+        require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", MORE_DISK)
+        in_ras = geometry.file_to_ras(slab)
+        for tile in tiles(in_ras.shape, chunk_shape(volume)):
+            box = tuple(layers[number] if axis == geometry.slab_axis else span for axis, span in enumerate(tile))
+            yield channel, box, in_ras[slices(tile)]
+
+
+def write_record(folder: Path, source: Path, geometry: Geometry, **facts: Any) -> None:
+    """Last of all, since it vouches for the other files. `geometry` is in RAS order."""
+    files = sorted(folder.iterdir())
+    for array in folder.glob("*.b2nd"):
+        open_array(array)[-1, -1, -1]  # Blosc2 does not report every write that fails
+    record = {
+        "source": str(source.resolve()),
+        "shape": geometry.shape,
+        "voxel_to_world": geometry.voxel_to_world.tolist(),
+        "sizes": {file.name: file.stat().st_size for file in files},
+        "checksums": {file.name: checksum(file) for file in files},
+    }
+    write_sealed(folder / RECORD, record | facts)

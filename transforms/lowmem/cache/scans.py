@@ -1,0 +1,47 @@
+"""Cache a scan."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from lowmem.cache.arrays import chunk_shape, create_array, read_tiles, write_record
+from lowmem.cache.entry import voxels_name
+from lowmem.errors import LowmemError
+from lowmem.volumes.geometry import slices
+from lowmem.volumes.volume import Volume
+
+_SAMPLED_VOXELS = 100_000
+_PERCENTILES = (0.5, 99.5)
+
+
+def fill_scan(volume: Volume, folder: Path) -> None:
+    """Store the scan's own voxels, so that one entry serves every model and spacing."""
+    is_float = volume.dtype.kind == "f"
+    # Torch has no arithmetic on 64-bit unsigned integers, and networks see float32 in any case.
+    dtype = np.dtype(np.float32) if is_float or volume.dtype.itemsize == 8 else volume.dtype.newbyteorder("=")
+    geometry = volume.geometry.in_ras_order()
+    arrays = [
+        create_array(folder / voxels_name(channel), geometry.shape, chunk_shape(volume), dtype)
+        for channel in range(volume.channels)
+    ]
+    samples: list[list[np.ndarray]] = [[] for _ in arrays]
+    share, random = min(_SAMPLED_VOXELS / math.prod(geometry.shape), 1), np.random.default_rng(0)
+    not_finite = 0
+    for channel, box, tile in read_tiles(volume, folder):
+        with np.errstate(over="ignore", invalid="ignore"):
+            voxels = np.array(tile, dtype, order="C")
+        if is_float:
+            faulty = ~np.isfinite(voxels)
+            not_finite += int(faulty.sum())
+            voxels[faulty] = -volume.intercept / volume.slope
+        arrays[channel][slices(box)] = voxels
+        samples[channel].append(random.choice(voxels.ravel(), math.ceil(share * voxels.size)))
+    if not_finite == math.prod(geometry.shape) * volume.channels:
+        raise LowmemError(f"Every voxel of {volume.path} is NaN or infinite. Export it again.")
+    ranges = [
+        np.percentile(np.concatenate(sample).astype(float) * volume.slope + volume.intercept, _PERCENTILES).tolist()
+        for sample in samples
+    ]
+    facts = {"slope": volume.slope, "intercept": volume.intercept, "ranges": ranges, "not_finite": not_finite}
+    write_record(folder, volume.path, geometry, **facts)

@@ -1,0 +1,37 @@
+"""Whether a model can take a scan, from its header alone."""
+
+import math
+
+import numpy as np
+
+from lowmem.errors import LowmemError
+from lowmem.inference.windows import window_starts
+from lowmem.models.settings import Settings, as_text
+from lowmem.transforms.grid import checked_shape
+from lowmem.volumes.volume import Volume
+
+MOST_WINDOWS = 2**23
+_FINEST_RATIO = 100  # scan voxels to one of the model's, along every axis
+
+
+def admit(scan: Volume, settings: Settings) -> None:
+    if scan.channels != settings.channels:
+        raise LowmemError(
+            f"{scan.path} has {scan.channels} channel(s), and the model takes {settings.channels}. "
+            f"Use a scan with {settings.channels}, or train a model with network.in_channels={scan.channels}."
+        )
+    geometry = scan.geometry.in_ras_order()
+    shape = checked_shape(scan.path, geometry, settings.spacing)
+    if np.min(settings.spacing / geometry.spacing_mm) > _FINEST_RATIO:
+        raise LowmemError(
+            f"{scan.path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
+            f"{as_text(settings.spacing)} mm. Check the units in its header, and the setting 'spacing'."
+        )
+    windows = math.prod(
+        len(window_starts(*along, settings.overlap)) for along in zip(shape, settings.roi_size, strict=True)
+    )
+    if windows > MOST_WINDOWS:
+        raise LowmemError(
+            f"{scan.path} would take {windows:,} windows, which is past the limit of {MOST_WINDOWS:,}. "
+            "Check the spacing in its header, raise 'roi_size' or lower 'overlap'."
+        )

@@ -1,0 +1,52 @@
+"""Find out within seconds whether a Train is sure to fail."""
+
+import time
+from collections.abc import Sequence
+
+from lowmem.cache.store import Cache
+from lowmem.errors import DiskError, LowmemError
+from lowmem.inference.admission import admit
+from lowmem.memory.budget import find_budget
+from lowmem.memory.card import find_card
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.model import Model
+from lowmem.models.settings import Settings
+from lowmem.training.cases import Case
+from lowmem.training.planning import TrainPlanner
+from lowmem.training.publishing import require_room_for_weights
+from lowmem.training.survey import admitted_scans, nothing_usable, with_channels_of
+from lowmem.training.truth import read_truth
+from lowmem.volumes.files import open_volume
+
+_PATIENCE_SECONDS = 5
+
+
+def check_training(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
+    """For a trainer in a process of its own. Memory is only checked if it `starts_now`, and is not queued."""
+    settings = with_channels_of([case.scan for case in cases], model.training_settings())
+    card, scans = find_card(settings.device), admitted_scans(cases, settings)
+    if starts_now:
+        budget = find_budget(settings, card, card.free_for_a_new_process() if card else 0)
+        TrainPlanner(settings, scans, budget).choose()
+    if settings.pretrained and (path := model.weights_path()):
+        read_checkpoint(path)
+    require_room_for_weights(model, settings)
+    _find_one_label(cases, settings)
+
+
+def _find_one_label(cases: Sequence[Case], settings: Settings) -> None:
+    """What is cached here serves the trainer. If it takes long, the rest is left to the trainer."""
+    cache, faults, deadline = Cache(settings.cache_dir), {}, time.monotonic() + _PATIENCE_SECONDS
+    for case in cases:
+        if time.monotonic() > deadline:
+            return
+        try:
+            admit(scan := open_volume(case.scan), settings)
+            if read_truth(case, scan, settings.labels, cache).class_of:
+                return
+            faults[case.name] = f"{case.label} is empty."
+        except DiskError:
+            raise
+        except LowmemError as error:
+            faults[case.name] = str(error)
+    raise nothing_usable(faults)

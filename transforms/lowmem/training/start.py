@@ -1,0 +1,95 @@
+"""The network that training starts from: the served weights, as far as they fit, with their labels matched by name."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import Checkpoint, read_checkpoint
+from lowmem.models.model import Model
+from lowmem.models.network import blank_network, build_network
+from lowmem.models.settings import Settings
+from lowmem.volumes.labels import class_named
+
+logger = logging.getLogger(__name__)
+
+_NEW_CLASS_HANDICAP = 2.0  # below the background's bias
+
+
+def starting_network(model: Model, settings: Settings) -> torch.nn.Module:
+    network = build_network(settings)
+    path = None
+    if settings.pretrained:
+        try:
+            model.fetch_pretrained()
+        except LowmemError as error:
+            logger.warning("%s", error)
+        # Pretrained weights with other labels cannot serve Run, but they are a start.
+        path = model.weights_path() or (model.pretrained_path if model.pretrained_path.is_file() else None)
+    if path is None:
+        logger.info("Starting from new weights.")
+        return network
+
+    checkpoint, state = read_checkpoint(path), network.state_dict()
+    found = dict(checkpoint.state)
+    for labels in _possible_labels(model, checkpoint, settings):
+        if (moved := _with_classes_moved(checkpoint, labels, settings, state)) is not None:
+            found |= moved
+            break
+    fitting = {name: tensor for name, tensor in found.items() if name in state and tensor.shape == state[name].shape}
+    network.load_state_dict(fitting, strict=False)
+    logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(state))
+    return network
+
+
+def _possible_labels(model: Model, checkpoint: Checkpoint, settings: Settings) -> list[list[str]]:
+    """Foreign weights do not name theirs. They are the stated ones, as in Run, or else the built-in model's."""
+    if "labels" in checkpoint.trained:
+        return [list(checkpoint.trained["labels"])]
+    stated, builtin = list(settings.labels), list(model.inherited.get("labels", ()))
+    return [builtin] if model.is_builtin and checkpoint.path == model.pretrained_path else [stated, builtin]
+
+
+def _with_classes_moved(
+    checkpoint: Checkpoint, labels: Sequence[str], settings: Settings, state: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor] | None:
+    """The tensors that have an axis of classes, for the labels of `settings`. None if the weights lack `labels`.
+
+    A new label starts as a weaker copy of the background, so that the masks start as they were.
+    """
+    sources = [0, *(class_named(name, labels) for name in settings.labels)]
+    is_new = torch.tensor([False, *(source == 0 for source in sources[1:])])
+    moved = {}
+    for name, dims in _class_axes(settings, state).items():
+        shape = tuple(len(labels) + 1 if dim in dims else size for dim, size in enumerate(state[name].shape))
+        if name not in checkpoint.state or checkpoint.state[name].shape != shape:
+            continue
+        tensor = checkpoint.state[name]
+        for dim in dims:
+            tensor = tensor.index_select(dim, torch.tensor(sources))
+        if len(dims) == 2:  # a layer from classes to classes, in which the background must still count once
+            tensor.transpose(0, dims[1])[is_new] = 0
+        elif name.endswith("bias"):
+            tensor[is_new] -= _NEW_CLASS_HANDICAP
+        moved[name] = tensor
+    if moved and list(labels) != list(settings.labels):
+        kept = [name for name, source in zip(settings.labels, sources[1:], strict=True) if source]
+        logger.info("The labels have changed. What the weights know is kept for: %s", ", ".join(kept) or "none")
+    return moved or None
+
+
+def _class_axes(settings: Settings, state: dict[str, torch.Tensor]) -> dict[str, list[int]]:
+    """Those that grow by one when the network is built for one more label."""
+    network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
+    wider = blank_network(settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network}))
+    axes = {
+        name: [
+            dim
+            for dim, sizes in enumerate(zip(state[name].shape, tensor.shape, strict=True))
+            if sizes == (settings.classes, settings.classes + 1)
+        ]
+        for name, tensor in wider.state_dict().items()
+        if name in state and state[name].ndim == tensor.ndim
+    }
+    return {name: dims for name, dims in axes.items() if dims}

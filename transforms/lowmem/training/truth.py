@@ -1,0 +1,125 @@
+"""A case's label on its scan's grid, with a class for each of its codes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowmem.cache.entry import Entry, key_of
+from lowmem.cache.keys import file_signature
+from lowmem.cache.store import Cache
+from lowmem.errors import DiskError, LowmemError
+from lowmem.models.values import MOST_LABELS
+from lowmem.training.cases import Case
+from lowmem.training.submissions import CHECKSUM, RECORDS
+from lowmem.volumes.alignment import shares_grid
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.labels import class_named, classes_by_code, listing
+from lowmem.volumes.volume import Volume
+
+_NOTABLE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Truth:
+    label: Entry
+    class_of: dict[int, int]  # by the codes that occur in it
+    notes: list[str]
+
+
+def read_truth(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
+    """Without `labels`, the file's values are the classes."""
+    if case.fault:
+        raise LowmemError(case.fault)
+    # A Submit at any moment must not pair one version's voxels with another's names.
+    for _ in range(3):
+        case = case.as_submitted_now()
+        signature = file_signature(case.label)
+        outcome: Truth | LowmemError
+        try:
+            outcome = _read(case, scan, labels, cache)
+        except DiskError:
+            raise
+        except LowmemError as error:
+            outcome = error
+        if case.as_submitted_now() is case and file_signature(case.label) == signature:
+            if isinstance(outcome, LowmemError):
+                raise outcome
+            return outcome
+    raise LowmemError(f"{case.label} keeps changing while it is read. Try again once it has been written.")
+
+
+def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
+    file = open_volume(case.label)
+    is_on_grid = shares_grid(file, scan)
+    label = cache.label(case.label)
+    if labels:
+        class_of, notes = classes_by_code(file, label.census, _names(case, file, label, labels), labels)
+    elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
+        found = "several channels" if file.channels > 1 else f"the value {largest}"
+        raise LowmemError(
+            f"{case.label} holds {found}. Give 'labels', to have it renumbered into one channel of 0 to 255."
+        )
+    else:
+        class_of, notes = {value: value for value in label.voxel_counts}, []
+    if not label.voxel_counts:
+        notes.append(f"{case.label} is empty, so all of its scan counts as background.")
+    truth = Truth(label, class_of, [*case.notes, *label.notes, *notes])
+    return truth if is_on_grid else _resampled(truth, file, scan, labels, cache)
+
+
+def _names(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> Mapping[int, str]:
+    """The submitted names, if they still belong to this file."""
+    submitted = str(case.record.get("info", {}).get(CHECKSUM, ""))
+    if file.segment_names or not case.names or not submitted or submitted.startswith(key_of(label.folder)):
+        return case.names
+    # It was replaced in the folder: by an edited copy, with the submitted values, or by one with the declared ones.
+    values = {value for _, value in label.census.part_sizes()}
+    declared = {value: number for number, value in enumerate(labels.values(), start=1)}
+    if not values <= case.names.keys() and values <= declared.keys():
+        return {}
+    if all(class_named(case.names.get(value, ""), labels) == declared.get(value, 0) for value in values):
+        return case.names
+    raise LowmemError(
+        f"{case.label} has changed since it was submitted, so its values may be those of the Submit "
+        f"({listing([f'{name}: {value}' for value, name in case.names.items()])}) or the model's own. Submit it again "
+        f"from Slicer; or, for the model's values, remove its label_info from {RECORDS}."
+    )
+
+
+def _resampled(truth: Truth, file: Volume, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
+    own_grid, scan_grid = file.as_shown.in_ras_order(), scan.as_shown.in_ras_order()
+    label = cache.resampled(truth.label, own_grid, scan_grid)
+    class_of = {code: number for code, number in truth.class_of.items() if code in label.voxel_counts}
+    if truth.class_of and not class_of:
+        raise LowmemError(
+            f"The label does not overlap its scan: nothing that is labelled in {file.path} ({file.as_shown}) lies in "
+            f"{scan.path} ({scan.as_shown}). Export the label with the scan as its reference volume."
+        )
+
+    to_scan, notes = own_grid.to_voxels_of(scan_grid)[:3], list(truth.notes)
+    whole, outside = np.zeros((2, MOST_LABELS + 1))
+    for code, number in truth.class_of.items():
+        places = truth.label.points(code) @ to_scan[:, :3].T + to_scan[:, 3] + 0.5
+        is_lost = ((places < 0) | (places >= scan_grid.shape)).any(axis=1) | (number not in class_of.values())
+        whole[number] += truth.label.voxel_counts[code]
+        outside[number] += truth.label.voxel_counts[code] * is_lost.mean()
+    names = dict(enumerate(labels, start=1))
+    if lost := [
+        f"{outside[number] / whole[number]:.0%} of {names.get(number, number)}"
+        for number in np.flatnonzero(outside > _NOTABLE_SHARE * whole).tolist()
+    ]:
+        notes.append(f"Part of {file.path} lies outside its scan, or between its voxels: {listing(lost)}.")
+    if not _is_crop(to_scan) or own_grid.shape == scan_grid.shape:
+        notes.append(
+            f"{file.path} ({file.as_shown}) is not on the grid of its scan ({scan.as_shown}), and is resampled by its "
+            "position. Check in Slicer that it lies on the anatomy."
+        )
+    return Truth(label, class_of, notes)
+
+
+def _is_crop(to_scan: np.ndarray) -> bool:
+    """As Slicer saves a .seg.nrrd, which loses nothing."""
+    return np.allclose(to_scan[:, :3], np.eye(3), atol=1e-4) and np.allclose(
+        to_scan[:, 3], np.rint(to_scan[:, 3]), atol=0.1
+    )

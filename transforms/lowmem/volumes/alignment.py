@@ -1,0 +1,25 @@
+"""How a label file lies on its scan, from their headers."""
+
+import itertools
+
+import numpy as np
+
+from lowmem.errors import LowmemError
+from lowmem.volumes.geometry import LPS_TO_RAS
+from lowmem.volumes.volume import Volume
+
+
+def shares_grid(label: Volume, scan: Volume) -> bool:
+    """Whether their voxels pair off, once both are in RAS order. Refuses a label that cannot be placed at all."""
+    for ours, theirs in itertools.product((scan.geometry, scan.as_shown), (label.geometry, label.as_shown)):
+        # Slicer squares the axes when it saves the label of a tilted scan as NIfTI, and leaves the voxels as they are.
+        if ours.in_ras_order().coincides_with(theirs.in_ras_order()) or ours.is_tilted_form_of(theirs):
+            return True
+    grids = f"{label.path} ({label.as_shown}) and its scan {scan.path} ({scan.as_shown})"
+    advice = "Export the label with the scan as its reference volume."
+    if not label.as_shown.overlaps(scan.as_shown):
+        raise LowmemError(f"The label does not overlap its scan: {grids} lie apart. {advice}")
+    is_blank = any(np.allclose(label.as_shown.voxel_to_world, blank) for blank in (np.eye(4), LPS_TO_RAS))
+    if is_blank and label.geometry.shape == scan.geometry.shape:
+        raise LowmemError(f"{grids} have the same shape, but the label has lost its spacing and position. {advice}")
+    return False
