@@ -144,7 +144,7 @@ def test_a_new_name_is_not_taken_for_a_mistake_or_a_path(name, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_model_files_from_windows_editors(tmp_path, encoding):
-    (tmp_path / "m.yaml").write_bytes("labels: [hépar]\r\nspacing: 2\r\n".encode(encoding))
+    (tmp_path / "m.yaml").write_bytes("labels:\r\n\thépar:\u00a0'1'\r\nspacing: 2\r\n".encode(encoding))
     assert load_model(tmp_path / "m.yaml").configured.labels == {"hépar": 1}
 
 

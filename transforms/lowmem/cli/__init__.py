@@ -1,6 +1,7 @@
 """The `lowmem` command."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             import_module(f"lowmem.cli.{name}").configure(command)
     args = parser.parse_args(arguments)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name with accents must not end a batch whose output is redirected
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lowmem").setLevel(logging.INFO)
     try:

@@ -114,10 +114,15 @@ def _text_of(file: Path) -> str:
         return content.decode("cp1252")
 
 
+def _with_plain_spaces(text: str) -> str:
+    """Notepad indents with tabs, and text that is pasted from a page brings no-break spaces. YAML knows neither."""
+    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text.replace("\u00a0", " "))
+
+
 def _read_model_file(file: Path) -> tuple[Any, Layer]:
     """What the file extends, and its own settings."""
     try:
-        content = read_yaml(_text_of(file))
+        content = read_yaml(_with_plain_spaces(_text_of(file)))
     except (OSError, ValueError) as error:
         raise LowmemError(f"{file} is not readable YAML: {error}") from error
     if not isinstance(content, dict):

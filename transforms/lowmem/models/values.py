@@ -73,6 +73,7 @@ def labels(value: Any) -> dict[str, int]:
     pairs: list[tuple[str, Any]] = []
     for item in value.items() if isinstance(value, dict) else value:
         name, number = item if isinstance(item, tuple) else (item, len(pairs) + 1)
+        number = int(number) if isinstance(number, str) and number.strip().isdecimal() else number
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"{name!r} is not a name; write [liver, spleen] or {{liver: 5, spleen: 1}}")
         if name_key(name) != "background":
