@@ -63,7 +63,7 @@ def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
     """Return how many kills came in each stage. Raises AssertionError at the first harm."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if os.name != "nt":  # spares each trainer the import of MONAI
-        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo", __spec__.name])
+        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo"])
     write_studies(folder / "studies", 4, 0, (64, 64, 48), (1.5, 1.5, 2.0), organs=2)
     model, random = _model(folder), np.random.default_rng(seed)
     stages: Counter[str] = Counter()

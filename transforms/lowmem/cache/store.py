@@ -60,6 +60,8 @@ class Cache:
             shutil.rmtree(folder / f"lowmem-v{older}", ignore_errors=True)
 
     def __enter__(self) -> "Cache":
+        with suppress(OSError):
+            self.upkeep.remove_leftovers()
         self._lease = Lease(self.upkeep.leases)
         return self
 

@@ -46,9 +46,15 @@ class Upkeep:
         """Delete copies of files that are gone or changed, what killed processes left, and what is over the limit."""
         folders = self.folders()  # before the memos, each of which is older than its entry
         wanted = keys_with_a_file(self.memos)
-        self._delete(self._unused(each for each in folders if each.suffix == PARTIAL or key_of(each) not in wanted))
-        remove_abandoned(self.memos, *folders)
+        self._delete(self._unused(each for each in folders if key_of(each) not in wanted))
+        self.remove_leftovers()
         self.keep_to_limit()
+
+    def remove_leftovers(self) -> None:
+        """Of killed processes. Their leases go as well."""
+        folders = self.folders()
+        self._delete(self._unused(each for each in folders if each.suffix == PARTIAL))
+        remove_abandoned(self.memos, *folders)
 
     def clear(self) -> None:
         self._delete(self._unused(self.folders()))

@@ -4,7 +4,6 @@ import logging
 
 import torch
 
-from lowmem.atomic import remove_abandoned
 from lowmem.disk import require_disk
 from lowmem.earlier import keep_copy
 from lowmem.memory.estimate import outline_of
@@ -27,7 +26,6 @@ class Publisher:
         self.best_dice: float | None = None  # of this run
         self.published = False
         self.unpublished_path = model.run_dir / "unpublished.pt"
-        remove_abandoned(model.weights_dir, model.run_dir, model.run_dir / "earlier")
 
     def offer(self, network: torch.nn.Module, dice: float | None) -> bool:
         """Publish weights that are no worse than the served ones. Return whether they are this run's best.

@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from lowmem.atomic import remove_abandoned
 from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError, OutOfRoomError
 from lowmem.inference.predict import load_network
@@ -141,6 +142,8 @@ def _training_lock(model: Model) -> Iterator[None]:
     except Timeout as error:
         raise LowmemError(f"Model {model.name!r} is being trained already. Stop that run, or wait for it.") from error
     with lock:
+        # Stop kills the trainer, perhaps in the middle of a write.
+        remove_abandoned(model.weights_dir, model.run_dir, model.run_dir / "earlier")
         yield
 
 
