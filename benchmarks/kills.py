@@ -1,12 +1,15 @@
 """Kill the trainer at random moments, as Stop does, and check after each that nothing is lost or left behind.
 
-Half of the kills come at a random time. The others come at a random step of the trainer's work on files, which is
+A quarter of the kills come at a random time. The others come at a random step of the trainer's work on files, which is
 where a kill could do harm, and which a random time would seldom hit.
 """
 
 import argparse
+import itertools
+import logging
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import time
@@ -26,6 +29,8 @@ from lowmem.training.stats import read_stats
 from sample_data.phantom import write_studies
 
 _PATIENCE_SECONDS = 300
+# Steps of the work on files, and about how many of them a Train has.
+_AIMS = {"cache": (r"lowmem-v\d", 200), "model folder": (r"[/\\]model[/\\]", 80), "weights": (r"^os.rename .*\.pt'", 5)}
 
 
 def _model(folder: Path, seed: int = 0) -> Model:
@@ -36,19 +41,15 @@ def _model(folder: Path, seed: int = 0) -> Model:
 
 
 def _train(folder: Path, seed: int, cases: int, fatal: tuple[str, int] | None, started: Any) -> None:
-    """`fatal` is a folder, and how many steps in it the process survives."""
-    steps: Counter[str] = Counter()
+    """`fatal` is one of `_AIMS`, and how many of its steps the process survives."""
+    steps = itertools.count()
 
     def watch(event: str, arguments: tuple) -> None:
-        if (
-            fatal
-            and event in ("open", "os.rename", "os.remove", "os.mkdir")
-            and str(folder / fatal[0]) in str(arguments[0])
-        ):
-            steps[fatal[0]] += 1
-            if steps[fatal[0]] > fatal[1]:
-                psutil.Process().kill()
+        is_on_files = event in ("open", "os.rename", "os.remove", "os.mkdir")
+        if fatal and is_on_files and re.search(_AIMS[fatal[0]][0], f"{event} {arguments}") and next(steps) == fatal[1]:
+            psutil.Process().kill()
 
+    logging.disable(logging.WARNING)
     train, model, found = lowmem.train, _model(folder, seed), lowmem.find_cases(folder / "studies")[:cases]
     sys.addaudithook(watch)
     started.set()
@@ -84,15 +85,16 @@ def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
     status, whole_seconds = run(cases=4)
     assert status == 0, "the first Train failed"
     while stages.total() < kills:
-        aim = ("time", "cache", "time", "model")[stages.total() % 4]
+        aim = ("time", *_AIMS)[stages.total() % 4]
         if aim == "cache" or random.random() < 0.5:
             Cache(folder / "cache").clear()
         served = model.published_path.read_bytes()
-        cases = int(random.choice([2, 4]))  # with two there is no score, so every epoch is published
+        # With two cases there is no score, so every epoch is published.
+        cases = 2 if aim == "weights" else int(random.choice([2, 4]))
         if aim == "time":
             status, _ = run(cases, seconds=random.uniform(0, whole_seconds))
         else:
-            status, _ = run(cases, (aim, int(random.integers(80 if aim == "model" else 200))))
+            status, _ = run(cases, (aim, int(random.integers(_AIMS[aim][1]))))
         if status == 0:
             assert not _leftovers(folder), f"a whole Train has left {_leftovers(folder)}"
             continue

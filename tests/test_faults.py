@@ -46,7 +46,7 @@ def free_disk(monkeypatch, free):
 
 
 def test_kills_lose_nothing(tmp_path):
-    assert kill_trainers(tmp_path, kills=8).total() == 8
+    assert {"writing weights", "between writes"} <= set(kill_trainers(tmp_path, kills=8))
 
 
 def header_only(path, shape, spacing=1.0, packed_bytes=100):
