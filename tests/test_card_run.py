@@ -12,6 +12,7 @@ import torch
 
 import lowmem
 from benchmarks.counting import counting
+from lowmem.cache.store import Cache
 from lowmem.inference import blending, predict
 from lowmem.inference.runner import Runner
 from lowmem.memory import claims
@@ -193,7 +194,7 @@ with filelock.FileLock(sys.argv[1]):
 
 
 def test_a_trainers_claim_sends_run_to_the_cpu_until_its_process_is_killed(run, card, tmp_path):
-    claim = tmp_path / "cache" / "lowmem-v1" / "claims" / card.identity / f"1_{2**30}_{7 * 2**27}_trainer.claim"
+    claim = Cache(tmp_path / "cache").root / "claims" / card.identity / f"1_{2**30}_{7 * 2**27}_trainer.claim"
     claim.parent.mkdir(parents=True)
     with subprocess.Popen(
         [sys.executable, "-c", HOLD, claim], stdin=subprocess.PIPE, stdout=subprocess.PIPE

@@ -1,7 +1,6 @@
 """Train on a card: the real one if there is one, else the simulated one."""
 
 import itertools
-import shutil
 import threading
 
 import numpy as np
@@ -124,7 +123,8 @@ def test_validation_is_rehearsed_before_the_first_step(train, monkeypatch):
         run_out(patch, Runner, "__call__", lambda runner, _: runner._placement.network.type != "meta", error=TypeError)
         with pytest.raises(TypeError):
             train()
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 0}))
+    monkeypatch.setattr("lowmem.cache.upkeep.usable_disk", lambda _: 0)
+    monkeypatch.setattr("lowmem.disk.usable_disk", lambda folder, _: 0 if "cache" in folder.parts else 2**40)
     monkeypatch.setattr("lowmem.inference.planning.SHELF_BYTES", 1000)
     with pytest.raises(lowmem.LowmemError, match="scratch space"):
         train()

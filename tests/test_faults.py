@@ -19,11 +19,11 @@ from lowmem.cache.store import Cache
 from lowmem.inference import planning
 from lowmem.inference.admission import admit
 from lowmem.inference.predict import load_network
-from lowmem.training import trainer
+from lowmem.training import publishing, trainer
 from lowmem.training.stats import read_stats
 from lowmem.units import GIB, MIB
 from lowmem.volumes.files import open_volume
-from tests.helpers import TINY_NETWORK, blobs, make_model, publish_random_weights, quick_model, save_nifti
+from tests.helpers import TINY_NETWORK, affine_for, blobs, make_model, publish_random_weights, quick_model, save_nifti
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 
@@ -65,6 +65,13 @@ def text_file(path, content):
     return path
 
 
+def steep(path):
+    image = nib.Nifti1Image(blobs((9, 9, 9)), np.eye(4))
+    image.header.set_slope_inter(3e37, 0)
+    nib.save(image, path)
+    return path
+
+
 NRRD = b"NRRD0004\ntype: float\ndimension: 3\nspacings: 1 1 1\nencoding: gzip\n"
 BAD_FILES = {
     "empty.nii.gz": (lambda path: text_file(path, b""), "is empty"),
@@ -86,6 +93,7 @@ BAD_FILES = {
     "pointer.nrrd": (lambda path: text_file(path, NRRD + b"sizes: 1 1 1\ndata file: a\n\n"), "only a .nhdr file"),
     "alone.nhdr": (lambda path: text_file(path, NRRD + b"sizes: 1 1 1\ndata file: a\n\n"), "which is missing"),
     "endless.mha": (lambda path: text_file(path, b"a" * 2**23), "no ElementDataFile"),
+    "steep.nii": (steep, "too large to compute with"),
     "nan.nii": (lambda path: save_nifti(path, np.full((3, 3, 3), np.nan)), "Every voxel"),
 }
 
@@ -115,7 +123,8 @@ def test_the_limits_lie_well_above_the_largest_real_scans(tmp_path):
         admit(open_volume(scan), make_model(tmp_path, spacing=0.4, roi_size=96).configured)
 
 
-def test_too_little_disk_is_refused_before_the_work(tmp_path, scan, studies, monkeypatch):
+def test_too_little_disk_is_refused_before_the_work(tmp_path, studies, monkeypatch):
+    scan = save_nifti(tmp_path / "scan.nii.gz", blobs((30, 26, 21)), affine_for("LPI", (1, 1, 2)))
     model = quick_model(tmp_path, network=TINY_NETWORK)
     publish_random_weights(model)
     with monkeypatch.context() as patch:
@@ -128,9 +137,33 @@ def test_too_little_disk_is_refused_before_the_work(tmp_path, scan, studies, mon
             lowmem.train(model, lowmem.find_cases(studies))
     Cache(tmp_path / "cache").scan(scan)
     free_disk(monkeypatch, lambda: 5000)
-    monkeypatch.setattr(planning, "SHELF_BYTES", 0)
-    with pytest.raises(LowmemError, match=r"too little disk space .* the Run on scan\.nii\.gz"):
-        lowmem.segment(scan, model, "mask.nii")
+    for shelf in ("SHELF_BYTES", "MASK_SHELF_BYTES"):
+        with monkeypatch.context() as patch, pytest.raises(LowmemError, match=r"too little disk space .* the Run on"):
+            patch.setattr(planning, shelf, 0)
+            lowmem.segment(scan, model, "mask.nii")
+
+
+def test_a_scan_too_large_for_the_disk_is_skipped(tmp_path, studies, monkeypatch):
+    cases = lowmem.find_cases(studies)
+    with cases[3].scan.open("ab") as file:
+        file.write(gzip.compress(np.random.default_rng(0).bytes(2 * MIB), 1))
+    free_disk(monkeypatch, lambda: MIB)
+    skipped = lowmem.train(quick_model(tmp_path), cases).skipped
+    assert list(skipped) == [cases[3].name]
+    assert "too little disk space" in skipped[cases[3].name]
+
+
+def test_weights_that_arrive_during_training_are_kept(tmp_path, studies, monkeypatch):
+    model, score, arrived = quick_model(tmp_path, val_interval=1), trainer.score, []
+
+    def upload_then_score(*arguments):
+        publish_random_weights(quick_model(tmp_path, seed=len(arrived)))
+        arrived.append(model.published_path.read_bytes())
+        return score(*arguments)
+
+    monkeypatch.setattr(trainer, "score", upload_then_score)
+    lowmem.train(model, lowmem.find_cases(studies)[:2])
+    assert [path.read_bytes() for path in sorted((model.run_dir / "earlier").iterdir())] == arrived
 
 
 def test_a_full_disk_costs_unused_entries_first(tmp_path, monkeypatch):
@@ -160,7 +193,7 @@ def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, st
     served, offer = model.published_path.read_bytes(), trainer.Publisher.offer
 
     def offer_without_room(publisher, *arguments):
-        publisher.published = True  # past the copy of the earlier weights
+        publishing.keep_served_weights(model)  # so that it is the new weights that have no room
         with limited("RLIMIT_FSIZE", len(served) // 2):
             return offer(publisher, *arguments)
 

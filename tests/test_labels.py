@@ -84,6 +84,7 @@ def renumbered(*values):
         (np.stack([value == TRUTH for value in range(4)], -1).astype(np.float32), [], "liver,spleen,lesion"),
         (np.stack([BALL[3], BALL[1], BALL[2]], -1), ["lesion", "liver", "spleen"], "liver,spleen,lesion"),
         (np.stack([BALL[3] * 9, BALL[1] * 5, BALL[2]], -1), [], "liver:5,spleen:1,lesion:9"),
+        (np.stack([BALL[1], BALL[2] * 255, BALL[3]], -1), [], "liver,spleen,lesion"),
     ],
 )
 def test_each_way_to_store_a_label_gives_the_same_classes_and_no_warning(read, label, names, labels):
@@ -149,6 +150,7 @@ def test_undeclared_values_are_named_with_their_file(read):
         (np.stack([BALL[1], BALL[2]], -1), "2 channels, .* one channel for each of liver, spleen, lesion"),
         (np.stack([TRUTH == 0, WHOLE_LIVER, BALL[2]], -1).astype(np.uint8), "3 channels that cover every voxel"),
         (np.stack([BALL[1], BALL[2], BALL[3], BALL[3]], -1), "4 channels"),
+        (np.stack([BALL[1] * 2, BALL[2] * 4, BALL[3] * 6], -1), r"a value for each channel \(2, 4, 6\)"),
     ],
 )
 def test_what_is_no_label_of_this_model_is_refused(read, label, message):
@@ -222,12 +224,18 @@ def test_submitted_names_are_not_put_on_a_file_that_has_replaced_theirs(tmp_path
     with pytest.raises(LowmemError, match="has changed since it was submitted"):
         classes("liver,spleen,lesion")
     np.testing.assert_array_equal(classes("spleen,liver,lesion"), TRUTH)  # both readings agree
+    submit(tmp_path, "one", renumbered(2, 1, 0), ["spleen", "liver"])
+    save_nifti(path, renumbered(2, 1, 3), AFFINE)  # a structure was added in another program
+    with pytest.raises(LowmemError, match="has changed since it was submitted"):
+        classes("liver,spleen,lesion")
     save_nifti(path, renumbered(10, 20, 30), AFFINE)
     np.testing.assert_array_equal(classes("liver:10,spleen:20,lesion:30"), TRUTH)  # only one reading fits
 
 
 def test_two_labels_of_one_name_cost_one_case_and_absent_labels_are_named(tmp_path, studies):
     (studies / "labels" / "final" / "phantom_001.nrrd").touch()
+    (studies / "labels" / "final" / "phantom_002_seg.nrrd").touch()
+    (studies / "phantom_003.seg.nrrd").touch()
     model = quick_model(tmp_path, labels="liver:1,spleen:2,heart:9")
     result = lowmem.train(model, lowmem.find_cases(studies))
     assert list(result.skipped) == ["phantom_001"]
@@ -235,6 +243,7 @@ def test_two_labels_of_one_name_cost_one_case_and_absent_labels_are_named(tmp_pa
     assert result.notes == read_stats(model)["warnings"]
     assert result.notes[0].endswith("have no voxels in any case: heart.")
     assert "phantom_000.nii.gz holds the value 3" in result.notes[1]
+    assert "phantom_002_seg.nrrd is left out" in result.notes[-1]
 
 
 NETWORKS = {

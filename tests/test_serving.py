@@ -20,6 +20,7 @@ import torch
 import lowmem
 from benchmarks.server import copy_app, serving
 from lowmem.cache.store import Cache
+from lowmem.training.dataset import cache_case
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry
 from tests import balls
@@ -164,6 +165,49 @@ def test_what_a_submit_replaces_is_kept_with_its_names(server, folder, labels):
     server.client.upload_image(shutil.copy(folder / "studies" / "two.nii.gz", "two.nii.gz"), "two")
     assert lowmem.find_cases(folder / "studies")[0].names == dict(enumerate(balls.BALLS, start=1))
     assert submit(server, "absent").status_code == 404
+
+
+def test_a_label_goes_with_its_scan_when_both_are_renamed_but_not_to_another_scan(server, folder, labels):
+    def upload(content):
+        return requests.put(f"{server.url}/datastore/image", files={"file": ("pat.01.nii.gz", content)}).json()["image"]
+
+    def rename(old, new):
+        for each in (folder / "studies", labels):
+            (each / f"{old}.nii.gz").rename(each / f"{new}.nii.gz")
+        wait_for(lambda: server.client.datastore()["objects"].get(new, {}).get("labels"))
+
+    assert upload((folder / "studies" / "one.nii.gz").read_bytes()) == "pat.01"
+    submit(server, "pat.01", np.array([0, 3, 1, 2])[TRUTH], names=["spleen", "lesion", "liver"])
+    rename("pat.01", "renamed")
+    assert "label_info" not in server.client.datastore()["objects"]["renamed"]["labels"]["final"]["info"]
+    scores = lowmem.evaluate(
+        make_model(folder / "app", labels="liver,spleen,lesion"), lowmem.find_cases(folder / "studies")
+    )
+    assert min(scores.by_label.values()) > 0.85
+
+    rename("renamed", "pat.01")
+    label = (labels / "pat.01.nii.gz").read_bytes()
+    upload((folder / "studies" / "two.nii.gz").read_bytes())
+    assert list(labels.iterdir()) == []
+    assert next((folder / "studies" / ".earlier" / "labels" / "final" / "pat.01").glob("*.gz")).read_bytes() == label
+
+
+def test_names_in_a_record_without_a_checksum_are_tied_to_their_file(tmp_path, folder, monkeypatch):
+    monkeypatch.syspath_prepend(copy_app(tmp_path / "app"))
+    monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
+    from monailabel.datastore.local import LocalDatastore
+
+    from lib.studies import Studies
+
+    save_nifti(tmp_path / "studies" / "one.nii.gz", balls.scanned(*GRID), GRID[1])
+    upload = save_nifti(tmp_path / "upload.nii.gz", TRUTH.clip(max=2), GRID[1])
+    LocalDatastore("studies").save_label("one", str(upload), "final", {"label_info": [{"name": "b"}, {"name": "a"}]})
+    for has_record in (True, False):
+        (case,) = lowmem.find_cases("studies")
+        assert bool(case.record) == has_record
+        assert cache_case(case, make_model(tmp_path).configured).class_of == {1: 2, 2: 1}
+        Studies("studies", on_removal=print)
+        (tmp_path / "studies" / "datastore_v2.json").unlink()
 
 
 def test_a_segmentation_copied_into_the_folder_and_a_stored_prediction_are_labels(server, folder, labels):

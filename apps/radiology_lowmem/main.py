@@ -103,9 +103,10 @@ class RadiologyLowmem(MONAILabelApp):
         def infer_or_skip(one: dict[str, Any], datastore: Any) -> dict[str, Any]:
             try:
                 return self.infer(one, datastore)
-            except HTTPException as refusal:
-                logger.warning("Skipping %s: %s", one["image"], refusal.detail)
-                return {"error": refusal.detail}
+            except Exception as error:
+                reason = error.detail if isinstance(error, HTTPException) else repr(error)
+                logger.warning("Skipping %s: %s", one["image"], reason, exc_info=not isinstance(error, HTTPException))
+                return {"error": reason}
 
         _named(self._infers, request.get("model"))
         results = self._batch_infer(request, datastore or self.datastore(), infer_or_skip)

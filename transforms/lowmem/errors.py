@@ -15,3 +15,7 @@ class OutOfRoomError(LowmemError):
 
 class DiskError(LowmemError, OSError):
     """Something cannot be written. That is no fault of the scan or the weights at hand."""
+
+
+class TooLargeError(DiskError):
+    """One scan has no room, even if nothing else were cached."""

@@ -19,10 +19,11 @@ from monailabel.utils.async_tasks.task import AsyncTask
 
 from lib.refusals import deleting_uploads
 from lib.studies import Studies
+from lowmem.volumes.files import READABLE, split_name
 
 
 def _before(owner: Any, name: str, check: Callable[[dict[str, Any]], None]) -> None:
-    """Show the arguments of `owner.name`, by their names, to `check` before each call."""
+    """Show the arguments of `owner.name`, by their names, to `check` before each call. It may change them."""
     function = getattr(owner, name)
 
     @functools.wraps(function)
@@ -31,13 +32,13 @@ def _before(owner: Any, name: str, check: Callable[[dict[str, Any]], None]) -> N
         arguments.apply_defaults()
         check(arguments.arguments)
         with deleting_uploads(arguments.arguments.get("background_tasks")):
-            return function(*args, **kwargs)
+            return function(*arguments.args, **arguments.kwargs)
 
     setattr(owner, name, checked)
 
 
 def guard_routes() -> None:
-    _before(datastore, "add_image", lambda given: _check_upload(given["params"], image=given["image"]))
+    _before(datastore, "add_image", _name_and_check_scan)
     _before(
         datastore, "save_label", lambda given: _check_upload(given["params"], image=given["image"], tag=given["tag"])
     )
@@ -73,6 +74,13 @@ def _check_task(request: Mapping[str, Any]) -> None:
     if not isinstance(images := request.get("images", ""), str):
         for image in images if isinstance(images, list) else [images]:
             _check_image(image)
+
+
+def _name_and_check_scan(given: dict[str, Any]) -> None:
+    name = Path(given["file"].filename or "")
+    if not given["image"] and name.name.lower().endswith(READABLE):  # MONAI Label would cut it at its first dot
+        given["image"] = split_name(name)[0]
+    _check_upload(given["params"], image=given["image"])
 
 
 def _check_upload(params: str, **names: str | None) -> None:

@@ -2,10 +2,11 @@
 
 import filecmp
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,18 @@ from lowmem.atomic import atomic_write, copy_file, remove_abandoned, write_json
 from lowmem.cache.keys import hash_files
 from lowmem.disk import require_disk
 from lowmem.earlier import keep_copy
-from lowmem.training.submissions import CHECKSUM
+from lowmem.training.submissions import CHECKSUM, NAMES, store_names, submitted_names
 from lowmem.volumes.files import DETACHED, READABLE
+
+logger = logging.getLogger(__name__)
 
 EARLIER = ".earlier"
 FINAL = "final"
 _SEGMENTATION = ".seg.nrrd"
+
+
+def _holds(path: Path, upload: Path) -> bool:
+    return path.is_file() and filecmp.cmp(upload, path, shallow=False)
 
 
 class Studies(LocalDatastore):
@@ -43,34 +50,61 @@ class Studies(LocalDatastore):
         self._on_removal = on_removal
         if self._auto_reload:  # an atomic write, by us in another process or by anyone, is a move
             self._handler.on_moved = self._on_any_event
-        remove_abandoned(self.folder, *self.folder.glob("labels/*"))
+        remove_abandoned(self.folder, self.folder / NAMES, *self.label_folder(FINAL).parent.glob("*"))
+        if not settings.MONAI_LABEL_DATASTORE_READ_ONLY:
+            self._tie_names_to_content()
+
+    def label_folder(self, tag: str) -> Path:
+        return Path(self._datastore.label_path(tag))
 
     def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
-        """Slicer does this at every Submit of a volume that was opened locally. Its labels keep their names."""
-        extension = self._extension(image_filename)
-        image_id = image_id or Path(image_filename).name.removesuffix(extension)
+        """Slicer does this at every Submit of a volume that was opened locally. Labels stay with the same scan only."""
+        upload, extension = Path(image_filename), self._extension(image_filename)
+        image_id = image_id or upload.name.removesuffix(extension)
         with self._editing():
             old = self._datastore.objects.get(image_id)
-            target = self.folder / (image_id + extension)
-            self._store(Path(image_filename), target, old.image if old else None, keep=True)
-            info = (image_info or {}) | {"ts": int(time.time()), "name": target.name}
-            labels = old.labels if old else {}
-            self._datastore.objects[image_id] = ImageLabelModel(
-                image=DataModel(info=info, ext=extension), labels=labels
-            )
+            target, labels = Path(self._datastore.image_path()) / (image_id + extension), old.labels if old else {}
+            if not _holds(target, upload):
+                for tag, label in labels.items():
+                    if (path := self.label_folder(tag) / (image_id + label.ext)).is_file():
+                        copy = self._keep(path, image_id, label, f"labels/{tag}")
+                        logger.warning("%s is another scan now, so its label is moved to %s", image_id, copy)
+                        path.unlink()
+                labels = {}
+                self._store(upload, target, old.image if old else None, kept_in=".")
+            scan = DataModel(info=(image_info or {}) | {"ts": int(time.time()), "name": target.name}, ext=extension)
+            self._datastore.objects[image_id] = ImageLabelModel(image=scan, labels=labels)
         return image_id
 
     def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
-        extension, tag = self._extension(label_filename), getattr(label_tag, "value", label_tag)
+        upload, extension = Path(label_filename), self._extension(label_filename)
+        tag, checksum = getattr(label_tag, "value", label_tag), hash_files([upload])
         with self._editing():
             if image_id not in self._datastore.objects:
                 raise HTTPException(404, f"There is no scan {image_id!r} in {self.folder}. Upload it first.")
-            labels = self._datastore.objects[image_id].labels
-            target = Path(self._datastore.label_path(tag)) / (image_id + extension)
-            self._store(Path(label_filename), target, labels.get(tag), keep=tag == FINAL)
-            added = {"ts": int(time.time()), "name": target.name, CHECKSUM: hash_files([target])}
-            labels[tag] = DataModel(info=(label_info or {}) | added, ext=extension)
+            labels, target = self._datastore.objects[image_id].labels, self.label_folder(tag) / (image_id + extension)
+            info = (label_info or {}) | {"ts": int(time.time()), "name": target.name, CHECKSUM: checksum}
+            if tag == FINAL:  # first, so that the file is never there without them
+                store_names(self.folder, checksum, submitted_names(info))
+            self._store(upload, target, labels.get(tag), f"labels/{tag}" if tag == FINAL else None)
+            labels[tag] = DataModel(info=info, ext=extension)
         return image_id
+
+    def _tie_names_to_content(self) -> None:
+        """For labels that were submitted to a server which recorded no checksums."""
+
+        def untied() -> dict[str, Any]:
+            labels = {name: each.labels[FINAL] for name, each in self._datastore.filter_by_tag(FINAL).items()}
+            return {
+                name: each for name, each in labels.items() if CHECKSUM not in each.info and submitted_names(each.info)
+            }
+
+        if untied():
+            with suppress(HTTPException), self._editing():  # a fault is logged, and the records still serve
+                for name, label in untied().items():
+                    checksum = hash_files([Path(self.get_label_uri(name, FINAL))])
+                    store_names(self.folder, checksum, submitted_names(label.info))
+                    label.info[CHECKSUM] = checksum
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -81,23 +115,26 @@ class Studies(LocalDatastore):
                 yield
                 self._update_datastore_file(lock=False)
 
-    def _store(self, upload: Path, target: Path, old: Any, keep: bool) -> None:
+    def _store(self, upload: Path, target: Path, old: Any, kept_in: str | None) -> None:
         """`old` is the record of what it replaces, which may have another extension."""
         name = target.name.removesuffix(self._extension(target.name))
         replaced = [path for path in {target, target.with_name(name + old.ext) if old else target} if path.is_file()]
-        if replaced == [target] and filecmp.cmp(upload, target, shallow=False):
+        if replaced == [target] and _holds(target, upload):
             return
-        needed = sum(
-            path.stat().st_size for path in (upload, Path(self._datastore_config_path), *replaced) if path.exists()
-        )
+        files = (upload, Path(self._datastore_config_path), *replaced)
+        needed = sum(path.stat().st_size for path in files if path.exists())
         require_disk(self.folder, needed, f"storing {target.name}", spare=False)
-        for path in replaced if keep else []:
-            folder = self.folder / EARLIER / target.parent.relative_to(self.folder) / name
-            copy = keep_copy(path, folder, path.name.removeprefix(name))
-            write_json(copy.with_name(f"{copy.name}.json"), old.info if old else {})
+        if kept_in:
+            for path in replaced:
+                self._keep(path, name, old, kept_in)
         copy_file(upload, target)
         for path in set(replaced) - {target}:
             path.unlink()
+
+    def _keep(self, path: Path, name: str, record: Any, kept_in: str) -> Path:
+        copy = keep_copy(path, self.folder / EARLIER / kept_in / name, path.name.removeprefix(name))
+        write_json(copy.with_name(f"{copy.name}.json"), record.info if record else {})
+        return copy
 
     def _extension(self, file_name: str) -> str:
         served = [pattern.removeprefix("*") for pattern in self._extensions]
@@ -136,7 +173,7 @@ class Studies(LocalDatastore):
 
     def _add_non_existing_labels(self, tag: str) -> int:
         added = super()._add_non_existing_labels(tag)
-        for path in Path(self._datastore.label_path(tag)).glob(f"*{_SEGMENTATION}"):
+        for path in self.label_folder(tag).glob(f"*{_SEGMENTATION}"):
             scan = self._datastore.objects.get(path.name.removesuffix(_SEGMENTATION))
             if scan and tag not in scan.labels:
                 scan.labels[tag] = DataModel(info={"ts": int(time.time()), "name": path.name}, ext=_SEGMENTATION)

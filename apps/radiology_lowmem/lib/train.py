@@ -13,7 +13,7 @@ from lib.studies import FINAL, Studies
 from lib.tasks import last_words, latest_task
 from lowmem import LowmemError, train
 from lowmem.models.model import Model
-from lowmem.training.cases import Case, labelled_cases
+from lowmem.training.cases import Case, paired
 from lowmem.training.precheck import check_training
 from lowmem.training.stats import Stats, read_stats
 from lowmem.training.submissions import submitted_names
@@ -76,7 +76,8 @@ class Train(TrainTask):
 
 def _cases(datastore: Datastore) -> list[Case]:
     if isinstance(datastore, Studies):
-        return labelled_cases(datastore.folder)
+        scans = {name: [Path(datastore.get_image_uri(name))] for name in datastore.list_images()}
+        return paired(scans, datastore.label_folder(FINAL), datastore.folder)
     return [
         Case(
             name,

@@ -13,6 +13,7 @@ from lowmem.volumes.volume import Volume
 
 _SAMPLED_VOXELS = 100_000
 _PERCENTILES = (0.5, 99.5)
+_LARGEST_SCALED = 1e18  # whose square is still a float32
 
 
 def fill_scan(volume: Volume, folder: Path) -> None:
@@ -35,6 +36,8 @@ def fill_scan(volume: Volume, folder: Path) -> None:
             faulty = ~np.isfinite(voxels)
             not_finite += int(faulty.sum())
             voxels[faulty] = -volume.intercept / volume.slope
+        if (volume.slope, volume.intercept) != (1, 0):
+            _check_scaled(volume, voxels)
         arrays[channel][slices(box)] = voxels
         samples[channel].append(random.choice(voxels.ravel(), math.ceil(share * voxels.size)))
     if not_finite == math.prod(geometry.shape) * volume.channels:
@@ -45,3 +48,12 @@ def fill_scan(volume: Volume, folder: Path) -> None:
     ]
     facts = {"slope": volume.slope, "intercept": volume.intercept, "ranges": ranges, "not_finite": not_finite}
     write_record(folder, volume.path, geometry, **facts)
+
+
+def _check_scaled(volume: Volume, voxels: np.ndarray) -> None:
+    largest = max(-float(voxels.min()), float(voxels.max()), 1) * abs(volume.slope) + abs(volume.intercept)
+    if not largest < _LARGEST_SCALED:
+        raise LowmemError(
+            f"{volume.path} has a slope of {volume.slope:g} and an intercept of {volume.intercept:g}, which give "
+            "values too large to compute with. Export it again."
+        )

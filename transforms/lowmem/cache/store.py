@@ -115,7 +115,8 @@ class Cache:
         except OSError as error:
             if error.filename in map(str, volume.files):
                 raise LowmemError(f"{volume.path} cannot be read ({error}).") from error
-            raise DiskError(f"Cannot write to the cache in {self.root} ({error}). {MORE_DISK}") from error
+            reason = error.__cause__ or error
+            raise DiskError(f"Cannot write to the cache in {self.root} ({reason}). {MORE_DISK}") from error
 
     def _fill(self, kind: str, path: Path, key: str, folder: Path) -> None:
         volume = open_volume(path)

@@ -14,6 +14,7 @@ from lowmem.cache.entry import disk_bytes, key_of
 from lowmem.cache.keys import keys_with_a_file
 from lowmem.cache.leases import names_in_use
 from lowmem.disk import require_disk, usable_disk
+from lowmem.errors import DiskError, TooLargeError
 from lowmem.units import size_text
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,12 @@ class Upkeep:
         usable = usable_disk(self.root)
         if most_bytes > usable and least_bytes <= usable + sum(map(disk_bytes, self._unused(self.folders()))):
             self._evict(most_bytes - usable)
-        require_disk(self.root, least_bytes, purpose, MORE_DISK)
+        try:
+            require_disk(self.root, least_bytes, purpose, MORE_DISK)
+        except DiskError as error:
+            if least_bytes > usable + sum(map(disk_bytes, self.folders())):
+                raise TooLargeError(*error.args) from None
+            raise
 
     def _evict(self, wanted_bytes: int) -> int:
         """Those that were used longest ago go first. Return how much is still wanted."""

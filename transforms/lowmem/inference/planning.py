@@ -92,6 +92,11 @@ class RunPlanner(Planner):
         """The disk space for the overlap that waits."""
         return max(self._all_overlap_bytes - plan.shelf_bytes, 0)
 
+    def mask_scratch_bytes(self, plan: Plan, scan: Geometry) -> int:
+        """The disk space for a mask whose windows do not come in the order of its file's slices."""
+        is_in_order = self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
+        return 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_shelf_bytes, 0)
+
     def within(self, budget: Budget) -> "RunPlanner":
         other = copy.copy(self)
         other.budget = budget

@@ -67,8 +67,8 @@ def segment(scan: str | Path, model: Model, output: str | Path, *, declared_valu
         notes += [*cached.notes, *served.notes_on(cached)]
         for note in notes:
             logger.warning("%s", note)
-        scratch_bytes = job.planner.scratch_bytes(job.plan)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, f"the Run on {scan.name}")
+        scratch_bytes = job.planner.scratch_bytes(job.plan) + job.planner.mask_scratch_bytes(job.plan, geometry)
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, f"the scratch space of the Run on {scan.name}")
         with closing(predict(cached, network, settings, job.ladder)) as blocks:
             slabs = file_slabs(blocks, geometry, cache.root, job.plan.mask_shelf_bytes)
             numbered = (values[slab] if renumbered else slab for slab in slabs)

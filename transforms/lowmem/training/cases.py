@@ -24,7 +24,7 @@ class Case:
     label: Path
     names: Mapping[int, str] = field(default_factory=dict)  # of the label's values; empty for the model's own
     fault: str = ""  # why it cannot be used, if its folder shows that
-    notes: tuple[str, ...] = ()
+    folder_notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # on the labels that were left out
     studies: Path | None = field(default=None, compare=False)  # where it can be submitted again
     record: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # that `names` are from
 
@@ -53,27 +53,34 @@ def labelled_cases(folder: Path) -> list[Case]:
         scan_dir, label_dir = (folder / name for name in layout)
         if not (scan_dir.is_dir() and label_dir.is_dir()):
             continue
-        scans, cases = _by_name(scan_dir), []
-        for name, labels in _by_name(label_dir).items():
-            if name in scans:
-                cases.append(_case(name, scans[name], labels, folder if layout == _STUDIES else None))
-            else:
-                logger.warning("%s is left out: %s has no scan of that name.", labels[0], scan_dir)
-        if cases:
+        if cases := paired(_by_name(scan_dir), label_dir, folder if layout == _STUDIES else None):
             return cases
     return []
 
 
-def _case(name: str, scans: list[Path], labels: list[Path], studies: Path | None) -> Case:
-    # A folder of DICOM slices beside the file that was made of them is no second scan.
-    scans = [scan for scan in scans if not scan.is_dir()] or scans
-    case = Case(name, scans[0], labels[0], studies=studies).as_submitted_now()
-    if twins := next((files for files in (scans, [] if case.record else labels) if len(files) > 1), None):
-        return replace(case, fault=f"{twins[0]} and {twins[1]} have the same name. Move one of them away.")
-    unused = (label for label in labels if label != case.label)
-    return replace(
-        case, notes=tuple(f"{label} is not used: the scan's label is {case.label.name}." for label in unused)
-    )
+def paired(scans: Mapping[str, list[Path]], label_dir: Path, studies: Path | None) -> list[Case]:
+    """`scans` are by name. `studies` is the folder whose datastore has records of the labels."""
+    cases, notes = [], []
+    for name, labels in _by_name(label_dir).items():
+        if name not in scans:
+            notes.append(f"{labels[0]} is left out: there is no scan of that name.")
+            continue
+        # Neither a segmentation beside its scan nor the DICOM folder that it was made of is a second scan.
+        files = [scan for scan in scans[name] if not scan.is_dir() and not scan.name.endswith(".seg.nrrd")] or scans[
+            name
+        ]
+        case = Case(name, files[0], labels[0], studies=studies).as_submitted_now()
+        if twins := next((each for each in (files, [] if case.record else labels) if len(each) > 1), None):
+            case = replace(case, fault=f"{twins[0]} and {twins[1]} have the same name. Move one of them away.")
+        else:
+            notes += [
+                f"{each} is left out: its scan's label is {case.label.name}." for each in labels if each != case.label
+            ]
+        cases.append(case)
+    for note in notes:
+        logger.warning("%s", note)
+    shared = tuple(notes)
+    return [replace(case, folder_notes=shared) for case in cases]
 
 
 def _by_name(folder: Path) -> dict[str, list[Path]]:

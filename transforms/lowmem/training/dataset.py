@@ -8,7 +8,7 @@ import numpy as np
 
 from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
-from lowmem.errors import DiskError, LowmemError
+from lowmem.errors import DiskError, LowmemError, TooLargeError
 from lowmem.inference.admission import admit
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
@@ -62,9 +62,9 @@ def cache_cases(
         try:
             admit(open_volume(case.scan), settings)
             cached.append(cache_case(case, settings, cache))
-        except DiskError:
-            raise
         except LowmemError as error:
+            if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
+                raise
             logger.warning("Skipping %s: %s", case.name, error)
             skipped[case.name] = str(error)
         report(done)

@@ -1,7 +1,8 @@
 """Find out within seconds whether a Train is sure to fail."""
 
-import time
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError
@@ -11,6 +12,7 @@ from lowmem.memory.card import find_card
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
+from lowmem.progress import CancelledError, cancelled_by, with_progress
 from lowmem.training.cases import Case
 from lowmem.training.planning import TrainPlanner
 from lowmem.training.publishing import require_room_for_weights
@@ -18,7 +20,7 @@ from lowmem.training.survey import admitted_scans, nothing_usable, with_channels
 from lowmem.training.truth import read_truth
 from lowmem.volumes.files import open_volume
 
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 3
 
 
 def check_training(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
@@ -31,15 +33,20 @@ def check_training(model: Model, cases: Sequence[Case], starts_now: bool) -> Non
     if settings.pretrained and (path := model.weights_path()):
         read_checkpoint(path)
     require_room_for_weights(model, settings)
-    _find_one_label(cases, settings)
+    out_of_patience = threading.Event()
+    timer = threading.Timer(_PATIENCE_SECONDS, out_of_patience.set)
+    timer.start()
+    try:
+        with suppress(CancelledError), cancelled_by(out_of_patience):
+            _find_one_label(cases, settings)
+    finally:
+        timer.cancel()
 
 
 def _find_one_label(cases: Sequence[Case], settings: Settings) -> None:
     """What is cached here serves the trainer. If it takes long, the rest is left to the trainer."""
-    cache, faults, deadline = Cache(settings.cache_dir), {}, time.monotonic() + _PATIENCE_SECONDS
-    for case in cases:
-        if time.monotonic() > deadline:
-            return
+    cache, faults = Cache(settings.cache_dir), {}
+    for case in with_progress(cases, len(cases), "Looking for a usable label"):
         try:
             admit(scan := open_volume(case.scan), settings)
             if read_truth(case, scan, settings.labels, cache).class_of:

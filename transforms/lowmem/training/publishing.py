@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from lowmem.cache.keys import file_signature
 from lowmem.disk import require_disk
 from lowmem.earlier import keep_copy
 from lowmem.memory.estimate import outline_of
@@ -25,6 +26,7 @@ class Publisher:
         self.served_dice = served_dice  # on this run's held-out cases
         self.best_dice: float | None = None  # of this run
         self.published = False
+        self._own_signature = ""  # of the weights that this run published last
         self.unpublished_path = model.run_dir / "unpublished.pt"
 
     def offer(self, network: torch.nn.Module, dice: float | None) -> bool:
@@ -36,9 +38,10 @@ class Publisher:
         if improved:
             self.best_dice = dice
         if dice is None or self.served_dice is None or dice >= self.served_dice:
-            if not self.published:
+            if file_signature(self._model.published_path) != self._own_signature:  # also if put there meanwhile
                 keep_served_weights(self._model)
             write_checkpoint(self._model.published_path, network, self._settings, self._experience)
+            self._own_signature = file_signature(self._model.published_path)
             self.published, self.served_dice = True, dice
         elif improved:
             write_checkpoint(self.unpublished_path, network, self._settings, self._experience)

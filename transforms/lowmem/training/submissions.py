@@ -9,11 +9,35 @@ from typing import Any
 
 from filelock import FileLock
 
-from lowmem.cache.keys import file_signature
+from lowmem.atomic import write_json
+from lowmem.cache.keys import KEY_LENGTH, file_signature
 from lowmem.errors import LowmemError
 
 RECORDS = "datastore_v2.json"
 CHECKSUM = "sha256"  # the key in a label's `info` that ties its names to the file that they came with
+NAMES = ".segment_names"
+FORMAT = 1
+
+
+def store_names(studies: Path, checksum: str, names: Mapping[int, str]) -> None:
+    """By the label's content. MONAI Label drops a record as soon as its scan or its label is moved or renamed."""
+    write_json(studies / NAMES / f"{checksum[:KEY_LENGTH]}.json", {"format": FORMAT, "names": names})
+
+
+def stored_names(studies: Path, checksum: str) -> dict[int, str] | None:
+    """None for a file that was never submitted."""
+    path = studies / NAMES / f"{checksum[:KEY_LENGTH]}.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise LowmemError(f"{path} is in format {stored['format']}, from a newer radiology_lowmem. Please upgrade.")
+        return {int(value): str(name) for value, name in stored["names"].items()}
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise LowmemError(
+            f"{path}, which names a label's segments, is damaged ({error!r}). Submit it again."
+        ) from error
 
 
 def submitted_names(info: Mapping[str, Any]) -> dict[int, str]:

@@ -84,11 +84,12 @@ def _train(
     )
     training, held_out = _split(model, cached, settings)
     notes = [*_absent_labels(training, held_out, settings), *(note for case in cached for note in case.notes)]
+    notes += dict.fromkeys(note for each in {case.folder_notes for case in cases} for note in each)
     stats.update(stage="training", train_cases=len(training), val_cases=len(held_out))
     stats.update(skipped=skipped, warnings=notes)
     if held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
         scratch_bytes = job.planner.scratch_bytes(job.plan)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "validation")
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "the scratch space of validation")
     experience = Experience.of([case.image.scan for case in training])
     publisher = Publisher(model, settings, experience, _served_dice(model, held_out, settings, job))
     stats.update(best_metric=publisher.served_dice)

@@ -11,7 +11,7 @@ from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError
 from lowmem.models.values import MOST_LABELS
 from lowmem.training.cases import Case
-from lowmem.training.submissions import CHECKSUM, RECORDS
+from lowmem.training.submissions import CHECKSUM, RECORDS, stored_names, submitted_names
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.labels import class_named, classes_by_code, listing
@@ -64,22 +64,26 @@ def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> 
         class_of, notes = {value: value for value in label.voxel_counts}, []
     if not label.voxel_counts:
         notes.append(f"{case.label} is empty, so all of its scan counts as background.")
-    truth = Truth(label, class_of, [*case.notes, *label.notes, *notes])
+    truth = Truth(label, class_of, [*label.notes, *notes])
     return truth if is_on_grid else _resampled(truth, file, scan, labels, cache)
 
 
 def _names(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> Mapping[int, str]:
-    """The submitted names, if they still belong to this file."""
-    submitted = str(case.record.get("info", {}).get(CHECKSUM, ""))
-    if file.segment_names or not case.names or not submitted or submitted.startswith(key_of(label.folder)):
+    """Those that this very file was submitted with, if it was."""
+    info, key = case.record.get("info", {}), key_of(label.folder)
+    checksum = str(info.get(CHECKSUM, ""))
+    is_callers_own = not case.studies or case.names != submitted_names(info)
+    if file.segment_names or is_callers_own or checksum.startswith(key):
+        return case.names
+    if case.studies and (names := stored_names(case.studies, key)) is not None:
+        return names
+    if not (case.names and checksum):
         return case.names
     # It was replaced in the folder: by an edited copy, with the submitted values, or by one with the declared ones.
     values = {value for _, value in label.census.part_sizes()}
     declared = {value: number for number, value in enumerate(labels.values(), start=1)}
-    if not values <= case.names.keys() and values <= declared.keys():
-        return {}
-    if all(class_named(case.names.get(value, ""), labels) == declared.get(value, 0) for value in values):
-        return case.names
+    if all(class_named(case.names[value], labels) == declared.get(value, 0) for value in values & case.names.keys()):
+        return case.names if values <= case.names.keys() else {}
     raise LowmemError(
         f"{case.label} has changed since it was submitted, so its values may be those of the Submit "
         f"({listing([f'{name}: {value}' for value, name in case.names.items()])}) or the model's own. Submit it again "

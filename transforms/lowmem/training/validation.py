@@ -102,5 +102,5 @@ def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
             logger.warning("%s", note)
         scratch_bytes = job.planner.scratch_bytes(job.plan)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "scoring")
+        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "the scratch space of scoring")
         return replace(score(cached, network, settings, job.ladder), skipped=skipped)

@@ -109,12 +109,19 @@ def _names(label: Volume, census: Census, submitted: Mapping[int, str], declared
         return dict(label.segment_names)
     parts = census.part_sizes()
     by_value = submitted or {value: name for name, value in declared.items()}
-    if label.channels == 1 or len({value for _, value in parts}) > 1:
+    values, used_channels = {value for _, value in parts}, {channel for channel, _ in parts}
+    are_masks = values <= {1, 255} or len(values) == 1 < len(used_channels)
+    if label.channels == 1 or not are_masks:
+        if label.channels > 1 and len(parts) == len(used_channels) and not values <= by_value.keys():
+            raise LowmemError(
+                f"{label.path} has a value for each channel ({listing([str(value) for _, value in sorted(parts)])}), "
+                "and no segment names. Write every channel as 0 and 1, or with the value that 'labels' declares."
+            )
         return {part: by_value[part[1]] for part in parts if part[1] in by_value}
 
     in_order = list(by_value.values())
     is_full = sum(census.voxel_counts.values()) == math.prod(label.geometry.shape)
-    first_is_background = is_full or all(channel for channel, _ in parts)
+    first_is_background = is_full or 0 not in used_channels
     if label.channels == len(in_order) + 1 and first_is_background:
         in_order.insert(0, "background")
     elif label.channels != len(in_order) or is_full:

@@ -10,19 +10,12 @@ from nibabel.wrapstruct import WrapStructError
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry, Size
-from lowmem.volumes.stream import DECODING_ERRORS, Stream
+from lowmem.volumes.stream import Stream
 from lowmem.volumes.volume import Volume, shape_and_channels
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _SCANNER_ANATOMICAL = 1
-_HEADER_ERRORS: tuple[type[Exception], ...] = (
-    HeaderDataError,
-    WrapStructError,
-    ValueError,
-    KeyError,
-    OverflowError,
-    *DECODING_ERRORS,
-)
+_HEADER_ERRORS = (HeaderDataError, WrapStructError, ValueError, KeyError, OverflowError)
 
 
 def read_header(path: Path) -> Volume:

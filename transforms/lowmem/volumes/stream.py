@@ -2,8 +2,8 @@
 
 import io
 import zlib
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, cast
@@ -15,7 +15,12 @@ from lowmem.errors import LowmemError
 
 Compression = Literal["raw", "gzip", "zlib"]
 # What a damaged file raises while it is decoded.
-DECODING_ERRORS = cast(tuple[type[Exception], ...], (OSError, EOFError, zlib.error, isal_zlib.error))
+_DECODING_ERRORS = cast(tuple[type[Exception], ...], (OSError, zlib.error, isal_zlib.error))
+_DECODERS: dict[Compression, Callable[[Any], Any]] = {
+    "raw": nullcontext,
+    "gzip": igzip.open,
+    "zlib": lambda file: io.BufferedReader(_Inflater(file)),
+}
 _BEST_RATIO = 1040  # deflate cannot pack more than 1032 bytes into one
 _BLOCK_BYTES = 2**20
 
@@ -45,34 +50,29 @@ class Stream:
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
         plane = np.empty(values, dtype)
-        try:
-            with self.opened() as stream:
-                for left in range(self.skip, 0, -_BLOCK_BYTES):
-                    stream.read(min(left, _BLOCK_BYTES))
-                for _ in range(count):
-                    if stream.readinto(plane.view(np.uint8).data) != plane.nbytes:
-                        raise EOFError
-                    yield plane
-                # A checksum is only compared when the reader passes the end of the compressed data.
-                while self.is_compressed and stream.read(_BLOCK_BYTES):
-                    pass
-        except EOFError as error:
-            raise self._damaged("it is truncated") from error
-        except DECODING_ERRORS as error:
-            raise self._damaged(str(error)) from error
+        with self.opened() as stream:
+            for left in range(self.skip, 0, -_BLOCK_BYTES):
+                stream.read(min(left, _BLOCK_BYTES))
+            for _ in range(count):
+                if stream.readinto(plane.view(np.uint8).data) != plane.nbytes:
+                    raise EOFError
+                yield plane
+            # A checksum is only compared when the reader passes the end of the compressed data.
+            while self.is_compressed and stream.read(_BLOCK_BYTES):
+                pass
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
         """The decoded stream, from its start."""
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            if self.compression == "raw":
-                yield file
-            else:
-                with (
-                    igzip.open(file, "rb") if self.compression == "gzip" else io.BufferedReader(_Inflater(file)) as ours
-                ):
-                    yield ours
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                with _DECODERS[self.compression](file) as decoded:
+                    yield decoded
+        except EOFError as error:
+            raise self._damaged("it is truncated") from error
+        except _DECODING_ERRORS as error:
+            raise self._damaged(str(error)) from error
 
     def _damaged(self, reason: str) -> LowmemError:
         return LowmemError(f"{self.path} is damaged ({reason}). Copy or export it again.")
