@@ -8,6 +8,8 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pydicom
+import pydicom_seg
 import pytest
 import SimpleITK as sitk
 import torch
@@ -44,6 +46,25 @@ def random_affine(random):
     affine = affine_for(random.choice(ORIENTATIONS), random.uniform(0.4, 4, 3), random.uniform(-200, 200, 3))
     affine[:3, :3] = Rotation.from_rotvec(random.uniform(-0.3, 0.3, 3)).as_matrix() @ affine[:3, :3]
     return affine
+
+
+def write_dicom_seg(path, slices, masks):
+    """With pydicom-seg, on the series of the files `slices`. `masks` are (I, J, K), by name."""
+    sources = [pydicom.dcmread(file, stop_before_pixels=True) for file in slices]
+    code = {"CodeValue": "1", "CodingSchemeDesignator": "99X", "CodeMeaning": "tissue"}
+    segments = [
+        {"labelID": number, "SegmentLabel": name, "SegmentDescription": name, "SegmentAlgorithmType": "AUTOMATIC"}
+        | {"SegmentAlgorithmName": "threshold"}
+        | {"SegmentedPropertyCategoryCodeSequence": code, "SegmentedPropertyTypeCodeSequence": code}
+        for number, name in enumerate(masks, start=1)
+    ]
+    template = pydicom_seg.template.from_dcmqi_metainfo({"segmentAttributes": [segments]})
+    values = sum(mask * number for number, mask in enumerate(masks.values(), start=1))
+    image = sitk.GetImageFromArray(values.T.astype(np.uint8))
+    image.CopyInformation(sitk.ReadImage([str(file) for file in slices]))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pydicom_seg.MultiClassWriter(template, inplane_cropping=True).write(image, sources).save_as(path)
+    return path
 
 
 def shared_data(name):

@@ -16,8 +16,8 @@ from lowmem.cache.store import Cache
 from lowmem.cli import main
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
+from sample_data.dicom import write_series
 from tests import balls
-from tests.dicoms import write_series
 from tests.helpers import (
     ORIENTATIONS,
     affine_for,

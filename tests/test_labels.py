@@ -22,6 +22,7 @@ from lowmem.training.start import starting_network
 from lowmem.training.stats import read_stats
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry
+from sample_data.dicom import write_series
 from tests import balls
 from tests.helpers import (
     TINY_NETWORK,
@@ -32,6 +33,7 @@ from tests.helpers import (
     random_affine,
     save_nifti,
     shared_data,
+    write_dicom_seg,
 )
 
 SHAPE, AFFINE = balls.centred("RAS")
@@ -130,6 +132,23 @@ def test_segmentations_that_slicer_saved(name):
     np.testing.assert_array_equal(classes, expected)
     assert "7 (tissue)" in notes
     assert ("overlapping sphere" in notes) == (len(stored) == 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_dicom_segmentation_goes_by_its_names_and_positions(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    values, affine = np.zeros((17, 19, 14), np.uint8), random_affine(random)
+    for value in (1, 2):  # slices are left out between and around them, and the frames are cropped
+        values[2:13, 3:12, random.choice(14, 1 + seed // 2)] = value * (random.random((11, 9, 1)) < 0.6)
+    if np.linalg.det(affine) < 0:  # pydicom-seg's slices follow the normal
+        affine[:3, 2] *= -1
+    slices = write_series(tmp_path / "series", blobs(values.shape), affine)
+    label = write_dicom_seg(tmp_path / "label.dcm", slices, {"Spleen": values == 2, "liver": values == 1})
+    classes, _ = read_classes(Case("one", tmp_path / "series", label), "liver,spleen")
+    np.testing.assert_array_equal(classes, Geometry(values.shape, affine).file_to_ras(values))
+    label.write_bytes(label.read_bytes()[:-8])
+    with pytest.raises(LowmemError, match=r"label\.dcm .*truncated"):
+        read_classes(Case("one", tmp_path / "series", label), "liver,spleen")
 
 
 def test_undeclared_values_are_named_with_their_file(read):

@@ -95,13 +95,15 @@ def _check_image(image: Any) -> None:
     studies = app_instance().datastore()
     if _is_plain(image) and not Path(image).exists():
         return
-    if not (isinstance(studies, Studies) and "\0" not in image and _is_in(Path(image).resolve(), studies)):
+    if not (isinstance(studies, Studies) and "\0" not in image and _is_in(Path(image).absolute(), studies)):
         raise HTTPException(403, f"{image!r} is not in the studies folder. Give a scan's id, or upload the scan.")
 
 
 def _is_in(path: Path, studies: Studies) -> bool:
+    """By its text alone. On Windows, merely resolving a path can reach out to another machine."""
     linked = (Path(studies.get_image_uri(name)) for name in studies.list_images())
-    return path.is_relative_to(studies.folder.resolve()) or path in linked
+    is_within = any(map(path.is_relative_to, (studies.folder.absolute(), studies.folder.resolve())))
+    return (is_within and ".." not in path.parts) or path in linked
 
 
 def _check_names(**names: Any) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from monailabel.datastore.dicom import DICOMWebDatastore
 from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import processes
 
+from lib.archive import archive_cases
 from lib.options import option_table, requested_settings
 from lib.studies import FINAL, Studies
 from lib.tasks import last_words, latest_task
@@ -16,7 +18,6 @@ from lowmem.models.model import Model
 from lowmem.training.cases import Case, paired
 from lowmem.training.precheck import check_training
 from lowmem.training.stats import Stats, read_stats
-from lowmem.training.submissions import submitted_names
 
 _OPTIONS = (
     "all_in_gpu",
@@ -58,9 +59,12 @@ class Train(TrainTask):
     def check(self, request: dict[str, Any], datastore: Datastore) -> None:
         """Refuse what is sure to fail."""
         model, starts_now = self._requested(request), not processes("train")
+        if not isinstance(datastore, Studies | DICOMWebDatastore):
+            raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if not datastore.get_labeled_images():
             raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
-        check_training(model, _cases(datastore), starts_now)
+        if isinstance(datastore, Studies):  # an archive's scans would have to be downloaded first
+            check_training(model, _cases(datastore), starts_now)
         if (
             starts_now
         ):  # the trainer takes seconds to start, and clients must not read the last run's progress meanwhile
@@ -78,13 +82,4 @@ def _cases(datastore: Datastore) -> list[Case]:
     if isinstance(datastore, Studies):
         scans = {name: [Path(datastore.get_image_uri(name))] for name in datastore.list_images()}
         return paired(scans, datastore.label_folder(FINAL), datastore.folder)
-    return [
-        Case(
-            name,
-            Path(datastore.get_image_uri(name)),
-            Path(datastore.get_label_uri(label, FINAL)),
-            submitted_names(datastore.get_label_info(label, FINAL)),
-        )
-        for name in sorted(datastore.get_labeled_images())
-        for label in [datastore.get_label_by_image_id(name, FINAL)]
-    ]
+    return archive_cases(datastore)

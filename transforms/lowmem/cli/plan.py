@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     files = [scan for path in args.scans for scan in _scans(path)]
     volumes = [open_volume(file) for file in files]
     for_run, for_train = model.run_settings(), with_channels_of(files, model.training_settings())
+    for_run = for_run if model.weights_path() else for_train
     for volume in volumes:
         admit(volume, for_train)
         checked_shape(volume.path, volume.geometry.in_ras_order(), for_run.spacing)

@@ -9,11 +9,10 @@ import numpy as np
 from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError, TooLargeError
-from lowmem.inference.admission import admit
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
 from lowmem.training.cases import Case
-from lowmem.training.survey import nothing_usable
+from lowmem.training.survey import admitted, nothing_usable
 from lowmem.training.truth import read_truth
 from lowmem.transforms.model_input import ModelInput
 from lowmem.volumes.files import open_volume
@@ -60,7 +59,7 @@ def cache_cases(
     cached, skipped = [], {}
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
-            admit(open_volume(case.scan), settings)
+            admitted(case, settings)
             cached.append(cache_case(case, settings, cache))
         except LowmemError as error:
             if isinstance(error, DiskError) and not isinstance(error, TooLargeError):

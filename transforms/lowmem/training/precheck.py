@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError
-from lowmem.inference.admission import admit
 from lowmem.memory.budget import find_budget
 from lowmem.memory.card import find_card
 from lowmem.models.checkpoint import read_checkpoint
@@ -16,9 +15,8 @@ from lowmem.progress import CancelledError, cancelled_by, with_progress
 from lowmem.training.cases import Case
 from lowmem.training.planning import TrainPlanner
 from lowmem.training.publishing import require_room_for_weights
-from lowmem.training.survey import admitted_scans, nothing_usable, with_channels_of
+from lowmem.training.survey import admitted, admitted_scans, nothing_usable, with_channels_of
 from lowmem.training.truth import read_truth
-from lowmem.volumes.files import open_volume
 
 _PATIENCE_SECONDS = 3
 
@@ -48,7 +46,7 @@ def _find_one_label(cases: Sequence[Case], settings: Settings) -> None:
     cache, faults = Cache(settings.cache_dir), {}
     for case in with_progress(cases, len(cases), "Looking for a usable label"):
         try:
-            admit(scan := open_volume(case.scan), settings)
+            scan = admitted(case, settings)
             if read_truth(case, scan, settings.labels, cache).class_of:
                 return
             faults[case.name] = f"{case.label} is empty."

@@ -14,6 +14,7 @@ from lowmem.training.cases import Case
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.labels import listing
+from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +34,20 @@ def with_channels_of(scans: Sequence[Path], settings: Settings) -> Settings:
     return settings.model_copy(update={"network": settings.network | {"in_channels": channels}})
 
 
+def admitted(case: Case, settings: Settings) -> Volume:
+    """The header of its scan, if neither that nor its folder rules the case out."""
+    if case.fault:
+        raise LowmemError(case.fault)
+    admit(scan := open_volume(case.scan), settings)
+    return scan
+
+
 def admitted_scans(cases: Sequence[Case], settings: Settings) -> list[Geometry]:
     """For planning. The other scans are reported when they are cached, unless there are only such."""
     geometries, faults = [], {}
     for case in cases:
         try:
-            scan = open_volume(case.scan)
-            admit(scan, settings)
-            geometries.append(scan.geometry)
+            geometries.append(admitted(case, settings).geometry)
         except LowmemError as error:
             faults[case.name] = str(error)
     if not geometries:

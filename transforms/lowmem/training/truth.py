@@ -29,8 +29,6 @@ class Truth:
 
 def read_truth(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
     """Without `labels`, the file's values are the classes."""
-    if case.fault:
-        raise LowmemError(case.fault)
     # A Submit at any moment must not pair one version's voxels with another's names.
     for _ in range(3):
         case = case.as_submitted_now()

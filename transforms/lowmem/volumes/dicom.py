@@ -2,10 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pydicom
@@ -14,9 +14,10 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
 from lowmem.volumes.volume import Volume, shape_and_channels
 
+T = TypeVar("T")
 _ADVICE = "Load the series in Slicer's DICOM module, and save it as a .nrrd or .nii.gz file."
 # How far a slice may lie from an even grid, in slices: silently, and at all. Positions are often rounded.
-_EVEN, _NEARLY_EVEN = 0.02, 0.1
+_EVEN, NEARLY_EVEN = 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class _Slice:
     series: str
     description: str
     size: tuple[int, int]  # columns and rows
-    axes: np.ndarray  # (2, 3): the LPS step to the next column and to the next row
+    axes: np.ndarray
     position: np.ndarray
     thickness: float
     holds_integers: bool
@@ -40,7 +41,7 @@ class _Series:
         """Each file's length is checked with its header."""
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
-        import SimpleITK as sitk  # a quarter of a gigabyte, which only DICOM needs
+        import SimpleITK as sitk  # a large library, which only DICOM needs
 
         for path in self.files:
             try:  # this decodes every transfer syntax, and applies each slice's own slope and intercept
@@ -64,7 +65,7 @@ def holds_series(folder: Path) -> bool:
 
 
 def read_header(folder: Path) -> Volume:
-    slices = [found for path in sorted(folder.iterdir()) if _is_dicom(path) and (found := _read_slice(path))]
+    slices = [found for path in sorted(folder.iterdir()) if _is_dicom(path) and (found := parsed(path, _describe))]
     if not slices:
         raise LowmemError(f"{folder} holds no DICOM images. Give the folder of one series, or a NIfTI or NRRD file.")
     counts = Counter((each.series, each.description) for each in slices)
@@ -105,26 +106,38 @@ def _check_even(folder: Path, slices: list[_Slice], step: np.ndarray) -> tuple[s
     if astray <= _EVEN * usual:
         return ()
     found = f"{pair} are {gaps[worst]:.4g} mm apart, and most are {usual:.4g} mm"
-    if astray <= _NEARLY_EVEN * usual:
+    if astray <= NEARLY_EVEN * usual:
         return (f"The slices in {folder} are slightly uneven: {found}. The mask is off by up to {astray:.2g} mm.",)
     raise LowmemError(
         f"The slices in {folder} are uneven, or some are missing: {found}. Copy the whole series, or resample it."
     )
 
 
-def _read_slice(path: Path) -> _Slice | None:
-    """None for what is no slice of a scan, such as a report or a segmentation."""
+def parsed(path: Path, describe: Callable[[Path, pydicom.Dataset], T]) -> T:
+    """What `describe` makes of a file's header. Its pixels stay on the disk."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # scanners break the standard in many harmless ways
-            return _describe(path, pydicom.dcmread(path, defer_size=1024, force=True))
+            return describe(path, pydicom.dcmread(path, defer_size=1024, force=True))
     except LowmemError:
         raise
     except Exception as error:  # parsing a damaged file can raise almost anything
-        raise LowmemError(f"{path} is truncated, or is not a readable DICOM slice ({error!r}). {_ADVICE}") from error
+        raise LowmemError(f"{path} is truncated, or is not a readable DICOM file ({error!r}). {_ADVICE}") from error
+
+
+def stored_pixels(header: pydicom.Dataset) -> Any:
+    """The element with their place in the file. Every public way to it would read them."""
+    return header._dict[pydicom.tag.Tag("PixelData")]
+
+
+def in_plane_axes(measures: pydicom.Dataset, orientation: pydicom.Dataset) -> np.ndarray:
+    """The LPS step to the next column and to the next row."""
+    spacing = np.array(measures.PixelSpacing, float).reshape(2, 1)[::-1]  # between rows first
+    return np.array(orientation.ImageOrientationPatient, float).reshape(2, 3) * spacing
 
 
 def _describe(path: Path, header: pydicom.Dataset) -> _Slice | None:
+    """None for what is no slice of a scan, such as a report or a segmentation."""
     if header.Modality in ("SEG", "SR", "PR", "KO", "REG", "DOC", "RTSTRUCT", "RTPLAN", "RTDOSE"):
         return None
     if int(header.get("NumberOfFrames") or 1) > 1 or header.SamplesPerPixel != 1:
@@ -133,12 +146,11 @@ def _describe(path: Path, header: pydicom.Dataset) -> _Slice | None:
         raise LowmemError(f"{path} is a mosaic of slices. {_ADVICE}")
     size = (int(header.Columns), int(header.Rows))
     # GDCM fills what a file lacks with zeros.
-    pixels: Any = header._dict[pydicom.tag.Tag("PixelData")]
+    pixels = stored_pixels(header)
     is_plain = pixels.length != 0xFFFFFFFF and not header.file_meta.get("TransferSyntaxUID", "").endswith(".1.99")
     if is_plain and path.stat().st_size - pixels.value_tell < size[0] * size[1] * header.BitsAllocated // 8:
         raise LowmemError(f"{path} is damaged (it is truncated). Copy the series again.")
-    spacing = np.array(header.PixelSpacing, float).reshape(2, 1)[::-1]  # between rows first
-    axes = np.array(header.ImageOrientationPatient, float).reshape(2, 3) * spacing
+    axes = in_plane_axes(header, header)
     position = np.array(header.ImagePositionPatient, float).reshape(3)
     if not (np.abs([*axes, position]).max() < 1e6 and np.linalg.norm(np.cross(*axes)) > 0):
         raise ValueError("its position, spacing or orientation is unusable")

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
-from lowmem.volumes import dicom, metaimage, nifti, nrrd
+from lowmem.volumes import dicom, dicom_seg, metaimage, nifti, nrrd
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
@@ -70,7 +70,7 @@ def open_volume(path: Path) -> Volume:
             return dicom.read_header(path)
         if not path.is_file():
             raise LowmemError(f"There is no file {path}. Give the path of a volume, or of a DICOM series' folder.")
-        reader = _READERS[split_name(path)[1]]
+        reader = dicom_seg if path.suffix.lower() == ".dcm" else _READERS[split_name(path)[1]]
         if path.stat().st_size == 0:
             raise LowmemError(f"{path} is empty. Copy or export it again.")
         return reader.read_header(path)

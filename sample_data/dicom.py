@@ -1,12 +1,19 @@
 """DICOM series, written with pydicom."""
 
+from pathlib import Path
+
 import numpy as np
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
 
 
-def write_series(folder, voxels, affine, seed=0, compress=False, slopes=False):
-    """(I, J, K) Hounsfield units with an RAS affine. The files' names and numbers say nothing of their order."""
+def write_series(
+    folder: Path, voxels: np.ndarray, affine: np.ndarray, seed: int = 0, compress: bool = False, slopes: bool = False
+) -> list[Path]:
+    """(I, J, K) Hounsfield units with an RAS affine. The files' names and numbers say nothing of their order.
+
+    With `slopes`, every other slice is stored on another scale. Return the files, in the order of K.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lps, random = np.diag([-1, -1, 1, 1]) @ affine, np.random.default_rng(seed)
     spacing = np.linalg.norm(lps[:3, :3], axis=0)
