@@ -38,6 +38,7 @@ def segment(scan: Path, model_file: Path, mask: Path) -> tuple[float, float]:
 
 
 def main() -> None:
+    sitk.ProcessObject.SetGlobalWarningDisplay(False)  # of NIfTI fields that MetaImage has no place for
     args = make_parser("formats", __doc__, spacing_mm=1.5, in_ram=False).parse_args()
     with workspace(args) as (folder, scan):
         model, masks = write_model(folder, "probe", 13, args.spacing), []

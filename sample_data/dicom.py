@@ -33,9 +33,9 @@ def write_series(
         image.PixelSpacing, image.SliceThickness = [f"{spacing[1]:.6f}", f"{spacing[0]:.6f}"], f"{spacing[2]:.6f}"
         image.Columns, image.Rows = voxels.shape[:2]
         image.SamplesPerPixel, image.PhotometricInterpretation = 1, "MONOCHROME2"
-        image.BitsAllocated, image.BitsStored, image.HighBit, image.PixelRepresentation = 16, 16, 15, 0
+        image.BitsAllocated, image.BitsStored, image.HighBit, image.PixelRepresentation = 16, 16, 15, 1
         image.RescaleSlope, image.RescaleIntercept = slope, -1024
-        image.PixelData = ((voxels[..., k].T + 1024) / slope).astype("<u2").tobytes()
+        image.PixelData = ((voxels[..., k].T + 1024) / slope).astype("<i2").tobytes()
         if compress:
             image.compress(uid.RLELossless, encoding_plugin="pydicom")
         paths.append(folder / f"IM{number:04d}")
