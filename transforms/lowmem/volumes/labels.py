@@ -52,8 +52,8 @@ def is_anatomy(name: str) -> bool:
     return name_key(name) not in _NO_ANATOMY
 
 
-def listing(items: Collection[str]) -> str:
-    return ", ".join(list(items)[:12]) + (f" and {len(items) - 12} more" if len(items) > 12 else "")
+def listing(items: Collection[str], most: int = 12) -> str:
+    return ", ".join(list(items)[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def classes_by_code(
@@ -91,8 +91,9 @@ def classes_by_code(
 def _about_unknown(
     label: Volume, census: Census, unknown: list[str], declared: Mapping[str, int], any_known: bool
 ) -> str:
-    found = f"{label.path} holds the value{'s' * (len(unknown) > 1)} {listing(unknown)}"
-    if len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH:
+    is_picture = len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH
+    found = f"{label.path} holds the value{'s' * (len(unknown) > 1)} {listing(unknown, 12 if is_picture else 256)}"
+    if is_picture:
         raise LowmemError(f"{found}, which change from voxel to voxel. It looks like a scan, not like a label.")
     if not any_known:
         wanted = listing([f"{name}: {value}" for name, value in declared.items()])
