@@ -125,6 +125,7 @@ def test_doctor_runs_where_torch_cannot_be_imported(tmp_path):
     assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
     assert "libcudnn.so.9" in ended.stdout
     assert "--force-reinstall" in ended.stdout
+    assert "numpy<2" in ended.stdout
 
 
 def test_choosing_a_build_needs_only_the_standard_library(pytestconfig):

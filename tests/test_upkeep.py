@@ -13,6 +13,7 @@ import pytest
 import lowmem
 from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
+from lowmem.owners import is_abandoned, this_process
 from lowmem.training.cases import Case
 from lowmem.training.dataset import cache_case
 from lowmem.training.patches import PatchSampler, read_patch
@@ -136,6 +137,17 @@ def test_the_cache_of_an_older_format_is_not_left_behind(tmp_path, scan):
     (tmp_path / "lowmem-v1" / "scan-0").mkdir(parents=True)
     Cache(tmp_path).scan(scan)
     assert [path.name for path in tmp_path.glob("lowmem-*")] == ["lowmem-v2"]
+
+
+def test_a_file_is_abandoned_when_its_process_is_gone_even_if_its_number_is_not(tmp_path):
+    (path := tmp_path / "lease").touch()
+    elsewhere = "0p1"
+    assert not is_abandoned(path, this_process())
+    assert not is_abandoned(path, elsewhere)
+    for age_days, owner in [(1, this_process()), (8, elsewhere)]:
+        os.utime(path, (0, psutil.Process().create_time() - age_days * 24 * 3600))
+        assert is_abandoned(path, owner)
+        assert is_abandoned(path, elsewhere) == (age_days > 7)
 
 
 def fill_in_some_order(folder, paths, limit, seed):

@@ -21,6 +21,7 @@ from lowmem.units import GIB, size_text
 from lowmem.wheels import BUILDS, InstalledCard, drives, installed_cards, suitable_build
 
 _DISTRIBUTION = "radiology-lowmem"
+_ANEW = ("numpy<2", "--force-reinstall")  # which takes NumPy along, and MONAI Label needs 1
 _LEAST_RAM = 2 * GIB  # a Run of the built-in model on the CPU
 _LEAST_DISK = 5 * GIB  # a Run's scratch data, and some twenty CTs with their labels
 
@@ -87,10 +88,8 @@ def _torch(try_cards: bool) -> Iterator[Finding]:
         import_module("monai")
     except Exception as error:  # a broken installation can raise anything
         build = suitable_build(cards)
-        command = (
-            build.pip_arguments if build else ["install", "torch<2.15", "torchvision", "monai>=1.6,<1.7", "numpy<2"]
-        )
-        yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, "--force-reinstall"))
+        command = build.pip_arguments if build else ["install", "torch<2.15", "torchvision", "monai>=1.6,<1.7"]
+        yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, *_ANEW))
         return
     seen = [
         torch.cuda.get_device_properties(n)
@@ -145,7 +144,7 @@ def _try_card(torch: Any, number: int, cards: list[InstalledCard]) -> Finding:
         free, total = torch.cuda.mem_get_info(number)
     except RuntimeError as error:
         build = suitable_build(cards)
-        otherwise = f"; or else {_pip(*build.pip_arguments, '--force-reinstall')}" if build else ""
+        otherwise = f"; or else {_pip(*build.pip_arguments, *_ANEW)}" if build else ""
         return Finding(f"A convolution on cuda:{number} failed ({error}).", f"closing what fills the card{otherwise}")
     return Finding(f"cuda:{number} computes, and has {size_text(free)} free of {size_text(total)}.")
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 
-# A process on another machine cannot be looked up, and the number of a dead one is given out again.
+# A process on another machine cannot be looked up.
 _LONGEST_SILENCE_SECONDS = 7 * 24 * 3600
+_CLOCK_SLACK_SECONDS = 600  # a file server has a clock of its own
 
 
 def _machine() -> str:
@@ -29,9 +30,12 @@ def is_abandoned(path: Path, owner: str) -> bool:
     """Whether the process that wrote `path`, and called itself `owner`, has ended."""
     machine, _, pid = owner.partition("p")
     try:
-        if machine == _machine() and psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE:
-            return True
-        return time.time() - path.stat().st_mtime > _LONGEST_SILENCE_SECONDS
+        written = path.stat().st_mtime
+        if machine != _machine():
+            return time.time() - written > _LONGEST_SILENCE_SECONDS
+        process = psutil.Process(int(pid))
+        has_inherited_the_number = process.create_time() > written + _CLOCK_SLACK_SECONDS
+        return has_inherited_the_number or process.status() == psutil.STATUS_ZOMBIE
     except (psutil.NoSuchProcess, ValueError):
         return True
     except (psutil.Error, OSError):

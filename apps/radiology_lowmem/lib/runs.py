@@ -13,6 +13,7 @@ from monailabel.endpoints.user.auth import RBAC
 
 from lib.guards import check_run
 from lib.refusals import deleting_uploads
+from lowmem.memory.ram import release_ram
 from lowmem.progress import CancelledError, cancelled_by
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,11 @@ async def _run(
     hung_up = threading.Event()
 
     def work() -> Any:
-        with cancelled_by(hung_up), deleting_uploads(cleanup):
-            return run_inference(cleanup, model, image, session_id, params, file, label, output)
+        try:
+            with cancelled_by(hung_up), deleting_uploads(cleanup):
+                return run_inference(cleanup, model, image, session_id, params, file, label, output)
+        finally:
+            release_ram()
 
     reply = asyncio.wrap_future(_thread.submit(work))
     try:

@@ -65,13 +65,17 @@ class Studies(LocalDatastore):
             old = self._datastore.objects.get(image_id)
             target, labels = Path(self._datastore.image_path()) / (image_id + extension), old.labels if old else {}
             if not _holds(target, upload):
-                for tag, label in labels.items():
-                    if (path := self.label_folder(tag) / (image_id + label.ext)).is_file():
-                        copy = self._keep(path, image_id, label, f"labels/{tag}")
-                        logger.warning("%s is another scan now, so its label is moved to %s", image_id, copy)
-                        path.unlink()
-                labels = {}
+                paths = {tag: self.label_folder(tag) / (image_id + label.ext) for tag, label in labels.items()}
+                copies = {
+                    path: self._keep(path, image_id, labels[tag], f"labels/{tag}")
+                    for tag, path in paths.items()
+                    if path.is_file()
+                }
                 self._store(upload, target, old.image if old else None, kept_in=".")
+                for path, copy in copies.items():
+                    logger.warning("%s is another scan now, so its label is moved to %s", image_id, copy)
+                    path.unlink()
+                labels = {}
             scan = DataModel(info=(image_info or {}) | {"ts": int(time.time()), "name": target.name}, ext=extension)
             self._datastore.objects[image_id] = ImageLabelModel(image=scan, labels=labels)
         return image_id

@@ -65,9 +65,8 @@ class Train(TrainTask):
             raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
         if isinstance(datastore, Studies):  # an archive's scans would have to be downloaded first
             check_training(model, _cases(datastore), starts_now)
-        if (
-            starts_now
-        ):  # the trainer takes seconds to start, and clients must not read the last run's progress meanwhile
+        if starts_now:
+            # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
             Stats(self._model, model.training_settings().max_epochs)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """How much RAM is free."""
 
+import ctypes
+import sys
 from pathlib import Path
 
 import psutil
@@ -16,3 +18,9 @@ def free_ram() -> int:
         return max(min(free, limit - int(used["anon"]) - int(used["shmem"])), 0)
     except (OSError, ValueError, KeyError):
         return free
+
+
+def release_ram() -> None:
+    """Hand freed memory back to the system. Otherwise glibc keeps the high-water mark of all earlier jobs."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -48,9 +48,7 @@ class Training:
     steps: int
     skipped: dict[str, str]  # cases that could not be used, and why
     memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
-    notes: list[str] = field(
-        default_factory=list
-    )  # what the user should know about the labels and scans that were used
+    notes: list[str] = field(default_factory=list)  # warnings about the labels and scans that were used
 
 
 def train(model: Model, cases: Iterable[Case]) -> Training:

@@ -122,6 +122,5 @@ def _resampled(truth: Truth, file: Volume, scan: Volume, labels: Mapping[str, in
 
 def _is_crop(to_scan: np.ndarray) -> bool:
     """As Slicer saves a .seg.nrrd, which loses nothing."""
-    return np.allclose(to_scan[:, :3], np.eye(3), atol=1e-4) and np.allclose(
-        to_scan[:, 3], np.rint(to_scan[:, 3]), atol=0.1
-    )
+    axes, shift = to_scan[:, :3], to_scan[:, 3]
+    return np.allclose(axes, np.eye(3), atol=1e-4) and np.allclose(shift, np.rint(shift), atol=0.1)
