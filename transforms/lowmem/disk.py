@@ -1,16 +1,23 @@
 """Refuse work for which a disk has no room, before it is full for everyone else too."""
 
+import os
 import shutil
 from pathlib import Path
 
 from lowmem.errors import DiskError
 from lowmem.units import MIB, size_text
 
+MORE_DISK = "Free some space, or set 'cache_dir'."
 _RESERVE_BYTES = 16 * MIB  # so that a label can still be submitted
 
 
+def nearest_existing(folder: Path) -> Path:
+    """Itself or a parent. `Path.exists` would raise where a parent cannot be entered."""
+    return next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+
+
 def usable_disk(folder: Path, spare: bool = True) -> int:
-    usage = shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
+    usage = shutil.disk_usage(nearest_existing(folder))
     return usage.free - min(_RESERVE_BYTES, usage.total // 100) * spare
 
 

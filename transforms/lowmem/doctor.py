@@ -16,6 +16,7 @@ import psutil
 from packaging.requirements import Requirement
 
 from lowmem.cache.location import cache_folder
+from lowmem.disk import nearest_existing
 from lowmem.memory.ram import free_ram
 from lowmem.units import GIB, size_text
 from lowmem.wheels import BUILDS, InstalledCard, drives, installed_cards, suitable_build
@@ -176,7 +177,7 @@ def _ram() -> Finding:
 
 def _disk(folder: Path) -> Finding:
     elsewhere = "--conf cache_dir FOLDER, on a disk with room"
-    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    existing = nearest_existing(folder)
     try:
         tempfile.TemporaryFile(dir=existing).close()
         free = shutil.disk_usage(existing).free

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowmem.cache.entry import RECORD, open_array
 from lowmem.cache.seal import checksum, write_sealed
-from lowmem.disk import require_disk
+from lowmem.disk import MORE_DISK, require_disk
 from lowmem.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles
 from lowmem.volumes.limits import slices_at_once
@@ -17,7 +17,6 @@ from lowmem.volumes.volume import Volume
 
 BLOCK = 32  # voxels along each axis of the unit that is decoded
 CHUNK = 128  # voxels along each in-plane axis of the unit that is written
-MORE_DISK = "Free some space, or set 'cache_dir'."
 
 
 def fill_bytes(geometry: Geometry) -> int:

@@ -75,16 +75,11 @@ def _nearest(label: Entry, scan_to_label: np.ndarray, box: Box) -> np.ndarray:
     region = label.read(tuple(map(range, first, end)))
     if not region.any():
         return np.zeros(shape, _CODES)
-    region, along = np.pad(region, 1), np.ix_(*map(np.array, box))
-    indices = (
-        np.floor(sum(step * each for step, each in zip(row, along, strict=False) if step) + (row[3] + 0.5 + _TIE))
-        - start
-        + 1
-        for row, start in zip(scan_to_label[:3], first, strict=True)
-    )
-    return region[
-        tuple(np.clip(each, 0, size - 1).astype(int) for each, size in zip(indices, region.shape, strict=True))
-    ]
+    along, indices = np.ix_(*map(np.array, box)), []
+    for row, start, size in zip(scan_to_label[:3], first, region.shape, strict=True):
+        position = sum(step * each for step, each in zip(row[:3], along, strict=True) if step) + (row[3] + 0.5 + _TIE)
+        indices.append(np.clip(np.floor(position) - start, -1, size).astype(int) + 1)
+    return np.pad(region, 1)[tuple(indices)]  # whose rim of zeros stands for all that lies outside
 
 
 class _Combinations:

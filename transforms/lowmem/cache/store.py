@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lowmem.cache.arrays import MORE_DISK
 from lowmem.cache.entry import Entry
 from lowmem.cache.keys import content_key, digest, file_signature
 from lowmem.cache.labels import fill_label, fill_resampled
@@ -18,6 +17,7 @@ from lowmem.cache.leases import Lease
 from lowmem.cache.location import cache_folder
 from lowmem.cache.scans import fill_scan
 from lowmem.cache.upkeep import PARTIAL, Upkeep
+from lowmem.disk import MORE_DISK
 from lowmem.errors import DiskError, LowmemError
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
@@ -74,6 +74,13 @@ class Cache:
 
     def scan(self, path: Path) -> Entry:
         return self._of_file("scan", path)
+
+    def scan_of(self, volume: Volume) -> Entry:
+        """For a caller that has relied on this header."""
+        entry = self.scan(volume.path)
+        if not entry.geometry.coincides_with(volume.geometry.in_ras_order()) or entry.channels != volume.channels:
+            raise LowmemError(f"{volume.path} was replaced while it was read. Try again once it has been written.")
+        return entry
 
     def label(self, path: Path) -> Entry:
         return self._of_file("label", path)

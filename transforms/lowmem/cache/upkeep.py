@@ -9,11 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lowmem.atomic import remove_abandoned
-from lowmem.cache.arrays import MORE_DISK
 from lowmem.cache.entry import disk_bytes, key_of
 from lowmem.cache.keys import keys_with_a_file
 from lowmem.cache.leases import names_in_use
-from lowmem.disk import require_disk, usable_disk
+from lowmem.disk import MORE_DISK, require_disk, usable_disk
 from lowmem.errors import DiskError, TooLargeError
 from lowmem.units import size_text
 
@@ -84,6 +83,9 @@ class Upkeep:
             if least_bytes > usable + sum(map(disk_bytes, self.folders())):
                 raise TooLargeError(*error.args) from None
             raise
+
+    def make_scratch_room(self, needed_bytes: int, job: str) -> None:
+        self.make_room(needed_bytes, needed_bytes, f"the scratch space of {job}")
 
     def _evict(self, wanted_bytes: int) -> int:
         """Those that were used longest ago go first. Return how much is still wanted."""

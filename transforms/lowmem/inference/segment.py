@@ -61,14 +61,12 @@ def segment(scan: str | Path, model: Model, output: str | Path, *, declared_valu
     planner = partial(RunPlanner, settings, [geometry])
     with Cache(settings.cache_dir, settings.cache_limit) as cache, start_job(settings, planner, cache.root) as job:
         network = load_network(served)
-        cached = cache.scan(scan)
-        if not cached.geometry.coincides_with(geometry.in_ras_order()) or cached.channels != volume.channels:
-            raise LowmemError(f"{scan} was replaced while it was read. Try again once it has been written.")
+        cached = cache.scan_of(volume)
         notes += [*cached.notes, *served.notes_on(cached)]
         for note in notes:
             logger.warning("%s", note)
         scratch_bytes = job.planner.scratch_bytes(job.plan) + job.planner.mask_scratch_bytes(job.plan, geometry)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, f"the scratch space of the Run on {scan.name}")
+        cache.upkeep.make_scratch_room(scratch_bytes, f"the Run on {scan.name}")
         with closing(predict(cached, network, settings, job.ladder)) as blocks:
             slabs = file_slabs(blocks, geometry, cache.root, job.plan.mask_shelf_bytes)
             numbered = (values[slab] if renumbered else slab for slab in slabs)

@@ -11,6 +11,7 @@ from typing import IO
 
 import torch
 
+from lowmem.disk import MORE_DISK
 from lowmem.errors import DiskError
 
 
@@ -127,6 +128,4 @@ class Shelf:
             self._file.write(tensor.contiguous().numpy().data)
             self._file.flush()
         except OSError as error:
-            raise DiskError(
-                f"Cannot write scratch data to {self._folder} ({error}). Free some space, or set 'cache_dir'."
-            ) from error
+            raise DiskError(f"Cannot write scratch data to {self._folder} ({error}). {MORE_DISK}") from error

@@ -66,9 +66,8 @@ def paired(scans: Mapping[str, list[Path]], label_dir: Path, studies: Path | Non
             notes.append(f"{labels[0]} is left out: there is no scan of that name.")
             continue
         # Neither a segmentation beside its scan nor the DICOM folder that it was made of is a second scan.
-        files = [scan for scan in scans[name] if not scan.is_dir() and not scan.name.endswith(".seg.nrrd")] or scans[
-            name
-        ]
+        proper = [scan for scan in scans[name] if not scan.is_dir() and not scan.name.endswith(".seg.nrrd")]
+        files = proper or scans[name]
         case = Case(name, files[0], labels[0], studies=studies).as_submitted_now()
         if twins := next((each for each in (files, [] if case.record else labels) if len(each) > 1), None):
             case = replace(case, fault=f"{twins[0]} and {twins[1]} have the same name. Move one of them away.")

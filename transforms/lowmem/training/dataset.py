@@ -16,6 +16,7 @@ from lowmem.training.survey import admitted, nothing_usable
 from lowmem.training.truth import read_truth
 from lowmem.transforms.model_input import ModelInput
 from lowmem.volumes.files import open_volume
+from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +37,14 @@ class CachedCase:
         return table.take(codes)
 
 
-def cache_case(case: Case, settings: Settings, cache: Cache | None = None) -> CachedCase:
+def cache_case(case: Case, settings: Settings) -> CachedCase:
     """Without `labels`, the file's values are the classes."""
-    cache, file = cache or Cache(settings.cache_dir), open_volume(case.scan)
+    return _cache_case(case, open_volume(case.scan), settings, Cache(settings.cache_dir))
+
+
+def _cache_case(case: Case, file: Volume, settings: Settings, cache: Cache) -> CachedCase:
     truth = read_truth(case, file, settings.labels, cache)
-    scan = cache.scan(case.scan)
-    if not scan.geometry.coincides_with(file.geometry.in_ras_order()):
-        raise LowmemError(f"{case.scan} was replaced while it was read. Try again once it has been written.")
+    scan = cache.scan_of(file)
     notes = (*scan.notes, *truth.notes)
     for note in notes:
         logger.warning("%s", note)
@@ -56,11 +58,11 @@ def cache_cases(
     cache: Cache | None = None,
 ) -> tuple[list[CachedCase], dict[str, str]]:
     """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done."""
+    cache = cache or Cache(settings.cache_dir)
     cached, skipped = [], {}
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
-            admitted(case, settings)
-            cached.append(cache_case(case, settings, cache))
+            cached.append(_cache_case(case, admitted(case, settings), settings, cache))
         except LowmemError as error:
             if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
                 raise

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -32,12 +33,15 @@ def starting_network(model: Model, settings: Settings) -> torch.nn.Module:
         return network
 
     checkpoint, state = read_checkpoint(path), network.state_dict()
-    found = dict(checkpoint.state)
-    for labels in _possible_labels(model, checkpoint, settings):
-        if (moved := _with_classes_moved(checkpoint, labels, settings, state)) is not None:
-            found |= moved
-            break
-    fitting = {name: tensor for name, tensor in found.items() if name in state and tensor.shape == state[name].shape}
+    possible = _possible_labels(model, checkpoint, settings)
+    if possible != [list(settings.labels)]:  # finding the class axes builds a second network
+        axes = _class_axes(settings, state)
+        for labels in possible:
+            if moved := _with_classes_moved(checkpoint, labels, settings, state, axes):
+                checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
+                break
+    misfits = set(checkpoint.misfits(network))
+    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
     network.load_state_dict(fitting, strict=False)
     logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(state))
     return network
@@ -52,16 +56,20 @@ def _possible_labels(model: Model, checkpoint: Checkpoint, settings: Settings) -
 
 
 def _with_classes_moved(
-    checkpoint: Checkpoint, labels: Sequence[str], settings: Settings, state: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor] | None:
-    """The tensors that have an axis of classes, for the labels of `settings`. None if the weights lack `labels`.
+    checkpoint: Checkpoint,
+    labels: Sequence[str],
+    settings: Settings,
+    state: dict[str, torch.Tensor],
+    axes: dict[str, list[int]],
+) -> dict[str, torch.Tensor]:
+    """The tensors that have an axis of classes, for the labels of `settings`. Empty if the weights lack `labels`.
 
     A new label starts as a weaker copy of the background, so that the masks start as they were.
     """
     sources = [0, *(class_named(name, labels) for name in settings.labels)]
     is_new = torch.tensor([False, *(source == 0 for source in sources[1:])])
     moved = {}
-    for name, dims in _class_axes(settings, state).items():
+    for name, dims in axes.items():
         shape = tuple(len(labels) + 1 if dim in dims else size for dim, size in enumerate(state[name].shape))
         if name not in checkpoint.state or checkpoint.state[name].shape != shape:
             continue
@@ -76,7 +84,7 @@ def _with_classes_moved(
     if moved and list(labels) != list(settings.labels):
         kept = [name for name, source in zip(settings.labels, sources[1:], strict=True) if source]
         logger.info("The labels have changed. What the weights know is kept for: %s", ", ".join(kept) or "none")
-    return moved or None
+    return moved
 
 
 def _class_axes(settings: Settings, state: dict[str, torch.Tensor]) -> dict[str, list[int]]:

@@ -86,8 +86,7 @@ def _train(
     stats.update(stage="training", train_cases=len(training), val_cases=len(held_out))
     stats.update(skipped=skipped, warnings=notes)
     if held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
-        scratch_bytes = job.planner.scratch_bytes(job.plan)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "the scratch space of validation")
+        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
     experience = Experience.of([case.image.scan for case in training])
     publisher = Publisher(model, settings, experience, _served_dice(model, held_out, settings, job))
     stats.update(best_metric=publisher.served_dice)

@@ -101,6 +101,5 @@ def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
             logger.warning("%s", note)
-        scratch_bytes = job.planner.scratch_bytes(job.plan)
-        cache.upkeep.make_room(scratch_bytes, scratch_bytes, "the scratch space of scoring")
+        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "scoring")
         return replace(score(cached, network, settings, job.ladder), skipped=skipped)

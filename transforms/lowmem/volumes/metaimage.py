@@ -9,7 +9,7 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
 from lowmem.volumes.limits import LONGEST_HEADER
 from lowmem.volumes.stream import Stream, data_file
-from lowmem.volumes.volume import Volume, shape_and_channels
+from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channels
 
 _TYPES = {
     "MET_CHAR": "i1",
@@ -83,7 +83,7 @@ def _geometry(path: Path, fields: _Fields, shape: tuple[int, ...], axes: int) ->
     matrix = np.eye(4)
     matrix[:3, :3] = (directions.reshape(axes, axes).T if len(directions) else matrix)[:3, :3] * spacing[:3]
     matrix[:3, 3] = origin.reshape(axes)[:3] if len(origin) else 0
-    notes = () if len(directions) else (f"{path} does not state its orientation. It is read as LPS, as in Slicer.",)
+    notes = () if len(directions) else (no_orientation_note(path),)
     return Geometry(shape, LPS_TO_RAS @ matrix), notes
 
 

@@ -11,7 +11,7 @@ from nibabel.wrapstruct import WrapStructError
 from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry, Size
 from lowmem.volumes.stream import Stream
-from lowmem.volumes.volume import Volume, shape_and_channels
+from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channels
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _SCANNER_ANATOMICAL = 1
@@ -65,8 +65,7 @@ def _grids(path: Path, header: Any, shape: Size) -> tuple[Geometry, Geometry | N
     qform, qform_code = header.get_qform(coded=True)
     pixdim = header["pixdim"][1:4].astype(float)
     if not sform_code and not qform_code:
-        note = f"{path} does not state its orientation. It is read as LPS, as in Slicer."
-        return grid(np.diag([*(pixdim * [-1, -1, 1]), 1.0])), None, [note]
+        return grid(np.diag([*(pixdim * [-1, -1, 1]), 1.0])), None, [no_orientation_note(path)]
     if not sform_code:
         return grid(qform), None, []
 

@@ -13,7 +13,7 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
 from lowmem.volumes.limits import LONGEST_HEADER
 from lowmem.volumes.stream import Stream, data_file
-from lowmem.volumes.volume import Part, Volume, shape_and_channels
+from lowmem.volumes.volume import Part, Volume, no_orientation_note, shape_and_channels
 
 _SIGNS_TO_RAS = {
     "right-anterior-superior": (1, 1, 1),
@@ -110,7 +110,7 @@ def _voxel_to_world(path: Path, header: Mapping[str, Any], first_axis: int) -> t
     matrix = np.eye(4)
     matrix[:3, :3] = _steps(header)[first_axis : first_axis + 3, :3].T.reshape(3, 3)
     matrix[:3, 3] = np.reshape(header.get("space origin", np.zeros(3))[:3], 3)
-    notes = () if "space" in header else (f"{path} does not state its orientation. It is read as LPS, as in Slicer.",)
+    notes = () if "space" in header else (no_orientation_note(path),)
     return np.diag([*_SIGNS_TO_RAS[header.get("space", "lps").lower()], 1]) @ matrix, notes
 
 

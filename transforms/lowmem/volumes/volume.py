@@ -34,6 +34,10 @@ class Source(Protocol):
         """`count` flat arrays of `values` each. One may be overwritten by the next."""
 
 
+def no_orientation_note(path: Path) -> str:
+    return f"{path} does not state its orientation. It is read as LPS, as in Slicer."
+
+
 def shape_and_channels(path: Path, sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:
     """Of a header whose spatial axes come first. Further axes of length 1 do not count."""
     sizes = tuple(int(n) for n in sizes)
