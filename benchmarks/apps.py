@@ -28,6 +28,7 @@ def _init(self, *args, _stock_init=Segmentation.init, **kwargs):
     _stock_init(self, *args, **kwargs)
     self.network = ConfigParser({{"network": {network!r}}}).get_parsed_content("network")
     self.target_spacing = ({spacing!r},) * 3
+    self.roi_size = ({window},) * 3
 
 
 Segmentation.init = _init
@@ -42,18 +43,21 @@ def ours(model_file: Path, studies: Path) -> Iterator[Server]:
         model = yaml.safe_load(model_file.read_text())
         if "weights" in model:
             model["weights"] = str(model_file.parent / model["weights"])
-        (app / "models" / f"{MODEL}.yaml").write_text(yaml.safe_dump(model))
+        (app / "models" / f"{MODEL}.yaml").write_text(yaml.safe_dump(model, sort_keys=False))
         with serving(app, studies, {"models": MODEL, "cache_dir": Path(folder) / "cache"}) as server:
             yield server
 
 
 @contextmanager
-def stock(model_file: Path, studies: Path, additions: Mapping[str, str] | None = None) -> Iterator[Server]:
+def stock(
+    model_file: Path, studies: Path, additions: Mapping[str, str] | None = None, window: int = 96
+) -> Iterator[Server]:
     """`additions` are code to append to the app's files, by their paths within it."""
     with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
         app = copy_app(Path(folder) / "app", STOCK_APP)
         model = yaml.safe_load(model_file.read_text())
-        for name, code in {"lib/configs/segmentation.py": _STOCK_OVERRIDE.format(**model), **(additions or {})}.items():
+        override = _STOCK_OVERRIDE.format(**model, window=window)
+        for name, code in {"lib/configs/segmentation.py": override, **(additions or {})}.items():
             with (app / name).open("a") as file:
                 file.write(code)
         if "weights" in model:

@@ -22,6 +22,7 @@ from scipy.spatial.transform import Rotation
 import lowmem
 from lowmem.models.checkpoint import write_checkpoint
 from lowmem.models.network import build_network
+from lowmem.training.validation import Scores
 
 ORIENTATIONS = [
     "".join(codes) for axes in itertools.permutations(["RL", "AP", "SI"]) for codes in itertools.product(*axes)
@@ -110,6 +111,17 @@ def publish_random_weights(model):
     network = build_network(settings).eval()
     write_checkpoint(model.published_path, network, settings)
     return network
+
+
+def scripted_validation(monkeypatch, *means):
+    """Every label gets the next of `means` in each validation, that of the served weights included."""
+    scores = iter(means)
+
+    def score(cases, network, settings, *_):
+        mean = next(scores)
+        return Scores({}, dict.fromkeys(settings.labels, mean), mean, {})
+
+    monkeypatch.setattr("lowmem.training.run.score", score)
 
 
 def whole_volume_steps(settings):

@@ -13,8 +13,9 @@ from lowmem.errors import OutOfRoomError
 from lowmem.inference.runner import Runner
 from lowmem.memory.placement import CPU
 from lowmem.models.checkpoint import read_checkpoint
-from lowmem.training import batches, gradients, learner, trainer
+from lowmem.training import baseline, batches, gradients, learner
 from lowmem.training.learner import Learner
+from lowmem.training.loop import Loop
 from lowmem.training.stats import read_stats
 from lowmem.units import MIB
 from tests.cards import Allocations, run_out, spy
@@ -99,7 +100,7 @@ def test_any_allocation_may_fail(train, card, network):
 def test_training_steps_down_in_order_and_tries_the_card_again_in_the_next_epoch(train, card, monkeypatch):
     expected, tried = train(), []
 
-    def full_in_the_second_step(network, head, classes, batch, placement, scale):
+    def full_in_the_second_step(network, head, classes, batch, placement, *_):
         tried.append(placement)
         if 2 <= len(tried) <= 5:
             raise torch.OutOfMemoryError
@@ -211,7 +212,7 @@ def test_a_run_during_training_shares_the_budget(train, tmp_path, scan, card, mo
         peaks.append(simulated.DRIVER.ledger.peak_bytes)
         runs.append(lowmem.segment(scan, served, "mask.nii").memory)
 
-    spy(monkeypatch, trainer.Loop, "run_epoch", run_now)
+    spy(monkeypatch, Loop, "run_epoch", run_now)
     beside = train(batch_size=1, gpu_budget=budget)
     assert [(run["device"], run["notes"]) for run in runs] == [(card.name, [])] * 2
     assert (beside.memory["checkpointing"], beside.memory["notes"]) == (True, [])
@@ -230,7 +231,7 @@ def test_a_run_fits_beside_training_on_a_tight_card_even_if_slicer_has_grown(tra
         simulated.DRIVER.taken_by_others += 100 * MIB
         devices.append(lowmem.segment(scan, served, "mask.nii").memory["device"])
 
-    spy(monkeypatch, trainer.Loop, "run_epoch", run_now)
+    spy(monkeypatch, Loop, "run_epoch", run_now)
     assert train().memory["notes"] == []
     assert devices == [card.name] * 2
 
@@ -245,7 +246,7 @@ def test_served_weights_that_there_is_no_room_to_score_are_not_replaced(tmp_path
     model = quick_model(tmp_path, device="cuda")
     publish_random_weights(model)
     served = model.published_path.read_bytes()
-    run_out(monkeypatch, trainer, "load_network", lambda _: True, error=OutOfRoomError)
+    run_out(monkeypatch, baseline, "load_network", lambda _: True, error=OutOfRoomError)
     with pytest.raises(lowmem.LowmemError):
         lowmem.train(model, lowmem.find_cases(studies))
     assert model.published_path.read_bytes() == served

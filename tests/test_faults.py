@@ -19,7 +19,7 @@ from lowmem.cache.store import Cache
 from lowmem.inference import planning
 from lowmem.inference.admission import admit
 from lowmem.inference.predict import load_network
-from lowmem.training import publishing, trainer
+from lowmem.training import publishing, run
 from lowmem.training.stats import read_stats
 from lowmem.units import GIB, MIB
 from lowmem.volumes.files import open_volume
@@ -154,14 +154,14 @@ def test_a_scan_too_large_for_the_disk_is_skipped(tmp_path, studies, monkeypatch
 
 
 def test_weights_that_arrive_during_training_are_kept(tmp_path, studies, monkeypatch):
-    model, score, arrived = quick_model(tmp_path, val_interval=1), trainer.score, []
+    model, score, arrived = quick_model(tmp_path, val_interval=1), run.score, []
 
     def upload_then_score(*arguments):
         publish_random_weights(quick_model(tmp_path, seed=len(arrived)))
         arrived.append(model.published_path.read_bytes())
         return score(*arguments)
 
-    monkeypatch.setattr(trainer, "score", upload_then_score)
+    monkeypatch.setattr(run, "score", upload_then_score)
     lowmem.train(model, lowmem.find_cases(studies)[:2])
     assert [path.read_bytes() for path in sorted((model.run_dir / "earlier").iterdir())] == arrived
 
@@ -190,7 +190,7 @@ def test_a_write_that_fails_in_a_run_leaves_nothing_and_the_next_run_works(tmp_p
 def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, studies, monkeypatch):
     model = quick_model(tmp_path, network=TINY_NETWORK)
     publish_random_weights(model)
-    served, offer = model.published_path.read_bytes(), trainer.Publisher.offer
+    served, offer = model.published_path.read_bytes(), publishing.Publisher.offer
 
     def offer_without_room(publisher, *arguments):
         publishing.keep_served_weights(model)  # so that it is the new weights that have no room
@@ -198,7 +198,7 @@ def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, st
             return offer(publisher, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(LowmemError, match=r"Cannot write .*m\.pt .*Free some"):
-        patch.setattr(trainer.Publisher, "offer", offer_without_room)
+        patch.setattr(publishing.Publisher, "offer", offer_without_room)
         lowmem.train(model, lowmem.find_cases(studies)[:2])
     assert (read_stats(model)["stage"], model.published_path.read_bytes()) == ("failed", served)
     assert list(tmp_path.rglob("*.partial")) == []
@@ -207,7 +207,7 @@ def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, st
 
 
 def test_a_label_replaced_during_training_does_not_disturb_it(tmp_path, studies, monkeypatch):
-    cases, score = lowmem.find_cases(studies), trainer.score
+    cases, score = lowmem.find_cases(studies), run.score
 
     def replace_all_then_score(*arguments):
         for case in cases:
@@ -217,5 +217,5 @@ def test_a_label_replaced_during_training_does_not_disturb_it(tmp_path, studies,
         return score(*arguments)
 
     expected = lowmem.train(quick_model(tmp_path, name="undisturbed", val_interval=1), cases).dice
-    monkeypatch.setattr(trainer, "score", replace_all_then_score)
+    monkeypatch.setattr(run, "score", replace_all_then_score)
     assert lowmem.train(quick_model(tmp_path, val_interval=1), cases).dice == expected

@@ -13,14 +13,12 @@ from monai.networks.nets import SegResNet
 
 import lowmem
 from lowmem.models.checkpoint import read_checkpoint
-from lowmem.training import trainer
 from lowmem.training.batches import batches
 from lowmem.training.cases import Case
 from lowmem.training.dataset import cache_case, cache_cases
 from lowmem.training.patches import PatchSampler, read_patch
 from lowmem.training.split import held_out_names
 from lowmem.training.stats import read_stats
-from lowmem.training.validation import Scores
 from sample_data.phantom import write_studies
 from tests.helpers import (
     ORGANS,
@@ -33,12 +31,8 @@ from tests.helpers import (
     quick_model,
     read_with_itk,
     save_nifti,
+    scripted_validation,
 )
-
-
-def scripted_validation(monkeypatch, *means):
-    scores = iter(means)
-    monkeypatch.setattr(trainer, "score", lambda *_: Scores({}, {}, next(scores), {}))
 
 
 def test_a_small_segresnet_learns_clear_organs_in_600_steps_with_default_settings(tmp_path):

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from lowmem.inference.segment import segment as segment
     from lowmem.models.loading import load_model as load_model
     from lowmem.training.cases import find_cases as find_cases
+    from lowmem.training.evaluation import evaluate as evaluate
     from lowmem.training.trainer import train as train
-    from lowmem.training.validation import evaluate as evaluate
 
 # Imported on first use: `lowmem doctor` and run.py have to work where torch or MONAI is broken or missing.
 _HOMES = {
@@ -33,7 +33,7 @@ _HOMES = {
     "load_model": "models.loading",
     "find_cases": "training.cases",
     "train": "training.trainer",
-    "evaluate": "training.validation",
+    "evaluate": "training.evaluation",
     "SlabArgmax": "bundle.argmax",
     "SlabArgmaxd": "bundle.argmax",
     "OnDevice": "bundle.devices",

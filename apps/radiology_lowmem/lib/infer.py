@@ -31,14 +31,16 @@ class Segment(InferTask):
 
     def info(self) -> dict[str, Any]:
         settings = self._model.run_settings()
+        is_open = "spacing" in self._model.automatic and not self._model.weights_path()
+        spacing = "the spacing that Train will choose" if is_open else f"{as_text(settings.spacing)} mm"
         return super().info() | {
             # Clients need 1..N without the background, whatever values the model declares.
             "labels": settings.class_numbers,
-            "description": self.description or f"{self._model.name}, at {as_text(settings.spacing)} mm",
+            "description": self.description or f"{self._model.name}, at {spacing}",
         }
 
     def config(self) -> dict[str, Any]:
-        return option_table(self._model.run_settings(), _OPTIONS)
+        return option_table(self._model.run_settings(), _OPTIONS, self._model.automatic)
 
     def get_path(self, validate: bool = True) -> str | None:
         path = self._model.weights_path() if validate else self._model.published_path

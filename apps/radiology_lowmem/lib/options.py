@@ -6,7 +6,7 @@ from typing import Any
 
 from monailabel.utils.others.generic import device_map, name_to_device
 
-from lowmem.models.settings import NAMES, Settings, as_text, nearest, setting_name
+from lowmem.models.settings import AUTO, NAMES, Settings, as_text, nearest, setting_name
 from lowmem.models.values import PRECISIONS
 from lowmem.units import size_text
 
@@ -21,15 +21,18 @@ _NOT_SETTINGS = {
     *("save_label", "label_tag", "label_info", "label_prompt", "foreground", "background", "reset_state", "slice"),
     *("result_extension", "result_dtype", "result_compress", "result_write_to_file", "restore_label_idx"),
     *("largest_cc", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
-    *("name", "val_batch_size", "multi_gpu", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
+    *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("distributed_backend", "distributed_url", "checkpoint"),
 }
 
 
-def option_table(settings: Settings, names: Collection[str]) -> dict[str, Any]:
-    """Slicer types each control by its value: sizes go as text, and a list is a drop-down with its default first."""
-    table = {name: _control(name, getattr(settings, name)) for name in names}
+def option_table(settings: Settings, names: Collection[str], automatic: Collection[str]) -> dict[str, Any]:
+    """Slicer types each control by its value: sizes go as text, and a list is a drop-down with its default first.
+
+    It also sends every value back, which would turn what Train has chosen into what the user states.
+    """
+    table = {name: AUTO if name in automatic else _control(name, getattr(settings, name)) for name in names}
     devices = device_map() | {"cpu": "cpu"}
     chosen = settings.device.removesuffix(":0")
     return {"device": sorted(devices, key=lambda name: devices[name].removesuffix(":0") != chosen), **table}

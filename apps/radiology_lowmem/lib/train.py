@@ -20,6 +20,7 @@ from lowmem.training.precheck import check_training
 from lowmem.training.stats import Stats, read_stats
 
 _OPTIONS = (
+    "multi_gpu",
     "all_in_gpu",
     "gpu_budget",
     "precision",
@@ -32,6 +33,8 @@ _OPTIONS = (
     "learning_rate",
     "val_split",
     "early_stop_patience",
+    "augment",
+    "seed",
     "workers",
     "roi_size",
     "spacing",
@@ -45,7 +48,9 @@ class Train(TrainTask):
         self._trainer_names = trainer_names  # OHIF's request holds each trainer's options under its name
 
     def config(self) -> dict[str, Any]:
-        return option_table(self._model.training_settings(), _OPTIONS)
+        automatic = self._model.automatic
+        names = [*_OPTIONS, *["intensity"] * ("intensity" in automatic)]
+        return option_table(self._model.training_settings(), names, automatic)
 
     def stats(self) -> dict[str, Any]:
         stats, task = read_stats(self._model), latest_task(self._model.name)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,7 +14,8 @@ from lowmem.errors import LowmemError
 _COMMANDS = {
     "segment": "Write a mask for each scan.",
     "train": "Train a model on labelled scans and publish its weights.",
-    "evaluate": "Run a model on labelled scans and print Dice per label.",
+    "evaluate": "Run a model on labelled scans and print Dice and surface Dice per label.",
+    "restore": "Serve the weights that were served before.",
     "plan": "Show the memory that Run and Train would take, and where they would compute.",
     "doctor": "Check the GPU, the packages, the RAM and the cache's disk.",
     "cache": "List, fill or empty the disk cache.",
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with accents must not end a batch whose output is redirected
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("lowmem").setLevel(logging.INFO)
+    logging.getLogger("lowmem").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     try:
         return args.run(args)
     except (LowmemError, OSError) as error:

@@ -8,18 +8,21 @@ from pathlib import Path
 from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.training.cases import find_cases
-from lowmem.training.validation import Scores, evaluate
+from lowmem.training.evaluation import evaluate
+from lowmem.training.validation import Scores
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     make_command(parser, run)
     parser.add_argument("studies", type=Path, help=STUDIES_HELP)
     add_model_options(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with the Dice of every case")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the scores of every case")
+    about = "of surface Dice; default: the longest side of the model's voxel"
+    parser.add_argument("--tolerance", type=float, metavar="MM", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
-    scores = evaluate(model_from(args), find_cases(args.studies))
+    scores = evaluate(model_from(args), find_cases(args.studies), tolerance_mm=args.tolerance)
     print(json.dumps(asdict(scores), indent=1) if args.json else _table(scores))
     if scores.skipped:
         raise LowmemError(f"These cases are not in the scores: {', '.join(scores.skipped)}")
@@ -30,9 +33,13 @@ def _table(scores: Scores) -> str:
     if scores.mean is None:
         return str(scores)
     rows = [
-        (label, dice, sum(label in case for case in scores.by_case.values())) for label, dice in scores.by_label.items()
+        (label, dice, sum(label in case for case in scores.by_case.values()), scores.surface_by_label.get(label))
+        for label, dice in scores.by_label.items()
     ]
-    rows.append(("mean", scores.mean, len(scores.by_case)))
-    width = max(5, *(len(label) for label, _, _ in rows))
-    lines = [f"{label:<{width}}  {dice:.3f}  {cases:5d}" for label, dice, cases in rows]
-    return "\n".join([f"{'label':<{width}}   Dice  cases", *lines])
+    rows.append(("mean", scores.mean, len(scores.by_case), scores.surface_mean))
+    width = max(5, *(len(label) for label, *_ in rows))
+    lines = [
+        f"{label:<{width}}  {dice:.3f}  {cases:5d}  {'-' if surface is None else f'{surface:.3f}'}"
+        for label, dice, cases, surface in rows
+    ]
+    return "\n".join([f"{'label':<{width}}   Dice  cases  surface Dice at {scores.tolerance_mm:g} mm", *lines])

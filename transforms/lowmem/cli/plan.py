@@ -18,6 +18,8 @@ from lowmem.memory.card import CONTEXT_BYTES, Card, NoCardError, find_card
 from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.models.settings import Settings, as_text
 from lowmem.training.cases import labelled_cases
+from lowmem.training.choice.choose import choose, described, with_workers
+from lowmem.training.choice.fingerprint import Fingerprint
 from lowmem.training.planning import TrainPlanner
 from lowmem.training.survey import with_channels_of
 from lowmem.transforms.grid import checked_shape
@@ -40,17 +42,22 @@ def run(args: argparse.Namespace) -> int:
     model = model_from(args)
     files = [scan for path in args.scans for scan in _scans(path)]
     volumes = [open_volume(file) for file in files]
-    for_run, for_train = model.run_settings(), with_channels_of(files, model.training_settings())
-    for_run = for_run if model.weights_path() else for_train
+    scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
+    for_train, names = with_channels_of(files, model.training_settings()), model.to_choose()
+    budget = _budget(for_train)
+    for_train = with_workers(for_train, names, budget)
+    # The labels and the voxels are not read, and they decide the intensity and how coarse the spacing may be.
+    if names := tuple(name for name in names if name not in ("workers", "intensity")):
+        for_train = choose(for_train, names, Fingerprint.of_headers(scans), scans, budget)
+    for_run = model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
         admit(volume, for_train)
         checked_shape(volume.path, volume.geometry.in_ras_order(), for_run.spacing)
-    scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
-    budget = _budget(for_train)
     plans = {
         "run": _describe(RunPlanner(for_run, scans, budget)),
         "train": _describe(TrainPlanner(for_train, scans, budget)),
     }
+    plans["train"]["chosen"] = chosen = described(for_train, names)
     if args.json:
         print(json.dumps(plans, indent=1))
     else:
@@ -59,6 +66,9 @@ def run(args: argparse.Namespace) -> int:
         )
         on_card = f"{size_text(budget.gpu_bytes)} on the {budget.card.name}, " if budget.card else ""
         print(f"Model {model.name!r} on {scan}. Budget: {on_card}{size_text(budget.ram_bytes)} of RAM.")
+        if chosen:
+            print("By the headers, Train would choose the following. Thin labels would make the spacing finer.")
+            print("\n".join(f"  {name}: {text}" for name, text in chosen.items()))
         for name, plan in plans.items():
             print(f"\n{_table(name.title(), plan)}")
     if refusals := [plan["refusal"] for plan in plans.values() if not plan["fits"]]:

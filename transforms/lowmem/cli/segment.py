@@ -8,7 +8,10 @@ from lowmem.atomic import remove_abandoned
 from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import load_network
+from lowmem.inference.preview import preview_path, write_preview
 from lowmem.inference.segment import segment
+from lowmem.models.model import Model
+from lowmem.team import joined_team
 from lowmem.volumes.files import EXTENSIONS, scans_in
 
 logger = logging.getLogger(__name__)
@@ -27,17 +30,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="a folder, or for one scan a .nii.gz, .nii or .nrrd file"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace masks that exist")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--overwrite", action="store_true", help="replace masks that exist")
+    existing.add_argument("--resume", action="store_true", help="skip scans that have a mask, as torchrun does unasked")
+    parser.add_argument("--preview", action="store_true", help="write three planes of each mask as NAME.preview.png")
     parser.add_argument(
         "--contiguous", action="store_true", help="number the labels from 1, not with the values declared in 'labels'"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    model = model_from(args)
-    masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite)
-    load_network(model.served())  # a fault of the model is reported once, not for every scan
-    remove_abandoned(*{mask.parent for mask in masks.values()})
+    with joined_team() as team:
+        model = model_from(args)
+        model = model.with_request({"device": team.own_device(model.configured.device)})
+        masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite or args.resume or team.size > 1)
+        if len({tuple(names) for names in team.gather([mask.name for mask in masks.values()])}) > 1:
+            raise LowmemError("The hosts see different scans. Give each the same folder.")
+        load_network(model.served())  # a fault of the model is reported once, not for every scan
+        remove_abandoned(*{mask.parent for mask in masks.values()})
+        # A mask is whole once it is there. No rank may fail before all are done, or torchrun would end the others.
+        own = team.part_of(list(masks.items()))
+        due = {scan: mask for scan, mask in own if args.overwrite or not mask.exists()}
+        counts = team.gather((len(own) - len(due), _segment_all(due, model, args)))
+    skipped, failed = map(sum, zip(*counts, strict=True))
+    if skipped and team.leads:
+        print(f"Skipped {skipped} scan(s) that had a mask already.")
+    if failed:
+        raise LowmemError(f"{failed} of {len(masks)} scan(s) could not be segmented.")
+    return 0
+
+
+def _segment_all(masks: dict[Path, Path], model: Model, args: argparse.Namespace) -> int:
+    """Return how many have failed."""
     failed, labels = 0, {}
     for scan, mask in masks.items():
         try:
@@ -47,12 +71,14 @@ def run(args: argparse.Namespace) -> int:
             failed += 1
         else:
             labels = result.labels
-            print(f"{result.path} ({result.seconds:.1f} s)")
+            print(f"{result.path} ({result.seconds:.1f} s)", flush=True)
+            if args.preview:
+                print(write_preview(scan, result, model.configured))
+            else:
+                preview_path(mask).unlink(missing_ok=True)  # it would show the mask that has been replaced
     if labels:
         print("Values:", ", ".join(f"{value} {name}" for name, value in labels.items()))
-    if failed:
-        raise LowmemError(f"{failed} of {len(masks)} scan(s) could not be segmented.")
-    return 0
+    return failed
 
 
 def _mask_name(scan: Path) -> str:
@@ -62,7 +88,7 @@ def _mask_name(scan: Path) -> str:
     return f"{scan.resolve().name if scan.is_dir() else scan.stem}.nrrd"
 
 
-def _mask_paths(scans: list[Path], output: Path, overwrite: bool) -> dict[Path, Path]:
+def _mask_paths(scans: list[Path], output: Path, may_exist: bool) -> dict[Path, Path]:
     is_file = output.name.lower().endswith(EXTENSIONS)
     if not is_file and output.suffix.lower() in (".gz", ".mha", ".mhd", ".nhdr", ".dcm", ".png"):
         raise LowmemError(f"{output}: masks can be written as {', '.join(EXTENSIONS)}, or into a folder.")
@@ -73,7 +99,7 @@ def _mask_paths(scans: list[Path], output: Path, overwrite: bool) -> dict[Path, 
             raise LowmemError(f"Two scans would be written to {mask}. Give a folder, and scans of different names.")
         if mask.resolve() in sources:
             raise LowmemError(f"A mask would overwrite the scan {mask}. Choose another --output.")
-        if mask.exists() and not overwrite:
-            raise LowmemError(f"{mask} exists. Choose another --output, or add --overwrite.")
+        if mask.exists() and not may_exist:
+            raise LowmemError(f"{mask} exists. Choose another --output, or add --overwrite or --resume.")
         taken.add(mask)
     return masks

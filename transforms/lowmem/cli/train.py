@@ -1,6 +1,7 @@
 """`lowmem train`."""
 
 import argparse
+import os
 from pathlib import Path
 
 from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
@@ -16,8 +17,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     result = train(model_from(args), find_cases(args.studies))
+    if os.environ.get("RANK", "0") != "0":
+        return 0
     dice = "no held-out score" if result.dice is None else f"held-out Dice {result.dice:.3f}"
     print(f"{result.weights} ({result.steps} steps, {dice}, {'published' if result.published else 'not published'})")
+    print(f"Report: {result.report}")
     if result.skipped:
         print(f"Skipped, for the reasons above: {', '.join(result.skipped)}")
     return 0

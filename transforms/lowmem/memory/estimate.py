@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from lowmem.memory.ledger import LiveBytes, block_bytes
 from lowmem.memory.placement import CPU, Placement
@@ -50,6 +51,21 @@ class Outline:
     def training_head(self) -> str | None:
         """Dropout may follow the head, which only shows in training."""
         return self._find_head(training=True)
+
+    @cached_property
+    def operations(self) -> int:
+        """The multiplications and additions of one window's forward pass."""
+        settings = self._settings
+
+        @torch.no_grad()
+        def count(network: torch.nn.Module, device: torch.device) -> int:
+            with FlopCounterMode(display=False) as counter:
+                network.requires_grad_(False).eval()(
+                    torch.zeros((1, settings.channels, *settings.roi_size), device=device)
+                )
+            return counter.get_total_flops()
+
+        return self._rehearse(count)
 
     def channels_before(self, head: str | None) -> int:
         return self._settings.classes if head is None else Head.of(self._blank, head).weight.shape[1]

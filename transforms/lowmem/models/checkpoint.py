@@ -1,7 +1,7 @@
 """Weights on disk.
 
-Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}}}`, which
-the stock app loads as well. Foreign ones are a state dict, bare or under "model".
+Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
+which the stock app loads as well. Foreign ones are a state dict, bare or under "model".
 """
 
 import functools
@@ -15,9 +15,10 @@ import torch
 from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
 from lowmem.models.experience import Experience
-from lowmem.models.settings import TRAINED, Layer, Settings, parse_layer
+from lowmem.models.settings import RECIPE, TRAINED, Layer, Settings, definite, parse_layer
 
 FORMAT = 1
+_CARRIED = {*TRAINED, *RECIPE}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Checkpoint:
     state: Mapping[str, torch.Tensor]
     trained: Layer  # the settings that it was trained with; empty for foreign weights
     experience: Experience | None = None
+    run: str = ""  # the name of the training run that made it
 
     def misfits(self, network: torch.nn.Module) -> list[str]:
         """The tensors that only one side has, or that differ in shape."""
@@ -57,11 +59,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         if record["format"] > FORMAT:
             raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
-        trained = {name: value for name, value in record["settings"].items() if name in TRAINED}
+        trained = {name: value for name, value in record["settings"].items() if name in _CARRIED}
         experience = Experience.model_validate(record["experience"]) if "experience" in record else None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
-    return Checkpoint(path, state, parse_layer(trained, str(path), path.parent), experience)
+    trained_layer = definite(parse_layer(trained, str(path), path.parent))
+    return Checkpoint(path, state, trained_layer, experience, str(record.get("run", "")))
 
 
 def trained_settings(path: Path) -> Layer:
@@ -76,12 +79,14 @@ def _trained_settings(path: Path, *version: int) -> Layer:
 
 
 def write_checkpoint(
-    path: Path, network: torch.nn.Module, settings: Settings, experience: Experience | None = None
+    path: Path, network: torch.nn.Module, settings: Settings, experience: Experience | None = None, run: str = ""
 ) -> None:
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
-    record: dict[str, Any] = {"format": FORMAT, "settings": settings.model_dump(mode="json", include=set(TRAINED))}
+    record: dict[str, Any] = {"format": FORMAT, "settings": settings.model_dump(mode="json", include=_CARRIED)}
+    if run:
+        record["run"] = run
     if experience:
         record["experience"] = experience.model_dump(mode="json")
     with atomic_write(path) as file:

@@ -10,7 +10,7 @@ from typing import Any
 from lowmem.errors import LowmemError
 from lowmem.models.model import Model
 from lowmem.models.network import network_class
-from lowmem.models.settings import Layer, merge, nearest, parse_layer
+from lowmem.models.settings import AUTO, AUTOMATIC, Layer, merge, nearest, parse_layer
 from lowmem.models.values import read_yaml
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,10 @@ def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = No
         _, inherited = _read_model_file(file)
     else:
         base, own = _read_model_file(file)
-        inherited = {} if base is None else _inherit(str(base), str(file))
+        if base is not None:
+            inherited = _inherit(str(base), str(file))
+        else:  # whoever names a network has made it for a window and a spacing
+            inherited = dict.fromkeys(AUTOMATIC, AUTO) if merge(own, flags).get("network", AUTO) == AUTO else {}
 
     model = Model(name, app_dir / "model", inherited, merge(own, flags), is_builtin, requested={})
     weights = model.configured.weights

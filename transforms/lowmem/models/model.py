@@ -1,6 +1,6 @@
 """A model: its settings from every source, and which weights it is served with."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,21 @@ from lowmem.models.checkpoint import Checkpoint, read_checkpoint, trained_settin
 from lowmem.models.download import download
 from lowmem.models.experience import Experience
 from lowmem.models.network import is_plain_monai
-from lowmem.models.settings import NOT_BY_REQUEST, Layer, Settings, as_text, merge, parse_layer, resolve, setting_name
+from lowmem.models.settings import (
+    AUTO,
+    AUTOMATIC,
+    NOT_BY_REQUEST,
+    RECIPE,
+    TRAINED,
+    Layer,
+    Settings,
+    as_text,
+    definite,
+    merge,
+    parse_layer,
+    resolve,
+    setting_name,
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +47,7 @@ class Model:
 
     name: str
     weights_dir: Path
-    inherited: Layer  # from a built-in model
+    inherited: Layer  # from a built-in model, or else what is left to Train
     stated: Layer  # by the user's model file and flags
     is_builtin: bool
     requested: Layer
@@ -51,9 +65,34 @@ class Model:
         return self.weights_dir / self.name
 
     @property
+    def earlier_dir(self) -> Path:
+        """Of copies of the weights that have been replaced."""
+        return self.run_dir / "earlier"
+
+    @property
+    def unpublished_path(self) -> Path:
+        return self.run_dir / "unpublished.pt"
+
+    @property
+    def runs_dir(self) -> Path:
+        """With a folder for each run's report and curves."""
+        return self.run_dir / "runs"
+
+    @property
     def configured(self) -> Settings:
         """The settings without regard to any weights."""
-        return resolve(merge(self.inherited, self.stated, self.requested))
+        return resolve(self.inherited, self.stated, self.requested)
+
+    @property
+    def automatic(self) -> tuple[str, ...]:
+        """The settings that are left to Train."""
+        layer = merge(self.inherited, self.stated, self.requested)
+        return tuple(name for name in AUTOMATIC if layer.get(name) == AUTO)
+
+    def to_choose(self) -> tuple[str, ...]:
+        """Those of them that the next Train chooses. One that goes on from weights keeps to their settings."""
+        goes_on = self.configured.pretrained and self.weights_path() is not None
+        return tuple(name for name in self.automatic if name == "workers" or not goes_on)
 
     def with_request(self, request: Mapping[str, Any]) -> "Model":
         """This model with a client's settings on top."""
@@ -64,8 +103,10 @@ class Model:
 
     def weights_path(self) -> Path | None:
         """Published weights come before the setting `weights`, and that before pretrained ones."""
-        if self.published_path.is_file():
-            return self.published_path
+        return self.published_path if self.published_path.is_file() else self.first_weights_path()
+
+    def first_weights_path(self) -> Path | None:
+        """What is served until something is published."""
         if self.configured.weights:
             return self.configured.weights
         return self.pretrained_path if self._pretrained_applies() and self.pretrained_path.is_file() else None
@@ -78,8 +119,14 @@ class Model:
             download(f"{settings.pretrained_path.rstrip('/')}/{settings.pretrained_file}", self.pretrained_path)
 
     def training_settings(self) -> Settings:
-        """What the user states, and for the rest what the served weights were trained with."""
-        settings = resolve(merge(self.inherited | self._carried(), self.stated, self.requested))
+        """What the user states, and for the rest what the served weights were trained with.
+
+        The values of those that are yet `to_choose` only stand in.
+        """
+        automatic = self.automatic
+        carried = _without(self._carried(), set(RECIPE) - set(automatic))
+        kept = [name for name in automatic if name in carried]
+        settings = resolve(self.inherited | carried, _without(self.stated, kept), _without(self.requested, kept))
         if not settings.labels:
             raise LowmemError(f"Model {self.name!r} has no labels. Add a setting such as 'labels: [liver, spleen]'.")
         return settings
@@ -96,8 +143,11 @@ class Model:
             raise LowmemError(
                 f"Model {self.name!r} has no weights yet. Train it first, or put weights at {self.published_path}."
             )
-        checkpoint = read_checkpoint(path)
-        if not (checkpoint.trained or self.is_builtin or "spacing" in self.stated):
+        return self.served_with(read_checkpoint(path))
+
+    def served_with(self, checkpoint: Checkpoint) -> Served:
+        path = checkpoint.path
+        if not (checkpoint.trained or self.is_builtin or "spacing" in definite(self.stated)):
             raise LowmemError(
                 f"{path} does not say at what spacing it was trained, and a guess would give a wrong mask. "
                 f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
@@ -109,7 +159,7 @@ class Model:
             f"{as_text(getattr(wished, name))} applies to training only."
             for name, value in checkpoint.trained.items()
             # As text, since the order of the labels counts.
-            if as_text(getattr(settings, name)) != as_text(getattr(wished, name))
+            if name in TRAINED and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
         if settings.weights and settings.weights != path:
             notes.append(f"The published weights {path} are used, not {settings.weights}.")
@@ -128,7 +178,7 @@ class Model:
             return {}
 
     def _run_settings(self, carried: Layer) -> Settings:
-        layer = merge(self.inherited, self.stated, self.requested) | carried
+        layer = merge(*map(definite, (self.inherited, self.stated, self.requested))) | carried
         # Names and their order belong to the weights; the values that they have in files do not.
         if "labels" in self.stated and list(self.stated["labels"]) == list(layer["labels"]):
             layer["labels"] = self.stated["labels"]
@@ -149,3 +199,7 @@ class Model:
                 "If you trust it, state the same 'network' in the model file."
             )
         return carried
+
+
+def _without(layer: Layer, names: Collection[str]) -> Layer:
+    return {name: value for name, value in layer.items() if name not in names}

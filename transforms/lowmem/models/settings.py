@@ -51,12 +51,16 @@ class Settings(BaseModel):
     steps_per_epoch: _Count = 100
     max_minutes: Annotated[float, Field(ge=0)] = 0.0
     batch_size: _Count = 1
+    augment: bool = True
+    mirror: Annotated[str, BeforeValidator(values.axes)] = ""
     checkpointing: _Switch = "auto"
     learning_rate: _Positive = 0.003
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.2
     val_interval: Annotated[int, Field(ge=0)] = 0
     early_stop_patience: int = 0
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    multi_gpu: bool = False
+    tracking_uri: Annotated[str, BeforeValidator(values.tracking_uri)] = ""
 
     @property
     def classes(self) -> int:
@@ -77,6 +81,23 @@ class Settings(BaseModel):
 NAMES = tuple(Settings.model_fields)
 # What gives weights their meaning. Our checkpoints carry these.
 TRAINED = ("labels", "spacing", "roi_size", "intensity", "network")
+# Checkpoints carry these too, for a later Train that is left to choose them.
+RECIPE = ("batch_size", "learning_rate")
+# What a run's report and trackers show of it.
+RECORDED = (
+    *TRAINED,
+    "batch_size",
+    "learning_rate",
+    "max_epochs",
+    "steps_per_epoch",
+    "max_minutes",
+    "augment",
+    "mirror",
+    "seed",
+)
+# What Train can choose from the data and the machine. A layer holds `AUTO` for those that are left to it.
+AUTOMATIC = ("spacing", "roi_size", "intensity", "network", *RECIPE, "workers")
+AUTO = "auto"
 # A request never chooses code, weights or a path, nor what the classes are.
 NOT_BY_REQUEST = (
     "labels",
@@ -87,6 +108,7 @@ NOT_BY_REQUEST = (
     "pretrained_file",
     "cache_dir",
     "cache_limit",
+    "tracking_uri",
 )
 
 
@@ -104,7 +126,7 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
     `other_names` are keys that the caller has dealt with; they are offered for a mistyped one.
     """
     raw: dict[str, Any] = {}
-    arguments = {}
+    arguments, automatic = {}, {}
     for key, value in given.items():
         name = setting_name(key)
         if name.startswith("network."):
@@ -112,6 +134,8 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
                 arguments[name.removeprefix("network.")] = values.read_yaml(value) if isinstance(value, str) else value
             except ValueError as error:
                 raise LowmemError(f"{source}: {key} cannot be {value!r}: {error}.") from error
+        elif name in AUTOMATIC and isinstance(value, str) and value.strip().lower() == AUTO:
+            automatic[name] = AUTO
         elif name in NAMES:
             raw[name] = value
         else:
@@ -122,10 +146,13 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
     except ValidationError as error:
         fault = error.errors()[0]
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-        raise LowmemError(f"{source}: {name} cannot be {raw[name]!r}: {reason}.") from error
+        shown = "that" if name == "tracking_uri" else repr(raw[name])  # which may hold a password
+        raise LowmemError(f"{source}: {name} cannot be {shown}: {reason}.") from error
 
-    layer = {name: getattr(parsed, name) for name in raw}
+    layer: Layer = automatic | {name: getattr(parsed, name) for name in raw}
     if arguments:
+        if "network" in automatic:
+            raise LowmemError(f"{source}: network.{min(arguments)} needs a stated 'network', not {AUTO}.")
         layer["network"] = layer.get("network", {}) | arguments
     return {
         name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
@@ -139,7 +166,7 @@ def merge(*layers: Layer) -> Layer:
     for layer in layers:
         earlier = merged.get("network", {})
         merged |= layer
-        if "network" in layer:
+        if "network" in layer and AUTO not in (earlier, layer["network"]):
             targets = {
                 str(spec["_target_"]).rpartition(".")[2] for spec in (earlier, layer["network"]) if "_target_" in spec
             }
@@ -148,8 +175,14 @@ def merge(*layers: Layer) -> Layer:
     return merged
 
 
-def resolve(layer: Layer) -> Settings:
-    """`layer` over the defaults."""
+def definite(layer: Layer) -> Layer:
+    """Without what is left to Train."""
+    return {name: value for name, value in layer.items() if name not in AUTOMATIC or value != AUTO}
+
+
+def resolve(*layers: Layer) -> Settings:
+    """What `layers` definitely state, over the defaults."""
+    layer = merge(*map(definite, layers))
     if "_target_" not in layer.get("network", {}):
         layer = merge({"network": Settings().network}, layer)
     return Settings(**layer)

@@ -140,6 +140,23 @@ def modality(value: Any) -> str:
     return name
 
 
+def axes(value: Any) -> str:
+    """Some of the letters RAS, in that order."""
+    letters = "" if value in (None, False) else "".join(map(str, _items(value))).upper()
+    letters = "" if letters in ("NONE", "FALSE") else letters
+    if not set(letters) <= set("RAS"):
+        raise ValueError("give none, or some of the axes R (left-right), A (front-back) and S (up-down), as in A,S")
+    return "".join(axis for axis in "RAS" if axis in letters)
+
+
+def tracking_uri(value: Any) -> str:
+    """Current MLflow refuses the plain folders that it used to take."""
+    uri = str(value or "").strip()
+    if uri and not re.match(r"(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
+        raise ValueError("give an MLflow server, as in http://127.0.0.1:5000, or a database, as in sqlite:///mlflow.db")
+    return uri
+
+
 def device(value: Any) -> str:
     name = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):

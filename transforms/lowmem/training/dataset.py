@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError, TooLargeError
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
+from lowmem.team import ALONE, Team
 from lowmem.training.cases import Case
 from lowmem.training.survey import admitted, nothing_usable
 from lowmem.training.truth import read_truth
@@ -39,36 +41,59 @@ class CachedCase:
 
 def cache_case(case: Case, settings: Settings) -> CachedCase:
     """Without `labels`, the file's values are the classes."""
-    return _cache_case(case, open_volume(case.scan), settings, Cache(settings.cache_dir))
+    cached = _cache_case(case, open_volume(case.scan), settings, Cache(settings.cache_dir))
+    for note in cached.notes:
+        logger.warning("%s", note)
+    return cached
 
 
 def _cache_case(case: Case, file: Volume, settings: Settings, cache: Cache) -> CachedCase:
     truth = read_truth(case, file, settings.labels, cache)
     scan = cache.scan_of(file)
     notes = (*scan.notes, *truth.notes)
-    for note in notes:
-        logger.warning("%s", note)
     return CachedCase(case.name, ModelInput.of(scan, settings), truth.label, truth.class_of, notes)
 
 
 def cache_cases(
     cases: Sequence[Case],
     settings: Settings,
-    report: Callable[[int], None] = lambda _: None,
     cache: Cache | None = None,
+    report: Callable[[int], None] = lambda _: None,
+    team: Team = ALONE,
+    is_quiet: bool = False,
 ) -> tuple[list[CachedCase], dict[str, str]]:
-    """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done."""
-    cache = cache or Cache(settings.cache_dir)
+    """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done.
+
+    Each rank fills its part of the cache, and then finds the other parts there.
+    """
+    fill = partial(_fill, settings, cache or Cache(settings.cache_dir))
+    if team.size == 1:
+        cached, skipped = fill(cases, report, is_quiet)
+    else:
+        if len({tuple(names) for names in team.gather([case.name for case in cases])}) > 1:
+            raise LowmemError("The hosts see different cases. Give each the same folder.")
+        fill(team.part_of(cases), lambda done: report(min(done * team.size, len(cases))), is_quiet)
+        team.gather(None)
+        cached, skipped = fill(cases, lambda _: None, True)
+        skipped = {name: reason for each in team.gather(skipped) for name, reason in each.items()}
+    if not (cached := [case for case in cached if case.name not in skipped]):
+        raise nothing_usable(skipped)
+    return cached, skipped
+
+
+def _fill(
+    settings: Settings, cache: Cache, cases: Sequence[Case], report: Callable[[int], None], is_quiet: bool
+) -> tuple[list[CachedCase], dict[str, str]]:
     cached, skipped = [], {}
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
             cached.append(_cache_case(case, admitted(case, settings), settings, cache))
+            warnings = cached[-1].notes
         except LowmemError as error:
             if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
                 raise
-            logger.warning("Skipping %s: %s", case.name, error)
-            skipped[case.name] = str(error)
+            skipped[case.name], warnings = str(error), (f"Skipping {case.name}: {error}",)
+        for warning in () if is_quiet else warnings:
+            logger.warning("%s", warning)
         report(done)
-    if not cached:
-        raise nothing_usable(skipped)
     return cached, skipped

@@ -13,6 +13,7 @@ from lowmem.models.network import output_of
 from lowmem.models.recompute import chains_of, recomputing, trial_statistics
 from lowmem.training.batches import Batch
 from lowmem.training.loss import class_sums, loss_of
+from lowmem.training.supervision import SIDE_HEAD, SIDE_WEIGHT, side_features, thinned
 
 
 def backpropagate(
@@ -21,12 +22,14 @@ def backpropagate(
     classes: int,
     batch: Batch,
     placement: Placement,
-    scale: Callable[[torch.Tensor], torch.Tensor] = lambda loss: loss,
+    scale: float = 1.0,
+    others: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """Add the gradients of `scale(loss)` to the network's, `placement.batch` patches at a time. Return the loss.
+    """Add the gradients of `scale * loss` to the network's, `placement.batch` patches at a time. Return the loss.
 
     Dice pools the whole batch, so a micro-batch's gradient depends on the sums of the others. Those come
-    from a forward pass of their own, which the first micro-batch does not need.
+    from a forward pass of their own, which the first micro-batch does not need. The same goes for the batches
+    of other ranks: `others` turns this batch's sums into theirs. Adding up all ranks' gradients then gives the whole's.
     """
     casts = partial(autocast, placement.network, placement.precision)
 
@@ -38,16 +41,20 @@ def backpropagate(
                 stack.enter_context(recomputing(chains_of(network), casts))
             for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
                 stack.enter_context(context)
-            output = output_of(network, images, last.weight.shape[1] if last else classes)
-        return class_sums(output, truth, last)
+            with side_features(network) as sides:
+                output = output_of(network, images, last.weight.shape[1] if last else classes)
+        aside = [class_sums(side, thinned(truth, side, batch.step), Head.of(network, SIDE_HEAD)) for side in sides]
+        return torch.stack([class_sums(output, truth, last), *aside])
 
     starts = range(0, len(batch.images), placement.batch)
     with torch.no_grad(), trial_statistics(network):
         sums = {start: sums_of(start) for start in starts[1:]}
     for start in starts:
         sums[start] = sums_of(start)
-        loss = loss_of(torch.stack(list(sums.values())).sum(dim=0))
-        scale(loss).backward()
+        own = torch.stack(list(sums.values())).sum(dim=0)
+        loss, *aside = map(loss_of, own + others(own.detach()) if others else own)
+        loss = loss.lerp(aside[0], SIDE_WEIGHT) if aside else loss
+        (scale * loss).backward()
         sums[start] = sums[start].detach()
     return loss.detach()
 

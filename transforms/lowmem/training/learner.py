@@ -1,94 +1,116 @@
 """A network with its optimiser. A step that fails changes neither, so it can be tried again in another way."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lowmem.errors import NotFiniteError
+from lowmem.errors import NotFiniteError, OutOfRoomError
 from lowmem.memory.estimate import outline_of
+from lowmem.memory.exhaustion import is_out_of_memory
 from lowmem.memory.placement import CPU, Placement
 from lowmem.models.copies import copy_to
 from lowmem.models.recompute import trial_statistics
 from lowmem.models.settings import Settings
+from lowmem.team import ALONE, Team
 from lowmem.training.batches import Batch
 from lowmem.training.gradients import backpropagate
+from lowmem.training.loss import NOT_FINITE
+from lowmem.training.optimizer import Optimizer
+from lowmem.training.parallel import Replica
+from lowmem.training.supervision import with_side_head
 
 logger = logging.getLogger(__name__)
 
 _LARGEST_GRADIENT_NORM = 1.0
 _FIRST_LOSS_SCALE = 2.0**16
-_BETAS = (0.9, 0.97)  # the usual 0.999 remembers more steps than a short run has
+_STEPS_TO_DOUBLE_THE_SCALE = 2000
 
 
 class Learner:
-    def __init__(self, network: torch.nn.Module, settings: Settings) -> None:
-        """`network` is on the CPU."""
-        self.network = network
+    def __init__(
+        self, network: torch.nn.Module, settings: Settings, team: Team = ALONE, stored: dict[str, Any] | None = None
+    ) -> None:
+        """`network` is on the CPU. `stored` is an earlier learner's `state_dict`."""
+        self.network = with_side_head(network, settings.classes)
         self._settings = settings
+        self._team = team
         self._head = outline_of(settings).training_head
         self._device = CPU
-        self._optimizer = _optimizer_for(network, None)
-        self._loss_scale = _FIRST_LOSS_SCALE
+        if stored:
+            self.network.load_state_dict(stored["network"])
+        self._optimizer = Optimizer(self.network, stored and stored["optimizer"])
+        self._loss_scale = stored["loss_scale"] if stored else _FIRST_LOSS_SCALE
         self._steps_at_scale = 0
+        self._replica: Replica | None = None
+        self._others: Callable[[torch.Tensor], torch.Tensor] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        network, optimizer = self.network.state_dict(), self._optimizer.state_dict()
+        return {"network": network, "optimizer": optimizer, "loss_scale": self._loss_scale}
 
     def move_to(self, device: torch.device) -> None:
         if device != self._device:
             network = copy_to(self.network, device)
-            optimizer = _optimizer_for(network, self._optimizer.state_dict())
+            optimizer = Optimizer(network, self._optimizer.state_dict())
             self.network, self._optimizer, self._device = network, optimizer, device
+
+    def join_team(self) -> None:
+        """Once the network lies where it will stay."""
+        if self._team.size > 1:
+            self._replica = Replica(self.network, self._team, self._device)
+            self._others = self._replica.exchange()
 
     def step(self, batch: Batch, learning_rate: float, placement: Placement) -> float:
         """Return the loss."""
         self.move_to(placement.network)
         self.network.train()
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        while (loss := self._try_step(batch, placement)) is None:
+        while (loss := self._try_step(batch, learning_rate, placement)) is None:
             logger.debug("The gradients overflowed fp16. Trying a loss scale of %g.", self._loss_scale)
         return loss
 
-    def _try_step(self, batch: Batch, placement: Placement) -> float | None:
-        # A scaler that an error has interrupted cannot go on, so each try has its own.
-        scaled = placement.precision == "fp16"
-        scaler = torch.amp.GradScaler(self._device.type, self._loss_scale, enabled=scaled)
+    def share_statistics(self) -> None:
+        """Each rank's batch norms have seen other patches, and all must validate the same network."""
+        if self._replica:
+            self._replica.share_buffers()
+
+    def _try_step(self, batch: Batch, learning_rate: float, placement: Placement) -> float | None:
+        scale = self._loss_scale if (scaled := placement.precision == "fp16") else 1.0
+        network, classes = self.network, self._settings.classes
         try:
-            with trial_statistics(self.network) as keep_statistics:
-                loss = backpropagate(self.network, self._head, self._settings.classes, batch, placement, scaler.scale)
-                scaler.unscale_(self._optimizer)
-                norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), _LARGEST_GRADIENT_NORM)
-                if loss.isfinite() and norm.isfinite():
+            with trial_statistics(network) as keep_statistics:
+                loss = backpropagate(network, self._head, classes, batch, placement, scale, self._others)
+                gradients = [each.grad for each in network.parameters() if each.grad is not None]
+                for gradient in gradients if scaled else ():
+                    gradient.div_(scale)
+                if loss.isfinite() and torch.nn.utils.get_total_norm(gradients).isfinite():
                     value = loss.item()
-                    self._optimizer.step()
+                    self._update(learning_rate)
                     keep_statistics()
                     self._steps_at_scale += 1
-                    if scaled and self._steps_at_scale == scaler.get_growth_interval():
-                        self._rescale(scaler.get_growth_factor())
+                    if scaled and self._steps_at_scale == _STEPS_TO_DOUBLE_THE_SCALE:
+                        self._rescale(2)
                     return value
         finally:
-            self._optimizer.zero_grad()
+            network.zero_grad()
         if scaled and loss.isfinite() and self._loss_scale > 1:
-            self._rescale(scaler.get_backoff_factor())
+            self._rescale(1 / 2)
             return None
-        raise NotFiniteError(
-            "The loss or its gradient is not finite. The served weights are unharmed. "
-            "Lower 'learning_rate', or choose an 'intensity' that normalises the scans."
-        )
+        raise NotFiniteError(NOT_FINITE)
+
+    def _update(self, learning_rate: float) -> None:
+        try:
+            if self._replica:
+                self._replica.add_up_gradients()
+                self._others = self._replica.exchange()
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), _LARGEST_GRADIENT_NORM)
+            self._optimizer.step(learning_rate)
+        except RuntimeError as error:
+            if self._replica and is_out_of_memory(error):  # the other ranks have gone on, so there is no second try
+                raise OutOfRoomError("The GPU ran out of memory in the update. Train again to resume.") from error
+            raise
 
     def _rescale(self, factor: float) -> None:
         self._loss_scale *= factor
         self._steps_at_scale = 0
-
-
-def _optimizer_for(network: torch.nn.Module, stored: dict[str, Any] | None) -> torch.optim.Optimizer:
-    """Fused, and with all its state from the start: its step needs no memory, so it cannot fail half done."""
-    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, betas=_BETAS, weight_decay=1e-5, fused=True)
-    if stored is None:
-        stored = optimizer.state_dict()
-        stored["state"] = {
-            number: {"step": torch.zeros(()), "exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
-            for number, each in enumerate(parameters)
-        }
-    optimizer.load_state_dict(stored)
-    return optimizer

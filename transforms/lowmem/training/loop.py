@@ -1,54 +1,89 @@
 """Optimiser steps, under a schedule that ends with `max_epochs` or `max_minutes`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from lowmem.memory.ladder import Ladder
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
+from lowmem.team import Team
 from lowmem.training.batches import Batch
+from lowmem.training.history import Epoch, History
 from lowmem.training.learner import Learner
 
 _WARM_UP_SHARE = 0.05
 _DECAY_SHARE = 0.4  # small organs are learnt late, so the rate is held until then
+_SECONDS_BETWEEN_SAVES = 120  # within an epoch
 
 
 class Loop:
-    def __init__(self, learner: Learner, batches: Iterator[Batch], settings: Settings, ladder: Ladder) -> None:
+    """Goes on from where `history` stands, and adds to it."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        batches: Iterator[Batch],
+        settings: Settings,
+        ladder: Ladder,
+        history: History,
+        team: Team,
+    ) -> None:
         self._learner = learner
         self._batches = batches
         self._settings = settings
         self._ladder = ladder
-        self._start = time.monotonic()
-        self.steps = 0
-        self.epochs = 0
+        self._history = history
+        self._team = team
+        self._start = time.monotonic() - history.seconds
 
     @property
     def share_done(self) -> float:
-        settings = self._settings
-        of_steps = self.steps / (settings.max_epochs * settings.steps_per_epoch)
-        of_time = (time.monotonic() - self._start) / (60 * settings.max_minutes) if settings.max_minutes else 0
+        settings, history = self._settings, self._history
+        of_steps = history.steps / (settings.max_epochs * settings.steps_per_epoch)
+        of_time = history.seconds / (60 * settings.max_minutes) if settings.max_minutes else 0
         return min(max(of_steps, of_time), 1.0)
 
-    def run_epoch(self) -> float:
-        """Return the mean loss. The epoch is cut short when the time is up."""
-        if self.epochs:
+    @property
+    def total_epochs(self) -> int:
+        """Under `max_minutes`, an estimate."""
+        epochs = len(self._history.epochs)
+        return epochs if self.share_done == 1 else max(round(epochs / self.share_done), epochs + 1)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._history.seconds * (1 / self.share_done - 1)
+
+    def run_epoch(self, save: Callable[[], None]) -> None:
+        """The epoch is cut short when the time is up. A long one calls `save` now and then."""
+        history, saved = self._history, time.monotonic()
+        if history.epochs:
             self._ladder.return_to_card()
-        self.epochs += 1
-        steps, losses = self._settings.steps_per_epoch, []
-        for _ in with_progress(range(steps), steps, f"Steps of epoch {self.epochs}"):
-            losses.append(self._step())
+        steps = self._settings.steps_per_epoch - len(history.losses)
+        for left in with_progress(reversed(range(steps)), steps, f"Steps of epoch {len(history.epochs) + 1}"):
+            rate = self._step()
             if self.share_done == 1:
                 break
-        return fmean(losses)
+            if left and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                save()
+                saved = time.monotonic()
+        history.epochs.append(Epoch(step=history.steps, loss=fmean(history.losses), learning_rate=rate))
+        history.losses = []
 
     def _step(self) -> float:
-        before = self.share_done
-        self.steps += 1
+        """Return the learning rate."""
+        history, before, start = self._history, self.share_done, time.monotonic()
+        batch = next(self._batches)
+        history.waiting_seconds += time.monotonic() - start
+        history.steps += 1
         warm_up = min(self.share_done / _WARM_UP_SHARE, 1)
         rate = self._settings.learning_rate * warm_up * min((1 - before) / _DECAY_SHARE, 1)
-        batch = next(self._batches)
-        return self._ladder.attempt(
-            f"at step {self.steps}", lambda plan: self._learner.step(batch, rate, plan.placement)
+        history.losses.append(
+            self._ladder.attempt(
+                f"at step {history.steps}", lambda plan: self._learner.step(batch, rate, plan.placement)
+            )
         )
+        history.step_seconds += time.monotonic() - start
+        # One clock for all, or the ranks would take other rates and stop at other steps.
+        history.seconds = self._team.leaders(lambda: time.monotonic() - self._start)
+        return rate

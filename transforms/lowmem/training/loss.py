@@ -21,6 +21,10 @@ BACKGROUND_WEIGHT = 0.3
 _SMOOTHING = 1e-5
 _LOGITS_AT_ONCE = 2**21
 _MOST_PIECES = 64  # each costs some fifty kernel launches
+NOT_FINITE = (
+    "The loss or its gradient is not finite. The served weights are unharmed. "
+    "Lower 'learning_rate', or choose an 'intensity' that normalises the scans."
+)
 
 
 def class_sums(output: torch.Tensor, truth: torch.Tensor, head: Head | None) -> torch.Tensor:

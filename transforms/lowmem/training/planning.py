@@ -16,8 +16,11 @@ from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
 from lowmem.models.recompute import trial_statistics
 from lowmem.models.settings import Settings, as_text
-from lowmem.training.batches import Batch
+from lowmem.training.batches import DRAWS, Batch
 from lowmem.training.gradients import backpropagate
+from lowmem.training.optimizer import kernels_of, update_for
+from lowmem.training.supervision import with_side_head
+from lowmem.training.warping import largest_read
 from lowmem.transforms.model_input import read_bytes
 from lowmem.units import MIB
 from lowmem.volumes.geometry import Geometry
@@ -30,12 +33,14 @@ class TrainPlanner(Planner):
     trains = True
     work_stages = ("augmentation",)
 
-    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget) -> None:
+    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget, ranks: int = 1) -> None:
         super().__init__(settings, budget)
         self.may_checkpoint = settings.checkpointing == "auto" and self.outline.can_checkpoint
         self._scans = scans
-        # AdamW's two moments, and its count of steps for each tensor.
-        self._state_bytes = 2 * self.outline.trainable_bytes + BLOCK_BYTES * self.outline.tensor_count
+        self._ranks = ranks
+        # The optimiser's two tensors for each weight, and its counts of steps. DDP adds its buckets.
+        copies = 2 + (ranks > 1)
+        self._state_bytes = copies * self.outline.trainable_bytes + BLOCK_BYTES * self.outline.tensor_count
         self._run = RunPlanner(settings, scans, budget)
 
     def choose(self) -> Plan:
@@ -53,6 +58,11 @@ class TrainPlanner(Planner):
             note = f"The batch does not fit at once, so batch norm sees {plan.placement.batch} patch(es) at a time."
             plan = replace(plan, notes=(*plan.notes, note))
         return plan
+
+    def below(self, plan: Plan) -> Plan | None:
+        """A rank cannot leave its card, where the others expect its gradients."""
+        lower = super().below(plan)
+        return None if lower and self._ranks > 1 and lower.placement.network != plan.placement.network else lower
 
     def share(self, plan: Plan) -> int:
         beside_a_run = self.budget.gpu_bytes - self._room_for_run
@@ -75,8 +85,11 @@ class TrainPlanner(Planner):
             "data": placement.batch * patch,
             "logits": 2 * 4 * placement.batch * voxels * outline.channels_before(outline.training_head),
         }
+        read = largest_read(settings.roi_size, settings.spacing) if settings.augment else settings.roi_size
         readers = max(settings.workers, 1) * (
-            read_bytes(self._run.steps, settings.roi_size) + 12 * settings.channels * settings.batch_size * voxels
+            read_bytes(self._run.steps, read)
+            + 8 * (settings.channels - 1) * math.prod(read)
+            + 16 * settings.channels * settings.batch_size * voxels
         )
         data = max(self._run.caching_bytes, readers + 2 * settings.batch_size * patch)
         if placement.network == CPU:
@@ -157,7 +170,8 @@ class TrainPlanner(Planner):
 
     def _fits_with(self, roi_size: tuple[int, ...], placement: Placement) -> bool:
         try:
-            smaller = TrainPlanner(self.settings.model_copy(update={"roi_size": roi_size}), self._scans, self.budget)
+            settings = self.settings.model_copy(update={"roi_size": roi_size})
+            smaller = TrainPlanner(settings, self._scans, self.budget, self._ranks)
             return smaller.size(placement).fits(self.budget)
         except LowmemError:  # the network cannot take that size
             return False
@@ -167,7 +181,10 @@ class TrainPlanner(Planner):
         count = placement.batch * (2 if placement.batch < self.settings.batch_size else 1)
         images = torch.zeros(()).expand(count, self.settings.channels, *self.settings.roi_size)
         classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
-        draws = None if placement.work == CPU else torch.zeros((2, count))
+        draws = torch.zeros((DRAWS, count)) if placement.work != CPU and self.settings.augment else None
         batch = Batch(images, classes, draws, seed=0)
-        with trial_statistics(network):
+        with trial_statistics(with_side_head(network, self.settings.classes)):
             backpropagate(network.train(), self.outline.training_head, self.settings.classes, batch, placement)
+        if kernels := kernels_of(network):
+            largest = max(kernels, key=torch.numel).detach()
+            update_for(largest, largest)

@@ -14,8 +14,9 @@ from lowmem.models.settings import Settings
 from lowmem.progress import CancelledError, cancelled_by, with_progress
 from lowmem.training.cases import Case
 from lowmem.training.planning import TrainPlanner
+from lowmem.training.preparation import Outset
 from lowmem.training.publishing import require_room_for_weights
-from lowmem.training.survey import admitted, admitted_scans, nothing_usable, with_channels_of
+from lowmem.training.survey import admitted, admitted_scans, nothing_usable
 from lowmem.training.truth import read_truth
 
 _PATIENCE_SECONDS = 3
@@ -23,7 +24,7 @@ _PATIENCE_SECONDS = 3
 
 def check_training(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
     """For a trainer in a process of its own. Memory is only checked if it `starts_now`, and is not queued."""
-    settings = with_channels_of([case.scan for case in cases], model.training_settings())
+    settings = Outset.of(model, cases, may_resume=False).settings
     card, scans = find_card(settings.device), admitted_scans(cases, settings)
     if starts_now:
         budget = find_budget(settings, card, card.free_for_a_new_process() if card else 0)

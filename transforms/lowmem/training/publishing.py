@@ -1,17 +1,21 @@
 """Hand better weights to Run, and keep those that they replace."""
 
 import logging
+from contextlib import suppress
 
 import torch
 
 from lowmem.cache.keys import file_signature
 from lowmem.disk import require_disk
 from lowmem.earlier import keep_copy
+from lowmem.errors import LowmemError
 from lowmem.memory.estimate import outline_of
-from lowmem.models.checkpoint import write_checkpoint
+from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
 from lowmem.models.experience import Experience
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
+from lowmem.training.history import History
+from lowmem.training.supervision import without_side_head
 
 logger = logging.getLogger(__name__)
 
@@ -19,39 +23,43 @@ logger = logging.getLogger(__name__)
 class Publisher:
     """Make one only while holding the model's training lock."""
 
-    def __init__(self, model: Model, settings: Settings, experience: Experience, served_dice: float | None) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, experience: Experience, history: History, bar: float | None
+    ) -> None:
+        """`bar` is the Dice to reach, on this run's held-out cases."""
         self._model = model
         self._settings = settings
         self._experience = experience
-        self.served_dice = served_dice  # on this run's held-out cases
-        self.best_dice: float | None = None  # of this run
-        self.published = False
+        self._history = history
+        self.bar = bar
         self._own_signature = ""  # of the weights that this run published last
-        self.unpublished_path = model.run_dir / "unpublished.pt"
+        with suppress(LowmemError):
+            if history.steps and read_checkpoint(model.published_path).run == history.run:
+                self._own_signature, history.published = file_signature(model.published_path), True
 
-    def offer(self, network: torch.nn.Module, dice: float | None) -> bool:
-        """Publish weights that are no worse than the served ones. Return whether they are this run's best.
+    def offer(self, network: torch.nn.Module, dice: float | None, is_best: bool) -> bool:
+        """Publish weights that are no worse than the served ones, and say whether they were.
 
-        Without a score there is nothing to compare, and the newest weights count as the best.
+        Without a score there is nothing to compare. The best weights of a run that falls short are kept aside.
         """
-        improved = dice is None or self.best_dice is None or dice > self.best_dice
-        if improved:
-            self.best_dice = dice
-        if dice is None or self.served_dice is None or dice >= self.served_dice:
-            if file_signature(self._model.published_path) != self._own_signature:  # also if put there meanwhile
-                keep_served_weights(self._model)
-            write_checkpoint(self._model.published_path, network, self._settings, self._experience)
-            self._own_signature = file_signature(self._model.published_path)
-            self.published, self.served_dice = True, dice
-        elif improved:
-            write_checkpoint(self.unpublished_path, network, self._settings, self._experience)
-        return improved
+        model, history = self._model, self._history
+        content = without_side_head(network), self._settings, self._experience, history.run
+        if dice is None or self.bar is None or dice >= self.bar:
+            if file_signature(model.published_path) != self._own_signature:  # also if put there meanwhile
+                keep_served_weights(model)
+            write_checkpoint(model.published_path, *content)
+            self._own_signature = file_signature(model.published_path)
+            history.published, self.bar = True, dice
+            return True
+        if is_best:
+            write_checkpoint(model.unpublished_path, *content)
+        return False
 
 
 def keep_served_weights(model: Model) -> None:
     """Call this before the published weights are replaced."""
     if model.published_path.is_file():
-        copy = keep_copy(model.published_path, model.run_dir / "earlier", ".pt")
+        copy = keep_copy(model.published_path, model.earlier_dir, ".pt")
         logger.info("The weights that were served until now are kept as %s", copy)
 
 

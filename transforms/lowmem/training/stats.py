@@ -36,14 +36,15 @@ def read_stats(model: Model) -> dict[str, Any]:
 class Stats:
     """Starts afresh. Slicer needs `epoch` and a non-zero `total_epochs`, and cannot take a null."""
 
-    def __init__(self, model: Model, total_epochs: int) -> None:
-        self._path = _path(model)
-        self._values: dict[str, Any] = {"format": FORMAT, "process": this_process()}
+    def __init__(self, model: Model, total_epochs: int, is_written: bool = True) -> None:
+        self._path = _path(model) if is_written else None
+        self.values: dict[str, Any] = {"format": FORMAT, "process": this_process()}
         self.update(stage="starting", start_ts=time.time(), epoch=0, total_epochs=total_epochs)
 
     def update(self, **values: Any) -> None:
-        self._values |= {name: value for name, value in values.items() if value is not None}
+        self.values |= {name: value for name, value in values.items() if value is not None}
         try:
-            write_json(self._path, self._values)
+            if self._path:
+                write_json(self._path, self.values)
         except DiskError as error:  # there may be room again by the time that there are weights to save
             logger.warning("%s", error)

@@ -34,15 +34,17 @@ def with_channels_of(scans: Sequence[Path], settings: Settings) -> Settings:
     return settings.model_copy(update={"network": settings.network | {"in_channels": channels}})
 
 
-def admitted(case: Case, settings: Settings) -> Volume:
-    """The header of its scan, if neither that nor its folder rules the case out."""
+def admitted(case: Case, settings: Settings | None) -> Volume:
+    """The header of its scan, if neither that nor its folder rules the case out. Without `settings`, for any model."""
     if case.fault:
         raise LowmemError(case.fault)
-    admit(scan := open_volume(case.scan), settings)
+    scan = open_volume(case.scan)
+    if settings:
+        admit(scan, settings)
     return scan
 
 
-def admitted_scans(cases: Sequence[Case], settings: Settings) -> list[Geometry]:
+def admitted_scans(cases: Sequence[Case], settings: Settings | None) -> list[Geometry]:
     """For planning. The other scans are reported when they are cached, unless there are only such."""
     geometries, faults = [], {}
     for case in cases:

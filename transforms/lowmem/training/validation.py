@@ -1,32 +1,25 @@
 """Dice per label on the scan's own grid, counted block by block as Run finishes them."""
 
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
 import torch
 
-from lowmem.cache.store import Cache
-from lowmem.inference.planning import RunPlanner
-from lowmem.inference.predict import load_network, predict
+from lowmem.errors import LowmemError
+from lowmem.inference.predict import predict
 from lowmem.inference.restore import Block
-from lowmem.memory.job import start_job
 from lowmem.memory.ladder import Ladder
-from lowmem.models.model import Model
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
-from lowmem.training.cases import Case
-from lowmem.training.dataset import CachedCase, cache_cases
-from lowmem.training.survey import admitted_scans
+from lowmem.team import ALONE, Team
+from lowmem.training.dataset import CachedCase
+from lowmem.training.records.gallery import Gallery
 from lowmem.volumes.geometry import slices, tiles
-
-logger = logging.getLogger(__name__)
 
 _TILE = (128, 128, 128)
 
@@ -39,15 +32,19 @@ class Scores:
     by_label: dict[str, float]  # mean over cases
     mean: float | None  # over labels; None if no case holds any
     skipped: dict[str, str]  # cases that could not be used, and why
+    # The same for surface Dice, which only `evaluate` measures.
+    surface_by_case: dict[str, dict[str, float]] = field(default_factory=dict)
+    surface_by_label: dict[str, float] = field(default_factory=dict)
+    surface_mean: float | None = None
+    tolerance_mm: float | None = None
 
     def __str__(self) -> str:
         per_label = ", ".join(f"{label} {dice:.3f}" for label, dice in self.by_label.items())
         return "no labelled voxels to score" if self.mean is None else f"Dice {self.mean:.3f} ({per_label})"
 
 
-def case_dice(case: CachedCase, network: torch.nn.Module, settings: Settings, ladder: Ladder) -> dict[str, float]:
-    with closing(predict(case.image.scan, network, settings, ladder)) as blocks:
-        confusion = _confusion(case, blocks, settings.classes)
+def dice_of(case: CachedCase, blocks: Iterable[Block], settings: Settings) -> dict[str, float]:
+    confusion = _confusion(case, blocks, settings.classes)
     true, found = confusion.sum(axis=1), confusion.sum(axis=0)
     return {
         label: float(2 * confusion[n, n] / (true[n] + found[n]))
@@ -74,32 +71,37 @@ def rehearse(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Se
         _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), settings.classes)
 
 
-def score(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Settings, ladder: Ladder) -> Scores:
-    by_case = {
-        case.name: case_dice(case, network, settings, ladder) for case in with_progress(cases, len(cases), "Scoring")
-    }
+def score(
+    cases: Sequence[CachedCase],
+    network: torch.nn.Module,
+    settings: Settings,
+    ladder: Ladder,
+    team: Team = ALONE,
+    gallery: Gallery | None = None,
+) -> Scores:
+    """Each rank scores its part of `cases`. All get the same scores, or the same error."""
+    own, by_case, fault = team.part_of(cases), {}, None
+    try:
+        for case in with_progress(own, len(own), "Scoring"):
+            with closing(predict(case.image.scan, network, settings, ladder)) as blocks:
+                by_case[case.name] = dice_of(case, gallery.watching(case, blocks) if gallery else blocks, settings)
+            if gallery:
+                gallery.scored(by_case[case.name])
+    except LowmemError as error:
+        if team.size == 1:
+            raise
+        fault = error
+    for theirs, their_fault in team.gather((by_case, fault)):
+        if their_fault:
+            raise their_fault
+        by_case |= theirs
+    return averaged({case.name: by_case[case.name] for case in cases}, settings)
+
+
+def averaged(by_case: dict[str, dict[str, float]], settings: Settings) -> Scores:
     by_label = {
         label: fmean(values)
         for label in settings.labels
         if (values := [dice[label] for dice in by_case.values() if label in dice])
     }
     return Scores(by_case, by_label, fmean(by_label.values()) if by_label else None, skipped={})
-
-
-def evaluate(model: Model, cases: Iterable[Case]) -> Scores:
-    """Run the model's served weights on labelled scans, and score the masks."""
-    served = model.served()
-    for note in served.notes:
-        logger.warning("%s", note)
-    settings, cases = served.settings, list(cases)
-    planner = partial(RunPlanner, settings, admitted_scans(cases, settings))
-    with (
-        Cache(settings.cache_dir, settings.cache_limit) as cache,
-        start_job(settings, planner, cache.root, lasting=True) as job,
-    ):
-        network = load_network(served)
-        cached, skipped = cache_cases(cases, settings, cache=cache)
-        for note in (note for case in cached for note in served.notes_on(case.image.scan)):
-            logger.warning("%s", note)
-        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "scoring")
-        return replace(score(cached, network, settings, job.ladder), skipped=skipped)

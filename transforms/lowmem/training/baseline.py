@@ -1,0 +1,70 @@
+"""The score of the served weights, which new ones have to reach."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+
+from lowmem.errors import DiskError, LowmemError, OutOfRoomError
+from lowmem.inference.predict import load_network
+from lowmem.models.model import Model, Served
+from lowmem.models.settings import Settings
+from lowmem.team import LostRankError, Team
+from lowmem.training.dataset import CachedCase
+from lowmem.training.validation import Scores
+from lowmem.volumes.labels import class_named
+
+logger = logging.getLogger(__name__)
+
+# Weights for another list of labels are not what the user wants, so new ones may fall this much short of them.
+_OTHER_LABELS_ALLOWANCE = 0.05
+Scorer = Callable[[list[CachedCase], torch.nn.Module, Settings], Scores]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    dice: float | None = None  # over today's labels; one that the weights lack counts as 0
+    bar: float | None = None
+
+
+def served_baseline(
+    model: Model, held_out: list[CachedCase], settings: Settings, score: Scorer, team: Team
+) -> Baseline:
+    """There is none if no weights are served that Run can use on these scans."""
+    served = team.leaders(lambda: _served(model, settings)) if held_out else None
+    if served is None:
+        return Baseline()
+    theirs = [class_named(name, served.settings.labels) for name in settings.labels]
+    cases = [replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()}) for case in held_out]
+    try:
+        scores = score(cases, load_network(served), served.settings)
+    except (OutOfRoomError, DiskError, LostRankError):  # no fault of theirs, so no reason to replace them
+        raise
+    except LowmemError as error:
+        _warn(error)
+        return Baseline()
+    names = ["", *served.settings.labels]
+    present = {n for case in held_out for n in case.class_of.values()}
+    if not present:
+        return Baseline()
+    dice = fmean(scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
+    logger.info("The served weights, held out: %s", replace(scores, mean=dice))
+    has_other_labels = sorted(theirs) != list(range(1, served.settings.classes))
+    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0))
+
+
+def _served(model: Model, settings: Settings) -> Served | None:
+    if model.weights_path() is None:
+        return None
+    try:
+        served = model.served()
+    except LowmemError as error:
+        _warn(error)
+        return None
+    return served if served.settings.channels == settings.channels else None
+
+
+def _warn(error: LowmemError) -> None:
+    logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)

@@ -1,0 +1,89 @@
+"""Score the served weights on labelled scans."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lowmem.cache.store import Cache
+from lowmem.errors import LowmemError
+from lowmem.inference.planning import RunPlanner
+from lowmem.inference.predict import load_network, predict
+from lowmem.inference.restore import Block
+from lowmem.inference.slabs import file_slabs
+from lowmem.memory.job import Job, start_job
+from lowmem.models.model import Model
+from lowmem.progress import with_progress
+from lowmem.training.cases import Case
+from lowmem.training.dataset import CachedCase, cache_cases
+from lowmem.training.surface import LONGEST_REACH, reach_of, surface_dice
+from lowmem.training.survey import admitted_scans
+from lowmem.training.validation import Scores, averaged, dice_of
+from lowmem.volumes.files import write_volume
+from lowmem.volumes.geometry import Geometry, tiles
+
+logger = logging.getLogger(__name__)
+
+_TILE = (128, 128, 128)
+
+
+def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None = None) -> Scores:
+    """Run the model's served weights on labelled scans, and score the masks.
+
+    `tolerance_mm` is that of surface Dice. The default is the longest side of the model's voxel.
+    """
+    if tolerance_mm is not None and not 0 < tolerance_mm < math.inf:
+        raise LowmemError(f"The tolerance cannot be {tolerance_mm}: give millimetres above 0.")
+    served = model.served()
+    for note in served.notes:
+        logger.warning("%s", note)
+    settings, cases = served.settings, list(cases)
+    tolerance_mm = tolerance_mm or max(settings.spacing)
+    planner = partial(RunPlanner, settings, admitted_scans(cases, settings))
+    with (
+        Cache(settings.cache_dir, settings.cache_limit) as cache,
+        start_job(settings, planner, cache.root, lasting=True) as job,
+    ):
+        network = load_network(served)
+        cached, skipped = cache_cases(cases, settings, cache=cache)
+        for note in (note for case in cached for note in served.notes_on(case.image.scan)):
+            logger.warning("%s", note)
+        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "scoring")
+        dice, surface = {}, {}
+        for case in with_progress(cached, len(cached), "Scoring"):
+            dice[case.name], surface[case.name] = _case_scores(case, network, job, cache.root, tolerance_mm)
+    surfaces = averaged(surface, settings)
+    return replace(
+        averaged(dice, settings),
+        skipped=skipped,
+        surface_by_case=surface,
+        surface_by_label=surfaces.by_label,
+        surface_mean=surfaces.mean,
+        tolerance_mm=tolerance_mm,
+    )
+
+
+def _case_scores(
+    case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], scratch: Path, tolerance_mm: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Dice and surface Dice. A surface needs its neighbours, so the mask goes to disk first."""
+    settings, geometry = job.planner.settings, case.label.geometry
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
+        path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
+        with closing(predict(case.image.scan, network, settings, job.ladder)) as blocks:
+            write_volume(path, plain, np.uint8, file_slabs(blocks, plain, scratch, job.plan.mask_shelf_bytes))
+        mask = Cache(Path(folder)).label(path)
+        dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)
+        if reach_of(geometry, tolerance_mm).max() > LONGEST_REACH:
+            message = "%s gets no surface Dice: %g mm is over %d of its voxels. Give a smaller tolerance."
+            logger.warning(message, case.name, tolerance_mm, LONGEST_REACH)
+            return dice, {}
+        surface = surface_dice(lambda box: case.to_classes(case.label.read(box)), mask.read, geometry, tolerance_mm)
+    return dice, {label: surface[settings.class_numbers[label]] for label in dice}

@@ -1,0 +1,124 @@
+"""From a model and files to the settings of a run, and to cached cases on either side of the split."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from lowmem.cache.store import Cache
+from lowmem.errors import LowmemError
+from lowmem.memory.budget import Budget, find_budget
+from lowmem.memory.card import find_card
+from lowmem.models.model import Model
+from lowmem.models.settings import Settings
+from lowmem.team import Team
+from lowmem.training.cases import Case
+from lowmem.training.choice.choose import choose, described, stand_ins, step_cost, with_workers
+from lowmem.training.choice.fingerprint import Fingerprint
+from lowmem.training.dataset import CachedCase, cache_cases
+from lowmem.training.resuming import Interrupted, interrupted_run
+from lowmem.training.split import FEWEST_TO_HOLD_OUT, held_out_names
+from lowmem.training.stats import Stats
+from lowmem.training.survey import admitted_scans, with_channels_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outset:
+    settings: Settings
+    to_choose: tuple[str, ...]  # for which `settings` has stand-ins
+    interrupted: Interrupted | None
+
+    @classmethod
+    def of(cls, model: Model, cases: Sequence[Case], may_resume: bool = True) -> "Outset":
+        """From the headers and the model's folder."""
+        settings, names = model.training_settings(), model.to_choose()
+        if "network" in names:  # the channels are those of today's scans
+            settings = settings.model_copy(update={"network": Settings().network})
+        settings = with_channels_of([case.scan for case in cases], settings)
+        if interrupted := interrupted_run(model, settings) if may_resume else None:
+            settings, names = interrupted.settings, tuple(name for name in names if name == "workers")
+        if set(names) - {"workers"}:
+            settings = stand_ins(settings, names, admitted_scans(cases, None))
+        return cls(settings, names, interrupted)
+
+
+@dataclass(frozen=True)
+class Split:
+    training: list[CachedCase]
+    held_out: list[CachedCase]
+    skipped: dict[str, str]
+    notes: list[str]
+
+
+def shared_among(budget: Budget, settings: Settings, team: Team) -> Budget:
+    """The ranks on one host all see the same free RAM."""
+    return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / team.local_size)
+
+
+def settle(model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, team: Team) -> Settings:
+    """The settings of this rank, with all that was left to Train filled in."""
+    settings = outset.settings.model_copy(update={"device": team.own_device(outset.settings.device)})
+    names = [name for name in outset.to_choose if name != "workers"]
+    if outset.to_choose:
+        card = find_card(settings.device)
+        budget = shared_among(find_budget(settings, card, card.free_bytes() if card else 0), settings, team)
+        settings = with_workers(settings, outset.to_choose, budget, team)
+    if names:
+        cached, _ = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team, is_quiet=True)
+        scans, data = (
+            [case.image.scan.geometry for case in cached],
+            team.leaders(lambda: Fingerprint.of(cached, settings)),
+        )
+        # The rank with the least room decides.
+        chosen = min(team.gather(choose(settings, names, data, scans, budget, team.size)), key=step_cost)
+        settings = settings.model_copy(update={name: getattr(chosen, name) for name in names})
+    if automatic := [name for name in model.automatic if name != "workers"]:
+        how = (
+            "Chosen from the data and the machine" if names else "Kept, until a Train without 'pretrained' chooses anew"
+        )
+        logger.info(
+            "%s:%s", how, "".join(f"\n  {name}: {text}" for name, text in described(settings, automatic).items())
+        )
+    return settings
+
+
+def prepare_split(
+    model: Model, cases: Sequence[Case], settings: Settings, cache: Cache, stats: Stats, team: Team
+) -> Split:
+    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team)
+    names = [case.name for case in cached]
+    chosen = team.leaders(lambda: held_out_names(names, settings.val_split, model.run_dir / "split.json"))
+    training, held_out = ([case for case in cached if (case.name in chosen) == side] for side in (False, True))
+    logger.info("%d scan(s) to train on, %d held out.", len(training), len(held_out))
+    notes = _absent_labels(training, held_out, settings)
+    if not held_out:
+        notes.append(f"There is no held-out score until {FEWEST_TO_HOLD_OUT} scans are labelled.")
+    if "R" in settings.mirror and (sided := [name for name in settings.labels if _names_a_side(name)]):
+        notes.append(f"'mirror' has R, so the model cannot tell the sides of: {', '.join(sided)}.")
+    for note in notes:
+        logger.warning("%s", note)
+    notes += [note for case in cached for note in case.notes]
+    notes += dict.fromkeys(note for each in {case.folder_notes for case in cases} for note in each)
+    return Split(training, held_out, skipped, notes)
+
+
+def _reporter(stats: Stats, count: int) -> Callable[[int], None]:
+    return lambda done: stats.update(stage=f"caching {done} of {count}")
+
+
+def _names_a_side(label: str) -> bool:
+    return bool(re.search(r"left|right|(^|[\W_])[lr]($|[\W_])", label, re.IGNORECASE))
+
+
+def _absent_labels(training: list[CachedCase], held_out: list[CachedCase], settings: Settings) -> list[str]:
+    trained, scored = ({index for case in cases for index in case.class_of.values()} for cases in (training, held_out))
+    if not trained:
+        raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")
+    notes = []
+    for where, is_scored in [("have no voxels in any case", False), ("occur only in held-out cases", True)]:
+        absent = [name for name, n in settings.class_numbers.items() if n not in trained and (n in scored) == is_scored]
+        if absent:
+            notes.append(f"The model will not learn these labels, which {where}: {', '.join(absent)}.")
+    return notes

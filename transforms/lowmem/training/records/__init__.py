@@ -1,0 +1,1 @@
+"""What a run shows of itself: TensorBoard, MLflow and the report."""

@@ -1,0 +1,95 @@
+"""What a run needs to go on after Stop or a crash: `resume.pt`, which is deleted when the run ends."""
+
+import logging
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowmem.atomic import atomic_write
+from lowmem.cache.keys import hash_files
+from lowmem.earlier import keep_copy
+from lowmem.errors import DiskError, LowmemError
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.model import Model
+from lowmem.models.network import is_plain_monai
+from lowmem.models.settings import TRAINED, Settings, as_text, parse_layer
+from lowmem.training.history import History
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_SCHEDULE = ("max_epochs", "steps_per_epoch", "max_minutes", "learning_rate", "batch_size", "seed", "val_split")
+_KEPT = (*TRAINED, *_SCHEDULE)
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    settings: Settings
+    history: History
+    learner: dict[str, Any]
+
+
+def resume_path(model: Model) -> Path:
+    return model.run_dir / "resume.pt"
+
+
+def served_digest(model: Model) -> str:
+    path = model.weights_path()
+    return hash_files([path]) if path else ""
+
+
+def write_state(model: Model, settings: Settings, history: History, learner: dict[str, Any], served: str) -> None:
+    """`served` is the `served_digest` from before the run published anything."""
+    kept = settings.model_dump(mode="json", include={*_KEPT, "pretrained"})
+    state = {"format": FORMAT, "settings": kept, "history": history.model_dump_json(), "learner": learner}
+    try:
+        with atomic_write(resume_path(model)) as file:
+            torch.save(state | {"served": served}, file)
+    except DiskError as error:  # the weights may still have room
+        logger.warning("If this run is stopped, it cannot resume from here. %s", error)
+
+
+def interrupted_run(model: Model, settings: Settings) -> Interrupted | None:
+    """The run that was cut short, if it is the one that `settings` ask for."""
+    path = resume_path(model)
+    if not path.is_file():
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
+            if damaged := archive.testzip():
+                raise ValueError(f"{damaged} is damaged")
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        if state["format"] > FORMAT:
+            raise ValueError(f"format {state['format']} is from a newer radiology_lowmem")
+        stored, history = (
+            parse_layer(state["settings"], str(path), path.parent),
+            History.model_validate_json(state["history"]),
+        )
+        settings = settings.model_copy(update={name: stored[name] for name in model.automatic if name in stored})
+        changed = [name for name in _KEPT if as_text(getattr(settings, name)) != as_text(stored[name])]
+        changed += ["pretrained"] * (stored["pretrained"] and not settings.pretrained)
+        if "network" in model.automatic and not is_plain_monai(settings.network):
+            changed.append("network")
+        if not _is_served_as_left(model, history, state["served"]):
+            changed.append("the served weights")
+        run = Interrupted(settings, history, state["learner"])
+    except Exception as error:  # unpickling a damaged file can raise almost anything
+        copy = keep_copy(path, model.run_dir, ".resume")
+        logger.warning("%s cannot be read (%r), and is kept as %s. Starting a new schedule.", path, error, copy.name)
+        changed, run = [], None
+    if changed:
+        logger.info("Starting a new schedule. Changed since the run that was cut short: %s.", ", ".join(changed))
+    return None if changed else run
+
+
+def _is_served_as_left(model: Model, history: History, digest: str) -> bool:
+    """Weights that have been restored or put there since then are what the user wants to go on from."""
+    if not history.published and served_digest(model) == digest:
+        return True
+    try:
+        return read_checkpoint(model.published_path).run == history.run
+    except LowmemError:
+        return False

@@ -1,0 +1,146 @@
+"""A run that is under way: epochs, validation, publishing, and the state to resume from."""
+
+import logging
+import math
+from contextlib import closing
+
+import torch
+
+from lowmem.cache.keys import digest
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.job import Job
+from lowmem.memory.ladder import Ladder
+from lowmem.models.experience import Experience
+from lowmem.models.model import Model
+from lowmem.models.settings import Settings
+from lowmem.team import Team
+from lowmem.training.baseline import served_baseline
+from lowmem.training.batches import batches
+from lowmem.training.dataset import CachedCase
+from lowmem.training.history import Best, History
+from lowmem.training.learner import Learner
+from lowmem.training.loop import Loop
+from lowmem.training.planning import TrainPlanner
+from lowmem.training.preparation import Split
+from lowmem.training.publishing import Publisher
+from lowmem.training.records.gallery import Gallery
+from lowmem.training.records.journal import Journal
+from lowmem.training.resuming import served_digest, write_state
+from lowmem.training.stats import Stats
+from lowmem.training.validation import Scores, rehearse, score
+
+logger = logging.getLogger(__name__)
+
+_WINDOWS_A_PATCH = 3  # that validation gets through in the time of one training patch
+_FEWEST_VALIDATIONS = 4
+
+
+class Run:
+    """Every rank has one. Only the leader's publishes, and has a `journal`."""
+
+    def __init__(
+        self,
+        model: Model,
+        split: Split,
+        learner: Learner,
+        history: History,
+        job: Job[TrainPlanner],
+        stats: Stats,
+        journal: Journal | None,
+        team: Team,
+    ) -> None:
+        self._model, self._split, self._learner, self._history = model, split, learner, history
+        self._job, self._stats, self._journal, self._team = job, stats, journal, team
+        self._settings = settings = job.planner.settings
+        self._gallery = Gallery(settings)
+        self._served = served_digest(model) if team.leads else ""
+        scored_on = digest(
+            " ".join(
+                f"{case.image.scan.folder.name} {case.label.folder.name} {case.class_of}" for case in split.held_out
+            )
+        )
+        if scored_on != history.held_out:  # scores of other cases or labels say nothing of these
+            history.held_out, history.best, history.stale = scored_on, None, 0
+        self.baseline = served_baseline(model, split.held_out, settings, self._score, team)
+        stats.update(best_metric=self.baseline.dice, served_dice=self.baseline.dice)
+        experience = Experience.of([case.image.scan for case in split.training])
+        self._publisher = Publisher(model, settings, experience, history, self.baseline.bar) if team.leads else None
+
+    def complete(self) -> None:
+        settings, history, learner, job = self._settings, self._history, self._learner, self._job
+        job.ladder.attempt("while placing the network", lambda plan: learner.move_to(plan.placement.network))
+        learner.join_team()
+        if self._split.held_out:
+            rehearse(self._split.held_out, learner.network, settings, self._validation_ladder(settings))
+        logger.info(
+            "Training on %s%s.",
+            job.ladder.plan.placement.network,
+            f", in {self._team.size} processes" * (self._team.size > 1),
+        )
+        work = job.plan.placement.work
+        with closing(batches(self._split.training, settings, work, history.steps, self._team)) as stream:
+            loop, is_over = Loop(learner, stream, settings, job.ladder, history, self._team), False
+            while not is_over:
+                # A resumed run may lack nothing but its last validation.
+                if loop.share_done < 1:
+                    loop.run_epoch(self._save)
+                    self._stats.update(memory=job.report())
+                    if self._journal:
+                        self._journal.trained(loop.total_epochs, loop.seconds_left)
+                epochs, is_over = len(history.epochs), loop.share_done == 1
+                if epochs == 1 and not is_over:
+                    logger.info("%s", job)
+                if is_over or epochs - history.validated >= self._interval(loop.total_epochs):
+                    if self._split.held_out:  # which can take long
+                        self._save()
+                    self._validate()
+                if 0 < settings.early_stop_patience <= history.stale and not is_over:
+                    logger.info("Stopping early: no gain in %d validation(s).", history.stale)
+                    is_over = True
+                if not is_over:
+                    self._save()
+        self._stats.update(epoch=len(history.epochs), total_epochs=len(history.epochs), seconds_left=0)
+
+    def _save(self) -> None:
+        if self._journal:
+            write_state(self._model, self._settings, self._history, self._learner.state_dict(), self._served)
+            if self._history.epochs:
+                self._journal.write_report()
+
+    def _validate(self) -> None:
+        history, epoch, network = self._history, self._history.epochs[-1], self._learner.network
+        self._learner.share_statistics()
+        scores = self._score(self._split.held_out, network, self._settings, self._gallery)
+        overlays, number = self._gallery.overlays(self._team), len(history.epochs)
+        if self._split.held_out:
+            logger.info("Held out: %s", scores)
+        is_best = scores.mean is None or history.best is None or scores.mean > history.best.dice
+        if self._publisher and self._publisher.offer(network, scores.mean, is_best):
+            self._stats.update(best_metric=scores.mean)
+        epoch.dice, epoch.by_label = scores.mean, scores.by_label
+        history.validated, history.stale = number, 0 if is_best else history.stale + 1
+        if is_best and scores.mean is not None:
+            history.best = Best(
+                epoch=number, dice=scores.mean, by_label=scores.by_label, by_case=scores.by_case, overlays=overlays
+            )
+        self._stats.update(dice=scores.by_label, published=history.published)
+        if self._journal:
+            self._journal.validated(overlays)
+
+    def _score(
+        self, cases: list[CachedCase], network: torch.nn.Module, settings: Settings, gallery: Gallery | None = None
+    ) -> Scores:
+        return score(cases, network, settings, self._validation_ladder(settings), self._team, gallery)
+
+    def _validation_ladder(self, settings: Settings) -> Ladder:
+        return self._job.side_ladder("validation", *self._job.planner.validation(self._job.ladder.plan, settings))
+
+    def _interval(self, total_epochs: int) -> int:
+        """Validation gets a tenth of the time. If the accuracy would then hardly ever move, it gets up to half."""
+        settings = self._settings
+        if settings.val_interval:
+            return settings.val_interval
+        shapes = (case.image.grid.shape for case in self._split.held_out)
+        windows = sum(len(WindowPlan.over(shape, settings.roi_size, settings.overlap)) for shape in shapes)
+        cost = windows / self._team.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)
+        return max(math.ceil(min(9 * cost, max(total_epochs // _FEWEST_VALIDATIONS, cost))), 1)
