@@ -1,5 +1,6 @@
 """What the ranks of tests/test_ranks.py do. It is a module of its own so that spawned processes can import it."""
 
+import itertools
 import os
 from contextlib import closing
 
@@ -63,8 +64,10 @@ def train_until(fate, model, cases):
     """Under `torchrun`'s variables. The second rank dies, freezes or fails at its fifth step."""
     team_module.SILENCE_SECONDS = 6
 
-    def meet_fate(_, batch, *__):
-        if batch.step == 4 and os.environ["RANK"] == "1":
+    calls = itertools.count()
+
+    def meet_fate(*_):
+        if next(calls) == 4 and os.environ["RANK"] == "1":
             if fate == "fails":
                 raise OSError("its disk is gone")
             psutil.Process().kill() if fate == "dies" else psutil.Process().suspend()

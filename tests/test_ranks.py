@@ -97,10 +97,8 @@ def test_multi_gpu_starts_a_process_for_each_card_and_reports_their_faults(tmp_p
     counts = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the ranks find none, and use the CPU
-    model = quick_model(tmp_path, cache_dir=tmp_path / "cache", labels="none:77").with_request(
-        {"device": "cuda:0", "multi_gpu": True}
-    )
-    with pytest.raises(lowmem.LowmemError, match="are all empty"):
+    model = quick_model(tmp_path, labels="none:77").with_request({"device": "cuda:0", "multi_gpu": True})
+    with pytest.raises(lowmem.LowmemError, match="no usable labelled scan"):
         lowmem.train(model, lowmem.find_cases(studies))
     monkeypatch.setattr(trainer, "launch", lambda _, count: counts.append(count))
     for request in ({"device": "cuda:0", "multi_gpu": True}, {"device": "cpu", "multi_gpu": True}):

@@ -26,7 +26,6 @@ class Batch:
     classes: torch.Tensor  # (B, 1, R, A, S)
     draws: torch.Tensor | None  # (DRAWS, B), from -1 to 1: the change of intensities, if it is yet to be applied
     seed: int  # for the network's dropout
-    step: int = 0
 
     def part(self, part: slice, placement: Placement) -> tuple[torch.Tensor, torch.Tensor]:
         """Some augmented images and their classes, on the network's device."""
@@ -84,7 +83,7 @@ def batches(
         images, classes, draws = map(torch.stack, zip(*patches, strict=True))
         seed = int(randoms[0].integers(2**62))
         if settings.augment and work != CPU:
-            return Batch(images, classes, draws.T, seed, step)
-        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed, step)
+            return Batch(images, classes, draws.T, seed)
+        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed)
 
     return prefetch(prepare, itertools.count(first_step), settings.workers)

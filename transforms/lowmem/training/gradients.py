@@ -13,7 +13,6 @@ from lowmem.models.network import output_of
 from lowmem.models.recompute import chains_of, recomputing, trial_statistics
 from lowmem.training.batches import Batch
 from lowmem.training.loss import class_sums, loss_of
-from lowmem.training.supervision import SIDE_HEAD, SIDE_WEIGHT, side_features, thinned
 
 
 def backpropagate(
@@ -41,10 +40,8 @@ def backpropagate(
                 stack.enter_context(recomputing(chains_of(network), casts))
             for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
                 stack.enter_context(context)
-            with side_features(network) as sides:
-                output = output_of(network, images, last.weight.shape[1] if last else classes)
-        aside = [class_sums(side, thinned(truth, side, batch.step), Head.of(network, SIDE_HEAD)) for side in sides]
-        return torch.stack([class_sums(output, truth, last), *aside])
+            output = output_of(network, images, last.weight.shape[1] if last else classes)
+        return class_sums(output, truth, last)
 
     starts = range(0, len(batch.images), placement.batch)
     with torch.no_grad(), trial_statistics(network):
@@ -52,8 +49,7 @@ def backpropagate(
     for start in starts:
         sums[start] = sums_of(start)
         own = torch.stack(list(sums.values())).sum(dim=0)
-        loss, *aside = map(loss_of, own + others(own.detach()) if others else own)
-        loss = loss.lerp(aside[0], SIDE_WEIGHT) if aside else loss
+        loss = loss_of(own + others(own.detach()) if others else own)
         (scale * loss).backward()
         sums[start] = sums[start].detach()
     return loss.detach()

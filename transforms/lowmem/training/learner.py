@@ -19,7 +19,6 @@ from lowmem.training.gradients import backpropagate
 from lowmem.training.loss import NOT_FINITE
 from lowmem.training.optimizer import Optimizer
 from lowmem.training.parallel import Replica
-from lowmem.training.supervision import with_side_head
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Learner:
         self, network: torch.nn.Module, settings: Settings, team: Team = ALONE, stored: dict[str, Any] | None = None
     ) -> None:
         """`network` is on the CPU. `stored` is an earlier learner's `state_dict`."""
-        self.network = with_side_head(network, settings.classes)
+        self.network = network
         self._settings = settings
         self._team = team
         self._head = outline_of(settings).training_head

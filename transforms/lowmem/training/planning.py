@@ -19,7 +19,6 @@ from lowmem.models.settings import Settings, as_text
 from lowmem.training.batches import DRAWS, Batch
 from lowmem.training.gradients import backpropagate
 from lowmem.training.optimizer import kernels_of, update_for
-from lowmem.training.supervision import with_side_head
 from lowmem.training.warping import largest_read
 from lowmem.transforms.model_input import read_bytes
 from lowmem.units import MIB
@@ -183,7 +182,7 @@ class TrainPlanner(Planner):
         classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
         draws = torch.zeros((DRAWS, count)) if placement.work != CPU and self.settings.augment else None
         batch = Batch(images, classes, draws, seed=0)
-        with trial_statistics(with_side_head(network, self.settings.classes)):
+        with trial_statistics(network):
             backpropagate(network.train(), self.outline.training_head, self.settings.classes, batch, placement)
         if kernels := kernels_of(network):
             largest = max(kernels, key=torch.numel).detach()

@@ -15,7 +15,6 @@ from lowmem.models.experience import Experience
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
 from lowmem.training.history import History
-from lowmem.training.supervision import without_side_head
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Publisher:
         Without a score there is nothing to compare. The best weights of a run that falls short are kept aside.
         """
         model, history = self._model, self._history
-        content = without_side_head(network), self._settings, self._experience, history.run
+        content = network, self._settings, self._experience, history.run
         if dice is None or self.bar is None or dice >= self.bar:
             if file_signature(model.published_path) != self._own_signature:  # also if put there meanwhile
                 keep_served_weights(model)

@@ -34,11 +34,11 @@ _RUNGS = (
     *(_Rung(48, 16, 1), _Rung(64, 16, 1), _Rung(64, 16, 2), _Rung(80, 24, 2), _Rung(96, 32, 2), _Rung(128, 32, 2)),
 )
 _LEARNING_RATE = 0.01  # of the chosen network. The default is gentler, for weights that are pretrained.
-_STEPS_TO_CONVERGE = 2500
+_STEPS_TO_CONVERGE = 2000
 _CPU_MINUTES = 30  # that are planned for without `max_minutes`
 # Speeds are assumed and not timed, so that the same data and settings always give the same model. They are the
 # operations of a forward pass that a second of training gets through. The CPU's is measured; the cards' are estimates.
-_CORE_SPEED, _CARD_SPEED, _TENSOR_CORE_GAIN = 22e9, 1e12, 3
+_CORE_SPEED, _CARD_SPEED, _TENSOR_CORE_GAIN = 19e9, 1e12, 3
 _OPERATIONS_A_VOXEL = 55_000  # what norms, copies and the loss cost, beside the convolutions
 _MOST_WORKERS = 8
 

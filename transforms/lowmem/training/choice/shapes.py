@@ -53,7 +53,7 @@ def u_net_for(size: Size, spacing_mm: Sequence[float], filters: int, classes: in
 
 def _strides(size: np.ndarray, spacing_mm: Sequence[float], exact: bool) -> np.ndarray:
     """(levels, 3). The finest axes are halved first. If `exact`, an odd side is not."""
-    strides, spacing = [np.ones(3, int)], np.array(spacing_mm)
+    strides, spacing = [np.ones(3, int)], np.array(spacing_mm, float)
     while len(strides) < _MOST_LEVELS:
         can = (size >= 2 * _SMALLEST_SIDE) & ((size % 2 == 0) | (not exact))
         if not can.any() and len(strides) >= _FEWEST_LEVELS:
