@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,6 +21,9 @@ from benchmarks.models import NETWORKS
 from benchmarks.server import Server
 from benchmarks.train import train
 from lowmem.training.cases import Case
+from lowmem.units import size_text
+
+_POLL_SECONDS = 5  # as Slicer
 
 
 def decathlon_labels(folder: Path) -> dict[str, int]:
@@ -51,8 +53,9 @@ def train_ours(server: Server, keep: Path | None) -> None:
     """As Slicer does: every option of the table goes back."""
     table = server.client.info()["trainers"][apps.MODEL]["config"]
     options = {name: value[0] if isinstance(value, list) else value for name, value in table.items()}
-    print(f"Ours: {apps.measure(server, np.inf, partial(train, options))}")
+    train(options, server, _POLL_SECONDS)  # without the memory sampler, whose third of a core the network would miss
     stats = server.client.info()["train_stats"][apps.MODEL]
+    print(f"Ours: {stats['total_time']}, {size_text(stats['memory']['measured']['ram_bytes'])} above the idle trainer")
     print(
         *(f"  {name}: {stats['settings'][name]}" for name in stats["automatic"] if name in stats["settings"]), sep="\n"
     )
@@ -66,7 +69,9 @@ def train_stock(server: Server, minutes: float) -> bool:
     """It has no time limit, so it is stopped. Return whether it has published anything by then."""
     server.client.train_start(apps.MODEL, {"max_epochs": 10**6, "multi_gpu": False, "tracking": "None"})
     with suppress(TimeoutError):
-        raise RuntimeError(f"The stock trainer has ended early: {server.wait_for_training(60 * minutes)}")
+        raise RuntimeError(
+            f"The stock trainer has ended early: {server.wait_for_training(60 * minutes, _POLL_SECONDS)}"
+        )
     server.client.train_stop()
     stats = server.client.info()["train_stats"].get(apps.MODEL, {})
     print(f"  {stats.get('epoch', 0)} epochs, its own Dice {stats.get('best_metric')}", flush=True)

@@ -30,14 +30,14 @@ class Server:
     client: Any
     log: Path
 
-    def wait_for_training(self, seconds: float) -> dict[str, Any]:
+    def wait_for_training(self, seconds: float, poll_seconds: float = 1) -> dict[str, Any]:
         """Poll as Slicer does, and return the last status."""
         deadline = time.monotonic() + seconds
         while (status := self.client.train_status())["status"] in ("SUBMITTED", "RUNNING"):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Training is still running: {status}")
             self.client.info()
-            time.sleep(1)
+            time.sleep(poll_seconds)
         return status
 
     def kill(self) -> None:

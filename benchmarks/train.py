@@ -10,9 +10,9 @@ from benchmarks.models import NETWORKS, write_model
 from benchmarks.server import Server
 
 
-def train(options: dict[str, Any], server: Server) -> None:
+def train(options: dict[str, Any], server: Server, poll_seconds: float = 1) -> None:
     server.client.train_start(apps.MODEL, options)
-    status = server.wait_for_training(seconds=24 * 3600)
+    status = server.wait_for_training(24 * 3600, poll_seconds)
     if status["status"] != "DONE":
         raise RuntimeError(f"Training ended as {status['status']}.")
 

@@ -2,10 +2,13 @@
 
 import itertools
 import os
+import socket
+import sys
 from contextlib import closing
 
 import psutil
 import torch
+from torch.distributed import TCPStore, run
 
 from lowmem import team as team_module
 from lowmem.cache.store import Cache
@@ -25,6 +28,14 @@ class Patch:
     """For `spy`, in a process that ends with the test."""
 
     setattr = staticmethod(setattr)
+
+
+def store_on_loopback():
+    """By itself, torch would listen on every interface."""
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        return TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
 def steps(settings, cases, team, patch=Patch):
@@ -62,7 +73,7 @@ def train_and_tell(model, cases, team):
 
 def train_until(fate, model, cases):
     """Under `torchrun`'s variables. The second rank dies, freezes or fails at its fifth step."""
-    team_module.SILENCE_SECONDS = 6
+    team_module.SILENCE_SECONDS = 10
 
     calls = itertools.count()
 
@@ -80,3 +91,8 @@ def die_as_second(team):
     if team.rank == 1:
         psutil.Process().kill()
     team.gather(None)
+
+
+if __name__ == "__main__":  # torchrun, which shares a store of its own process
+    store = store_on_loopback()
+    run.main(["--master-addr=127.0.0.1", f"--master-port={store.port}", *sys.argv[1:]])

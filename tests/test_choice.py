@@ -35,7 +35,7 @@ BRIEFLY = {"max_epochs": 1, "steps_per_epoch": 2, "max_minutes": 1, "device": "c
 
 
 def labels_only(folder, more="", labels=ORGANS, **flags):
-    (folder / "m.yaml").write_text(f"labels: [{labels}]\n{more}")
+    (folder / "m.yaml").write_text(f"labels: {labels!r}\n{more}")
     return lowmem.load_model(folder / "m.yaml", BRIEFLY | flags, folder)
 
 
@@ -118,6 +118,14 @@ def test_the_choice_is_printed_stored_and_kept_until_training_starts_anew(tmp_pa
     assert trained(model)["spacing"] == (1, 1, 1)
     assert trained(model)["network"]["filters"][0] > first["network"]["filters"][0]
     assert trained(model)["batch_size"] == model.training_settings().batch_size == 2
+
+
+def test_a_new_label_that_the_kept_window_clips_is_warned_of(tmp_path):
+    write_studies(tmp_path / "studies", 1, 0, (28, 28, 20), organs=5)
+    cases = lowmem.find_cases(tmp_path / "studies")
+    for _ in range(2):
+        assert "other data" not in str(lowmem.train(labels_only(tmp_path, labels="liver"), cases).notes)
+    assert "clips labels" in str(lowmem.train(labels_only(tmp_path, labels="liver: 1, lung: 5"), cases).notes)
 
 
 def test_run_keeps_to_the_choice_and_says_what_conflicts(tmp_path, studies):

@@ -1,10 +1,11 @@
 """Two ranks on gloo, in real processes."""
 
 import multiprocessing
-import socket
+import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,16 +28,10 @@ def on_loopback(monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return str(free.getsockname()[1])
-
-
 def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port()}", "-m", "lowmem", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    command = [sys.executable, ranks.__file__, "--nproc-per-node=2", "-m", "lowmem", *arguments]
+    root = str(Path(__file__).parents[1])
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"PYTHONPATH": root})
 
 
 def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(tmp_path, studies, monkeypatch):
@@ -71,8 +66,10 @@ def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, 
 def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, monkeypatch, fate, message):
     """Without a launcher that would end the survivor, as on two hosts."""
     model, cases, processes = quick_model(tmp_path), lowmem.find_cases(studies), []
+    store = ranks.store_on_loopback()
     with monkeypatch.context() as patch:
-        for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}.items():
+        patch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+        for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}.items():
             patch.setenv(name, value)
         for rank in "01":
             patch.setenv("RANK", rank)
@@ -108,11 +105,16 @@ def test_multi_gpu_starts_a_process_for_each_card_and_reports_their_faults(tmp_p
         launch(ranks.die_as_second, 2)
 
 
-def test_each_rank_of_a_host_gets_its_own_card():
+def test_each_rank_of_a_host_gets_its_own_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     team = Team(rank=3, size=4, local_rank=1, local_size=2)
-    assert (team.own_device("cuda"), team.own_device("cpu"), ALONE.own_device("cuda:3")) == ("cuda:1", "cpu", "cuda:3")
+    assert (team.take_device("cuda"), team.take_device("cpu"), ALONE.take_device("cuda:3")) == (
+        "cuda:1",
+        "cpu",
+        "cuda:3",
+    )
     with pytest.raises(lowmem.LowmemError, match="CUDA_VISIBLE_DEVICES"):
-        team.own_device("cuda:0")
+        team.take_device("cuda:0")
 
 
 def test_torchrun_trains_from_the_labels_alone(tmp_path, studies):

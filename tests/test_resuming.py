@@ -1,5 +1,8 @@
 """After Stop or a crash, and going back to earlier weights."""
 
+import json
+from statistics import fmean
+
 import pytest
 import torch
 from filelock import FileLock
@@ -111,13 +114,14 @@ def test_changed_settings_start_a_new_schedule(tmp_path, cases, caplog, change):
     assert f"cut short: {next(iter(change))}." in caplog.text
 
 
-def test_new_labels_and_other_workers_do_not_but_the_scores_start_afresh(tmp_path, cases, monkeypatch):
-    scripted_validation(monkeypatch, 0.9, 0.3, 0.4, 0.5)
+@pytest.mark.parametrize("served_now", [0.3, 0.8])
+def test_new_labels_and_other_workers_do_not_but_the_scores_start_afresh(tmp_path, cases, monkeypatch, served_now):
+    scripted_validation(monkeypatch, 0.9, served_now, 0.4, 0.5)
     model = model_in(tmp_path, val_split=0.5)
     rates_of(model, cases[:3], stop_after=4)
     relabelled = [Case(case.name, case.scan, cases[3].label) for case in cases[:3]]
     result = lowmem.train(model_in(tmp_path, val_split=0.5, workers=0), relabelled)
-    assert (read_stats(model)["resumed_at"], result.dice, result.published) == (3, 0.5, True)
+    assert (read_stats(model)["resumed_at"], result.dice, result.published) == (3, max(served_now, 0.5), True)
 
 
 def test_weights_that_were_put_there_since_are_what_training_goes_on_from(tmp_path, cases):
@@ -182,5 +186,21 @@ def test_the_weights_that_training_began_with_can_be_restored(tmp_path, cases):
     torch.save(build_network(quick_model(tmp_path).configured).state_dict(), "first.pt")
     model = quick_model(tmp_path, weights="first.pt", spacing=1.5)
     trained = lowmem.train(model, cases[:1]).weights.read_bytes()
-    assert restoring.restore(model) == model.weights_path() == tmp_path / "first.pt"
-    assert [path.read_bytes() for path in model.earlier_dir.iterdir()] == [trained]
+    for _ in range(2):  # the second time, the rejected weights are the later ones in earlier/
+        restoring.restore(model)
+        assert model.weights_path() == tmp_path / "first.pt"
+        assert trained in [path.read_bytes() for path in model.earlier_dir.iterdir()]
+        trained = lowmem.train(model.with_request({"seed": 1}), cases[:1]).weights.read_bytes()
+
+
+def test_a_request_changes_neither_the_mask_nor_the_score_of_weights_without_a_record(tmp_path, cases):
+    torch.save(build_network(quick_model(tmp_path).configured).state_dict(), "first.pt")
+    model = quick_model(tmp_path, weights="first.pt", spacing=1.5, max_epochs=1)
+    asked = model.with_request({"spacing": 4, "intensity": "none"})
+    plain, other = (lowmem.segment(cases[0].scan, each, f"{n}.nii") for n, each in enumerate((model, asked)))
+    assert plain.path.read_bytes() == other.path.read_bytes()
+    assert sum("which Run keeps to" in note for note in other.notes) == 2
+    expected = lowmem.evaluate(model, cases).by_case
+    lowmem.train(asked, cases)
+    (held_out,) = json.loads((model.run_dir / "split.json").read_text())["validation"]
+    assert read_stats(model)["served_dice"] == pytest.approx(fmean(expected[held_out].values()))

@@ -229,3 +229,30 @@ def test_a_mistyped_flag_is_refused_with_the_nearest_name(tmp_path, monkeypatch,
 
     with pytest.raises(lowmem.LowmemError, match=message):
         models_from_conf(conf, tmp_path / "app")
+
+
+def test_labels_are_enough_and_train_resumes_after_stop(tmp_path, studies):
+    app = copy_app(tmp_path / "app")
+    (app / "models" / "organs.yaml").write_text("labels: [liver, spleen, kidney_right]")
+    with serving(app, studies, {"models": "organs", "cache_dir": tmp_path / "cache"}) as server:
+        client, tables = server.client, [table(server, kind, "organs") for kind in ("trainers", "models")]
+        assert {tables[0][name] for name in ("spacing", "roi_size", "intensity", "batch_size")} == {"auto"}
+        assert (tables[1]["roi_size"], tables[0]["multi_gpu"]) == ("auto", False)
+        options = tables[0] | {"max_minutes": 2.0, "max_epochs": 12, "steps_per_epoch": 10, "multi_gpu": True}
+        client.train_start("organs", options)
+        while "best_metric" not in client.info()["train_stats"]["organs"]:
+            assert client.train_status()["status"] in ("SUBMITTED", "RUNNING"), server.log.read_text()[-3000:]
+            time.sleep(0.1)
+        client.train_stop()
+        while client.train_status(check_if_running=True):
+            time.sleep(0.1)
+        first = client.info()["train_stats"]["organs"]
+
+        client.train_start("organs", options)
+        assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
+        stats = client.info()["train_stats"]["organs"]
+        assert 0 < 10 * (first["epoch"] - 1) <= stats["resumed_at"] < 120
+        assert (stats["epoch"], stats["report"], stats["settings"]) == (12, first["report"], first["settings"])
+        assert stats["best_metric"] > first["best_metric"]
+        assert [table(server, kind, "organs") for kind in ("trainers", "models")] == tables
+        assert client.infer("organs", "phantom_000", tables[1] | AS_SLICER)[1]["warnings"] == []

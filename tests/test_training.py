@@ -116,6 +116,16 @@ def test_cases_stay_on_their_side_as_labels_are_added(tmp_path):
     assert len(before) == 8
 
 
+def test_a_held_out_scan_without_labels_is_warned_of_and_joined_by_the_next(tmp_path, studies):
+    cases, model = lowmem.find_cases(studies), quick_model(tmp_path, max_epochs=1)
+    (name,) = held_out_names([case.name for case in cases[:3]], 0.2, model.run_dir / "split.json")
+    negative = next(case for case in cases if case.name == name)
+    save_nifti(negative.label, np.zeros((28, 28, 20), np.uint8), nib.load(negative.scan).affine)
+    assert "no held-out score" in lowmem.train(model, cases[:3]).notes[0]
+    assert lowmem.train(model, cases).dice is not None
+    assert set(json.loads((model.run_dir / "split.json").read_text())["validation"]) == {name, cases[3].name}
+
+
 def test_a_split_of_format_1_is_kept_to(tmp_path):
     stored = {"format": 1, "val_split": 0.2, "train": ["a", "c"], "validation": ["b"]}
     (tmp_path / "split.json").write_text(json.dumps(stored))

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lowmem.errors import LowmemError
+from lowmem.memory.exhaustion import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ class Team:
     def part_of(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
-    def own_device(self, device: str) -> str:
-        """What the setting `device` means for this rank."""
+    def take_device(self, device: str) -> str:
+        """What the setting `device` means for this rank. Its card becomes CUDA's default, to spare the first."""
         if self.local_size == 1 or device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
             return device
         if ":" in device:
@@ -57,6 +58,8 @@ class Team:
                 f"device cannot be {device!r} for {self.local_size} processes, which need a card each. "
                 "Use 'auto', and choose the cards with CUDA_VISIBLE_DEVICES."
             )
+        if self.local_rank < torch.cuda.device_count():
+            torch.cuda.set_device(self.local_rank)
         return f"cuda:{self.local_rank}"
 
     def gather(self, own: T) -> list[T]:
@@ -96,7 +99,10 @@ class Team:
         try:
             yield
         except RuntimeError as error:
-            raise LostRankError(self.reported_fault() or f"Another process of this job is gone ({error}).") from error
+            if is_out_of_memory(error):
+                raise
+            lost = f"Another process of this job is gone, or cannot be reached ({error})."
+            raise LostRankError(self.reported_fault() or lost) from error
 
     def reported_fault(self) -> str:
         with suppress(RuntimeError):  # the store may have gone with it
@@ -128,7 +134,6 @@ def joined_team(meeting: str = "env://") -> Iterator[Team]:
                 group = dist.group.WORLD
         except (RuntimeError, ValueError) as error:
             raise LowmemError(f"The {size} processes that WORLD_SIZE names cannot meet ({error}).") from error
-        stack.callback(dist.destroy_process_group, group)
         local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         team = Team(int(rank), size, *local, group, store)
         try:
@@ -139,11 +144,13 @@ def joined_team(meeting: str = "env://") -> Iterator[Team]:
                     store.compare_set("fault", "", f"Rank {rank} failed: {error}")
             raise
         team.gather(None)
+        # Not after an error: NCCL would wait for the other ranks to do the same, while they wait for this one.
+        dist.destroy_process_group(group)
 
 
 @contextmanager
 def _heartbeat(store: Any, rank: int, size: int) -> Iterator[None]:
-    """End this process once the next rank falls silent, as one on a frozen or unplugged host does.
+    """End this process once the next rank falls silent, as one does that has failed, or whose host is unplugged.
 
     A process that dies closes its sockets, which gloo notices at once. NCCL does not, and no call that waits for
     another rank can be interrupted.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
-from lowmem.cli.options import add_model_options, make_command, settings_from
+from lowmem.cli.options import add_model_options, make_command, model_from, settings_from
 from lowmem.errors import LowmemError
 from lowmem.progress import with_progress
 from lowmem.training.cases import labelled_cases
@@ -44,12 +44,12 @@ def run_list(args: argparse.Namespace) -> int:
 def run_prepare(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     files = [file for path in args.paths for file in _scans_and_labels(path).items()]
-    failed = 0
+    failed, can_measure = 0, args.model and not {"spacing", "intensity"} & set(model_from(args).to_choose())
     with Cache(settings.cache_dir, settings.cache_limit) as cache:
         for scan, label in with_progress(files, len(files), "Preparing scans"):
             try:
                 entry = cache.scan(scan)
-                if args.model:
+                if can_measure:
                     ModelInput.of(entry, settings)
                 for note in entry.notes + (cache.label(label).notes if label else ()):
                     logger.warning("%s", note)

@@ -4,6 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
+from torch.distributed import is_torchelastic_launched
+
 from lowmem.atomic import remove_abandoned
 from lowmem.cli.options import add_model_options, make_command, model_from
 from lowmem.errors import LowmemError
@@ -42,8 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with joined_team() as team:
         model = model_from(args)
-        model = model.with_request({"device": team.own_device(model.configured.device)})
-        masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite or args.resume or team.size > 1)
+        model = model.with_request({"device": team.take_device(model.configured.device)})
+        resumes = args.resume or team.size > 1 or is_torchelastic_launched()
+        masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite or resumes)
         if len({tuple(names) for names in team.gather([mask.name for mask in masks.values()])}) > 1:
             raise LowmemError("The hosts see different scans. Give each the same folder.")
         load_network(model.served())  # a fault of the model is reported once, not for every scan
@@ -69,13 +72,15 @@ def _segment_all(masks: dict[Path, Path], model: Model, args: argparse.Namespace
         except LowmemError as error:
             logger.error("No mask for %s: %s", scan.name, error)
             failed += 1
-        else:
-            labels = result.labels
-            print(f"{result.path} ({result.seconds:.1f} s)", flush=True)
+            continue
+        labels = result.labels
+        print(f"{result.path} ({result.seconds:.1f} s)", flush=True)
+        try:
+            preview_path(mask).unlink(missing_ok=True)  # it would show the mask that has been replaced
             if args.preview:
                 print(write_preview(scan, result, model.configured))
-            else:
-                preview_path(mask).unlink(missing_ok=True)  # it would show the mask that has been replaced
+        except (LowmemError, OSError) as error:
+            logger.error("No preview for %s: %s", scan.name, error)
     if labels:
         print("Values:", ", ".join(f"{value} {name}" for name, value in labels.items()))
     return failed

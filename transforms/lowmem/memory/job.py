@@ -84,6 +84,15 @@ class Job(Generic[P]):
         return f"Memory: {'; '.join([*peaks, *places, how])}."
 
 
+def budget_now(settings: Settings, scratch: Path) -> Budget:
+    """What a job would get that started now."""
+    if (card := find_card(settings.device)) is None:
+        return find_budget(settings, None, 0)
+    with Claims(scratch / "claims", card).turn() as others:
+        release_cache()
+        return find_budget(settings, card, card.free_bytes(), others)
+
+
 @contextmanager
 def start_job(
     settings: Settings, make_planner: Callable[[Budget], P], scratch: Path, lasting: bool = False

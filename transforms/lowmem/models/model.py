@@ -27,6 +27,9 @@ from lowmem.models.settings import (
     setting_name,
 )
 
+# Even weights without a record were trained with one value of these, which is not a request's to change.
+_MEANING = ("spacing", "intensity")
+
 
 @dataclass(frozen=True)
 class Served:
@@ -155,12 +158,19 @@ class Model:
             )
         settings, wished = self._run_settings(self._trusted(checkpoint.trained)), self.training_settings()
         notes = [
-            f"{path.name} was trained with {name} {as_text(value)}, which Run keeps to; "
+            f"{path.name} was trained with {name} {as_text(getattr(settings, name))}, which Run keeps to; "
             f"{as_text(getattr(wished, name))} applies to training only."
-            for name, value in checkpoint.trained.items()
+            for name in checkpoint.trained or _MEANING
             # As text, since the order of the labels counts.
             if name in TRAINED and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
+        if self.is_builtin and path == self.pretrained_path and not checkpoint.trained:
+            notes += [
+                f"The stock weights were trained with {name} {as_text(self.inherited[name])}, but {path.name} runs "
+                f"with the stated {as_text(getattr(settings, name))}. Check the mask."
+                for name in _MEANING
+                if getattr(settings, name) != self.inherited[name]
+            ]
         if settings.weights and settings.weights != path:
             notes.append(f"The published weights {path} are used, not {settings.weights}.")
         return Served(settings, checkpoint, notes)
@@ -178,7 +188,7 @@ class Model:
             return {}
 
     def _run_settings(self, carried: Layer) -> Settings:
-        layer = merge(*map(definite, (self.inherited, self.stated, self.requested))) | carried
+        layer = merge(*map(definite, (self.inherited, self.stated, _without(self.requested, _MEANING)))) | carried
         # Names and their order belong to the weights; the values that they have in files do not.
         if "labels" in self.stated and list(self.stated["labels"]) == list(layer["labels"]):
             layer["labels"] = self.stated["labels"]

@@ -10,7 +10,7 @@ import torch
 from lowmem.errors import DiskError, LowmemError, OutOfRoomError
 from lowmem.inference.predict import load_network
 from lowmem.models.model import Model, Served
-from lowmem.models.settings import Settings
+from lowmem.models.settings import TRAINED, Settings
 from lowmem.team import LostRankError, Team
 from lowmem.training.dataset import CachedCase
 from lowmem.training.validation import Scores
@@ -27,6 +27,7 @@ Scorer = Callable[[list[CachedCase], torch.nn.Module, Settings], Scores]
 class Baseline:
     dice: float | None = None  # over today's labels; one that the weights lack counts as 0
     bar: float | None = None
+    scores: Scores | None = None
 
 
 def served_baseline(
@@ -52,14 +53,15 @@ def served_baseline(
     dice = fmean(scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
     has_other_labels = sorted(theirs) != list(range(1, served.settings.classes))
-    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0))
+    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0), scores)
 
 
 def _served(model: Model, settings: Settings) -> Served | None:
     if model.weights_path() is None:
         return None
     try:
-        served = model.served()
+        # As Run serves them, whatever this Train has been asked to change.
+        served = replace(model, requested={k: v for k, v in model.requested.items() if k not in TRAINED}).served()
     except LowmemError as error:
         _warn(error)
         return None

@@ -59,6 +59,7 @@ class Loop:
         history, saved = self._history, time.monotonic()
         if history.epochs:
             self._ladder.return_to_card()
+            self._read_clock()  # validation has taken its time
         steps = self._settings.steps_per_epoch - len(history.losses)
         for left in with_progress(reversed(range(steps)), steps, f"Steps of epoch {len(history.epochs) + 1}"):
             rate = self._step()
@@ -84,6 +85,9 @@ class Loop:
             )
         )
         history.step_seconds += time.monotonic() - start
-        # One clock for all, or the ranks would take other rates and stop at other steps.
-        history.seconds = self._team.leaders(lambda: time.monotonic() - self._start)
+        self._read_clock()
         return rate
+
+    def _read_clock(self) -> None:
+        """One clock for all, or the ranks would take other rates and stop at other steps."""
+        self._history.seconds = self._team.leaders(lambda: time.monotonic() - self._start)

@@ -65,7 +65,10 @@ class TrainPlanner(Planner):
 
     def share(self, plan: Plan) -> int:
         beside_a_run = self.budget.gpu_bytes - self._room_for_run
-        return int(min(super().share(plan), beside_a_run if plan.gpu_bytes_with_margin <= beside_a_run else math.inf))
+        return int(min(super().share(plan), beside_a_run if self.leaves_room_for_run(plan) else math.inf))
+
+    def leaves_room_for_run(self, plan: Plan) -> bool:
+        return plan.gpu_bytes_with_margin <= self.budget.gpu_bytes - self._room_for_run
 
     def stages(self, placement: Placement) -> dict[str, str]:
         return {"patches": str(CPU)} | super().stages(placement) | {"loss": str(placement.network)}

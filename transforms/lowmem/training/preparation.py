@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
-from lowmem.memory.budget import Budget, find_budget
-from lowmem.memory.card import find_card
+from lowmem.memory.budget import Budget
+from lowmem.memory.job import budget_now
 from lowmem.models.model import Model
 from lowmem.models.settings import Settings
 from lowmem.team import Team
 from lowmem.training.cases import Case
-from lowmem.training.choice.choose import choose, described, stand_ins, step_cost, with_workers
+from lowmem.training.choice.choose import choose, described, outgrown, stand_ins, step_cost, with_workers
 from lowmem.training.choice.fingerprint import Fingerprint
 from lowmem.training.dataset import CachedCase, cache_cases
 from lowmem.training.resuming import Interrupted, interrupted_run
@@ -43,6 +43,12 @@ class Outset:
             settings = stand_ins(settings, names, admitted_scans(cases, None))
         return cls(settings, names, interrupted)
 
+    def on_own_machine(self, model: Model, team: Team) -> "Outset":
+        """Hosts differ in their cards and disks."""
+        own = model.configured.model_dump(include={"cache_dir", "cache_limit", "gpu_budget", "ram_budget"})
+        own["device"] = team.take_device(model.configured.device)
+        return replace(self, settings=self.settings.model_copy(update=own))
+
 
 @dataclass(frozen=True)
 class Split:
@@ -59,11 +65,9 @@ def shared_among(budget: Budget, settings: Settings, team: Team) -> Budget:
 
 def settle(model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, team: Team) -> Settings:
     """The settings of this rank, with all that was left to Train filled in."""
-    settings = outset.settings.model_copy(update={"device": team.own_device(outset.settings.device)})
-    names = [name for name in outset.to_choose if name != "workers"]
+    settings, names = outset.settings, [name for name in outset.to_choose if name != "workers"]
     if outset.to_choose:
-        card = find_card(settings.device)
-        budget = shared_among(find_budget(settings, card, card.free_bytes() if card else 0), settings, team)
+        budget = shared_among(budget_now(settings, cache.root), settings, team)
         settings = with_workers(settings, outset.to_choose, budget, team)
     if names:
         cached, _ = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team, is_quiet=True)
@@ -88,13 +92,19 @@ def prepare_split(
     model: Model, cases: Sequence[Case], settings: Settings, cache: Cache, stats: Stats, team: Team
 ) -> Split:
     cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team)
-    names = [case.name for case in cached]
-    chosen = team.leaders(lambda: held_out_names(names, settings.val_split, model.run_dir / "split.json"))
+    names, empty = [case.name for case in cached], {case.name for case in cached if not case.class_of}
+    chosen = team.leaders(lambda: held_out_names(names, settings.val_split, model.run_dir / "split.json", empty))
     training, held_out = ([case for case in cached if (case.name in chosen) == side] for side in (False, True))
     logger.info("%d scan(s) to train on, %d held out.", len(training), len(held_out))
     notes = _absent_labels(training, held_out, settings)
     if not held_out:
         notes.append(f"There is no held-out score until {FEWEST_TO_HOLD_OUT} scans are labelled.")
+    elif chosen <= empty:
+        notes.append(
+            "There is no held-out score, since the labels of the held-out scans are empty. Label another scan."
+        )
+    if kept := {"spacing", "intensity"} & set(model.automatic) - set(model.to_choose()):
+        notes += team.leaders(lambda: outgrown(settings, kept, Fingerprint.of(training, settings)))
     if "R" in settings.mirror and (sided := [name for name in settings.labels if _names_a_side(name)]):
         notes.append(f"'mirror' has R, so the model cannot tell the sides of: {', '.join(sided)}.")
     for note in notes:

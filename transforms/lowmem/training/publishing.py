@@ -30,11 +30,9 @@ class Publisher:
         self._settings = settings
         self._experience = experience
         self._history = history
-        self.bar = bar
-        self._own_signature = ""  # of the weights that this run published last
-        with suppress(LowmemError):
-            if history.steps and read_checkpoint(model.published_path).run == history.run:
-                self._own_signature, history.published = file_signature(model.published_path), True
+        self._bar = bar
+        # Of the weights that this run published last.
+        self._own_signature = file_signature(model.published_path) if history.published else ""
 
     def offer(self, network: torch.nn.Module, dice: float | None, is_best: bool) -> bool:
         """Publish weights that are no worse than the served ones, and say whether they were.
@@ -43,22 +41,29 @@ class Publisher:
         """
         model, history = self._model, self._history
         content = network, self._settings, self._experience, history.run
-        if dice is None or self.bar is None or dice >= self.bar:
+        if dice is None or self._bar is None or dice >= self._bar:
             if file_signature(model.published_path) != self._own_signature:  # also if put there meanwhile
                 keep_served_weights(model)
             write_checkpoint(model.published_path, *content)
             self._own_signature = file_signature(model.published_path)
-            history.published, self.bar = True, dice
+            history.published, self._bar = True, dice
             return True
         if is_best:
             write_checkpoint(model.unpublished_path, *content)
         return False
 
 
+def has_published(model: Model, history: History) -> bool:
+    """By the weights themselves, since a kill may have come before the history was saved."""
+    with suppress(LowmemError):
+        return history.steps > 0 and read_checkpoint(model.published_path).run == history.run
+    return False
+
+
 def keep_served_weights(model: Model) -> None:
-    """Call this before the published weights are replaced."""
-    if model.published_path.is_file():
-        copy = keep_copy(model.published_path, model.earlier_dir, ".pt")
+    """Call this before other weights are published. The copies are the record of what has been served."""
+    if (path := model.weights_path()) and path.is_file():
+        copy = keep_copy(path, model.earlier_dir, ".pt")
         logger.info("The weights that were served until now are kept as %s", copy)
 
 

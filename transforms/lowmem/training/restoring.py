@@ -33,7 +33,8 @@ def restore(model: Model, source: Path | None = None) -> Path:
             raise LowmemError(f"There is no file {source}. 'lowmem restore --list' shows the weights that are kept.")
         load_network(model.served_with(read_checkpoint(source)))  # nothing is replaced by what cannot run
         keep_served_weights(model)
-        if source == model.first_weights_path():  # under their own name, pretrained weights keep to their labels
+        # Under their own name, pretrained weights keep to their labels.
+        if (first := model.first_weights_path()) and first.is_file() and filecmp.cmp(first, source, shallow=False):
             model.published_path.unlink(missing_ok=True)
         else:
             copy_file(source, model.published_path)

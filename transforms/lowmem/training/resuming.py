@@ -11,12 +11,12 @@ import torch
 from lowmem.atomic import atomic_write
 from lowmem.cache.keys import hash_files
 from lowmem.earlier import keep_copy
-from lowmem.errors import DiskError, LowmemError
-from lowmem.models.checkpoint import read_checkpoint
+from lowmem.errors import DiskError
 from lowmem.models.model import Model
 from lowmem.models.network import is_plain_monai
 from lowmem.models.settings import TRAINED, Settings, as_text, parse_layer
 from lowmem.training.history import History
+from lowmem.training.publishing import has_published
 
 logger = logging.getLogger(__name__)
 
@@ -87,9 +87,4 @@ def interrupted_run(model: Model, settings: Settings) -> Interrupted | None:
 
 def _is_served_as_left(model: Model, history: History, digest: str) -> bool:
     """Weights that have been restored or put there since then are what the user wants to go on from."""
-    if not history.published and served_digest(model) == digest:
-        return True
-    try:
-        return read_checkpoint(model.published_path).run == history.run
-    except LowmemError:
-        return False
+    return has_published(model, history) or (not history.published and served_digest(model) == digest)

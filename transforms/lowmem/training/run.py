@@ -1,8 +1,8 @@
 """A run that is under way: epochs, validation, publishing, and the state to resume from."""
 
 import logging
-import math
 from contextlib import closing
+from functools import partial
 
 import torch
 
@@ -17,12 +17,12 @@ from lowmem.team import Team
 from lowmem.training.baseline import served_baseline
 from lowmem.training.batches import batches
 from lowmem.training.dataset import CachedCase
-from lowmem.training.history import Best, History
+from lowmem.training.history import Best, History, Overlay
 from lowmem.training.learner import Learner
 from lowmem.training.loop import Loop
 from lowmem.training.planning import TrainPlanner
 from lowmem.training.preparation import Split
-from lowmem.training.publishing import Publisher
+from lowmem.training.publishing import Publisher, has_published
 from lowmem.training.records.gallery import Gallery
 from lowmem.training.records.journal import Journal
 from lowmem.training.resuming import served_digest, write_state
@@ -61,7 +61,11 @@ class Run:
         )
         if scored_on != history.held_out:  # scores of other cases or labels say nothing of these
             history.held_out, history.best, history.stale = scored_on, None, 0
-        self.baseline = served_baseline(model, split.held_out, settings, self._score, team)
+        history.published = is_own = team.leaders(lambda: has_published(model, history))
+        scorer = partial(self._score, gallery=self._gallery if is_own else None)
+        self.baseline = served_baseline(model, split.held_out, settings, scorer, team)
+        if is_own and self.baseline.scores:  # so the run's best weights are the served ones, until they are beaten
+            self._keep_if_best(self.baseline.scores, self._gallery.overlays(team))
         stats.update(best_metric=self.baseline.dice, served_dice=self.baseline.dice)
         experience = Experience.of([case.image.scan for case in split.training])
         self._publisher = Publisher(model, settings, experience, history, self.baseline.bar) if team.leads else None
@@ -90,7 +94,7 @@ class Run:
                 epochs, is_over = len(history.epochs), loop.share_done == 1
                 if epochs == 1 and not is_over:
                     logger.info("%s", job)
-                if is_over or epochs - history.validated >= self._interval(loop.total_epochs):
+                if is_over or self._is_validation_due(loop.total_epochs):
                     if self._split.held_out:  # which can take long
                         self._save()
                     self._validate()
@@ -111,21 +115,32 @@ class Run:
         history, epoch, network = self._history, self._history.epochs[-1], self._learner.network
         self._learner.share_statistics()
         scores = self._score(self._split.held_out, network, self._settings, self._gallery)
-        overlays, number = self._gallery.overlays(self._team), len(history.epochs)
+        overlays = self._gallery.overlays(self._team)
         if self._split.held_out:
             logger.info("Held out: %s", scores)
-        is_best = scores.mean is None or history.best is None or scores.mean > history.best.dice
+        is_best = self._keep_if_best(scores, overlays)
         if self._publisher and self._publisher.offer(network, scores.mean, is_best):
             self._stats.update(best_metric=scores.mean)
         epoch.dice, epoch.by_label = scores.mean, scores.by_label
-        history.validated, history.stale = number, 0 if is_best else history.stale + 1
-        if is_best and scores.mean is not None:
-            history.best = Best(
-                epoch=number, dice=scores.mean, by_label=scores.by_label, by_case=scores.by_case, overlays=overlays
-            )
+        history.validated, history.stale = len(history.epochs), 0 if is_best else history.stale + 1
         self._stats.update(dice=scores.by_label, published=history.published)
         if self._journal:
             self._journal.validated(overlays)
+
+    def _keep_if_best(self, scores: Scores, overlays: list[Overlay]) -> bool:
+        """Without a score, the newest weights count as the best."""
+        history = self._history
+        if scores.mean is None:
+            return True
+        if is_best := history.best is None or scores.mean > history.best.dice:
+            history.best = Best(
+                epoch=len(history.epochs),
+                dice=scores.mean,
+                by_label=scores.by_label,
+                by_case=scores.by_case,
+                overlays=overlays,
+            )
+        return is_best
 
     def _score(
         self, cases: list[CachedCase], network: torch.nn.Module, settings: Settings, gallery: Gallery | None = None
@@ -135,12 +150,15 @@ class Run:
     def _validation_ladder(self, settings: Settings) -> Ladder:
         return self._job.side_ladder("validation", *self._job.planner.validation(self._job.ladder.plan, settings))
 
-    def _interval(self, total_epochs: int) -> int:
+    def _is_validation_due(self, total_epochs: int) -> bool:
         """Validation gets a tenth of the time. If the accuracy would then hardly ever move, it gets up to half."""
-        settings = self._settings
+        settings, epochs = self._settings, len(self._history.epochs)
+        since = epochs - self._history.validated
         if settings.val_interval:
-            return settings.val_interval
+            return since >= settings.val_interval
         shapes = (case.image.grid.shape for case in self._split.held_out)
         windows = sum(len(WindowPlan.over(shape, settings.roi_size, settings.overlap)) for shape in shapes)
-        cost = windows / self._team.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)
-        return max(math.ceil(min(9 * cost, max(total_epochs // _FEWEST_VALIDATIONS, cost))), 1)
+        cost = windows / self._team.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)  # epochs
+        if settings.max_minutes and total_epochs - epochs < 2 * cost:  # it would use up the schedule's fall
+            return False
+        return since >= min(9 * cost, max(total_epochs // _FEWEST_VALIDATIONS, cost))

@@ -6,7 +6,7 @@ The split is therefore stored, and only new cases are dealt out.
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from lowmem.atomic import write_json
@@ -19,8 +19,11 @@ FORMAT = 1
 FEWEST_TO_HOLD_OUT = 3
 
 
-def held_out_names(names: Sequence[str], val_split: float, path: Path) -> set[str]:
-    """Choose from `names`, keeping to the split stored at `path`, and store the outcome there."""
+def held_out_names(names: Sequence[str], val_split: float, path: Path, empty: Collection[str] = ()) -> set[str]:
+    """Choose from `names`, keeping to the split stored at `path`, and store the outcome there.
+
+    The `empty` cases give no score. If only such are held out, a new case that has labels joins them.
+    """
     stored: dict = _read(path) if path.is_file() else {"val_split": val_split, "train": [], "validation": []}
     trained, validated = set(stored["train"]), set(stored["validation"])
     wanted = min(max(round(len(names) * val_split), 1), len(names) - 1) if len(names) >= FEWEST_TO_HOLD_OUT else 0
@@ -30,6 +33,9 @@ def held_out_names(names: Sequence[str], val_split: float, path: Path) -> set[st
         unseen, kept = len(set(names) - trained), len(validated.intersection(names))
         wanted = min(max(min(wanted, unseen), kept, 1), len(names) - 1)
     held_out = set(ranked[:wanted])
+    labelled = [name for name in ranked if name not in empty]
+    if held_out and held_out.isdisjoint(labelled) and len(labelled) > 1 and labelled[0] not in trained:
+        held_out.add(labelled[0])
     if moved := sorted(held_out & trained):
         logger.warning("Now held out, though earlier runs trained on them: %s. Dice may flatter.", ", ".join(moved))
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.cache.store import Cache
-from lowmem.errors import NotFiniteError
 from lowmem.memory.job import Job, start_job
 from lowmem.memory.placement import CPU
 from lowmem.models.model import Model
@@ -71,7 +70,7 @@ def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
             last.enter_context(training_lock(model))
         stats = Stats(model, model.configured.max_epochs, is_written=team.leads)
         try:
-            outset = team.leaders(lambda: Outset.of(model, cases))
+            outset = team.leaders(lambda: Outset.of(model, cases)).on_own_machine(model, team)
             with Cache(outset.settings.cache_dir, outset.settings.cache_limit) as cache:
                 settings = settle(model, outset, cases, cache, stats, team)
                 scans = admitted_scans(cases, settings)
@@ -84,8 +83,6 @@ def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
                     result = _train(model, cases, outset, stats, job, cache, team, last)
         except BaseException as error:
             stats.update(stage="failed", error=str(error) or type(error).__name__)
-            if isinstance(error, NotFiniteError) and team.leads:  # resuming would diverge again
-                resume_path(model).unlink(missing_ok=True)
             raise
         stats.update(stage="done", total_time=clock(time.monotonic() - start))
         if team.leads:

@@ -16,7 +16,7 @@ from lowmem.memory.plan import NoFitError
 from lowmem.memory.precision import choose_precision
 from lowmem.models.settings import Settings, as_text
 from lowmem.team import ALONE, Team
-from lowmem.training.choice.fingerprint import Fingerprint
+from lowmem.training.choice.fingerprint import WINDOW_MARGIN_HU, Fingerprint
 from lowmem.training.choice.shapes import patch_for, spacing_for, u_net_for
 from lowmem.training.planning import TrainPlanner
 from lowmem.volumes.geometry import Geometry
@@ -27,14 +27,15 @@ class _Rung:
     side: int  # of a cube with the patch's voxels. A small scan caps the patch, so its network widens sooner.
     filters: int
     batch: int
+    steps: int = 2000  # that the time must suffice for. A wide network has to get the whole default schedule.
 
 
 _RUNGS = (
     *(_Rung(side, 8, 1) for side in (24, 32, 40, 48)),
-    *(_Rung(48, 16, 1), _Rung(64, 16, 1), _Rung(64, 16, 2), _Rung(80, 24, 2), _Rung(96, 32, 2), _Rung(128, 32, 2)),
+    *(_Rung(48, 16, 1), _Rung(64, 16, 1), _Rung(64, 16, 2)),
+    *(_Rung(80, 24, 2, 5000), _Rung(96, 32, 2, 5000), _Rung(128, 32, 2, 5000)),
 )
 _LEARNING_RATE = 0.01  # of the chosen network. The default is gentler, for weights that are pretrained.
-_STEPS_TO_CONVERGE = 2000
 _CPU_MINUTES = 30  # that are planned for without `max_minutes`
 # Speeds are assumed and not timed, so that the same data and settings always give the same model. They are the
 # operations of a forward pass that a second of training gets through. The CPU's is measured; the cards' are estimates.
@@ -46,7 +47,7 @@ _MOST_WORKERS = 8
 def stand_ins(settings: Settings, names: Collection[str], scans: Sequence[Geometry]) -> Settings:
     """For caching and for checks before the choice: the smallest model, which normalises nothing."""
     data = replace(Fingerprint.of_headers(scans), intensity="none")
-    return next(_candidates(settings, names, data))
+    return next(_candidates(settings, names, data))[1]
 
 
 def choose(
@@ -58,13 +59,14 @@ def choose(
     ranks: int = 1,
 ) -> Settings:
     """`settings` with values for `names`. If nothing fits, the smallest is left for the plan to refuse."""
-    smallest, *larger = _candidates(settings, names, data)
-    affordable = _operations_a_step(settings, budget)
-    for candidate in reversed(larger):
-        if candidate != smallest and step_cost(candidate) <= affordable:
+    (_, smallest), *larger = _candidates(settings, names, data)
+    affordable = _affordable_operations(settings, budget)
+    for rung, candidate in reversed(larger):
+        if candidate != smallest and rung.steps * step_cost(candidate) <= affordable:
             with suppress(NoFitError):
-                plan = TrainPlanner(candidate, scans, budget, ranks).choose()
-                if "batch_size" not in names or plan.placement.batch == candidate.batch_size:
+                plan = (planner := TrainPlanner(candidate, scans, budget, ranks)).choose()
+                is_whole = "batch_size" not in names or plan.placement.batch == candidate.batch_size
+                if is_whole and planner.leaves_room_for_run(plan):
                     return candidate
     return smallest
 
@@ -77,12 +79,27 @@ def with_workers(settings: Settings, names: Collection[str], budget: Budget, tea
     return settings.model_copy(update={"workers": min(max(cores - 1, 2), _MOST_WORKERS) if budget.card else 0})
 
 
+def outgrown(settings: Settings, kept: Collection[str], data: Fingerprint) -> list[str]:
+    """Where a choice that was made for other labels or scans does not suit today's."""
+    faults = []
+    if "intensity" in kept and isinstance(window := settings.intensity, tuple):
+        if not isinstance(wanted := data.intensity, tuple):
+            faults.append(f"the window {as_text(window)} is for CT, which most scans no longer are")
+        elif max(window[0] - wanted[0], wanted[1] - window[1]) > 2 * WINDOW_MARGIN_HU:
+            faults.append(f"the window {as_text(window)} clips labels that call for {as_text(wanted)}")
+    if "spacing" in kept and min(settings.spacing) > max(data.thinnest_mm / 2, 1.5 * data.spacing_mm.min()):
+        faults.append(f"a spacing of {min(settings.spacing):g} mm is coarse for a label of {data.thinnest_mm:.1f} mm")
+    return [
+        f"The model was chosen for other data: {fault}. Train without 'pretrained' to choose anew." for fault in faults
+    ]
+
+
 def described(settings: Settings, names: Collection[str]) -> dict[str, str]:
     """As they would stand in a model file."""
     return {name: as_text(getattr(settings, name)) for name in names}
 
 
-def _candidates(settings: Settings, names: Collection[str], data: Fingerprint) -> Iterator[Settings]:
+def _candidates(settings: Settings, names: Collection[str], data: Fingerprint) -> Iterator[tuple[_Rung, Settings]]:
     """From the smallest to the largest."""
     for rung in _RUNGS:
         voxels = rung.side**3 if "roi_size" in names else math.prod(settings.roi_size)
@@ -98,7 +115,7 @@ def _candidates(settings: Settings, names: Collection[str], data: Fingerprint) -
             chosen["learning_rate"] = _LEARNING_RATE
         candidate = settings.model_copy(update={name: chosen[name] for name in names if name in chosen})
         if "network" in names or rung is _RUNGS[-1] or _can_run(candidate):
-            yield candidate
+            yield rung, candidate
 
 
 def _can_run(settings: Settings) -> bool:
@@ -114,11 +131,11 @@ def step_cost(settings: Settings) -> float:
     return settings.batch_size * (outline_of(settings).operations + _OPERATIONS_A_VOXEL * math.prod(settings.roi_size))
 
 
-def _operations_a_step(settings: Settings, budget: Budget) -> float:
+def _affordable_operations(settings: Settings, budget: Budget) -> float:
     if budget.card is None:
         # More than a few cores gain a small patch little.
         speed, minutes = _CORE_SPEED * min(torch.get_num_threads(), 8), settings.max_minutes or _CPU_MINUTES
     else:
         is_reduced = choose_precision(settings.precision, budget.card, training=True) != "fp32"
         speed, minutes = _CARD_SPEED * (_TENSOR_CORE_GAIN if is_reduced else 1), settings.max_minutes or math.inf
-    return speed * 60 * minutes / _STEPS_TO_CONVERGE
+    return speed * 60 * minutes

@@ -15,7 +15,7 @@ _THICK_SLICE_RATIO = 3
 _REACH = 16  # voxels around a labelled one
 _BOXES, _FEWEST_BOXES_A_LABEL = 192, 4
 _BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air
-_WINDOW_MARGIN_HU = 100  # so that what borders on a label is not clipped to the label's own values
+WINDOW_MARGIN_HU = 100  # so that what borders on a label is not clipped to the label's own values
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Fingerprint:
         )
         if not ranges:
             return found
-        window = round(min(ranges) - _WINDOW_MARGIN_HU, -1), round(max(ranges) + _WINDOW_MARGIN_HU, -1)
+        window = round(min(ranges) - WINDOW_MARGIN_HU, -1), round(max(ranges) + WINDOW_MARGIN_HU, -1)
         return replace(found, intensity=window)
 
 
