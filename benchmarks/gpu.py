@@ -88,7 +88,8 @@ def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Na
 
     def train(limit: dict[str, Any]) -> dict[str, Any]:
         model = lowmem.load_model(file, given | limit | {"cache_dir": folder / "cache"}, tempfile.mkdtemp(dir=folder))
-        return lowmem.train(model, [Case("scan", scan, label_of(scan))]).memory
+        result = lowmem.train(model, [Case("scan", scan, label_of(scan))])
+        return result.memory | {"data_wait_share": result.data_wait_share}
 
     if job.startswith("run"):
         yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
@@ -119,6 +120,8 @@ def measure(work: Work, card: Card, is_real: bool) -> str:
             report = work()
             torch.cuda.synchronize(card.device)
             text += f", {card.peaks()[1] / GIB:.2f} GiB reserved, {time.monotonic() - start:.1f} s"
+            if report and "data_wait_share" in report:
+                text += f", {report['data_wait_share']:.0%} waiting for data"
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

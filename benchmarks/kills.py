@@ -30,7 +30,11 @@ from sample_data.phantom import write_studies
 
 _PATIENCE_SECONDS = 300
 # Steps of the work on files, and about how many of them a Train has.
-_AIMS = {"cache": (r"lowmem-v\d", 200), "model folder": (r"[/\\]model[/\\]", 80), "weights": (r"^os.rename .*\.pt'", 5)}
+_AIMS = {
+    "cache": (r"lowmem-v\d", 200),
+    "model folder": (r"[/\\]model[/\\]", 150),
+    "weights": (r"^os.rename .*\.pt'", 8),
+}
 
 
 def _model(folder: Path, seed: int = 0) -> Model:
@@ -60,18 +64,25 @@ def _leftovers(folder: Path) -> list[Path]:
     return [*folder.rglob("*.partial"), *folder.glob("cache/*/leases/*")]
 
 
+def trainer_context() -> Any:
+    """Its processes are spared the import of MONAI, where the system allows."""
+    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    if os.name != "nt":
+        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo", "torch.utils.tensorboard"])
+    return context
+
+
 def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
     """Return how many kills came in each stage. Raises AssertionError at the first harm."""
-    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    if os.name != "nt":  # spares each trainer the import of MONAI
-        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo"])
+    context = trainer_context()
     write_studies(folder / "studies", 4, 0, (64, 64, 48), (1.5, 1.5, 2.0), organs=2)
     model, random = _model(folder), np.random.default_rng(seed)
     stages: Counter[str] = Counter()
 
     def run(cases: int, fatal: tuple[str, int] | None = None, seconds: float = _PATIENCE_SECONDS) -> tuple[int, float]:
         started = context.Event()
-        process = context.Process(target=_train, args=(folder, int(random.integers(1000)), cases, fatal, started))
+        # Half of the Trains have the seed of the one before, and so resume it.
+        process = context.Process(target=_train, args=(folder, int(random.integers(2)), cases, fatal, started))
         process.start()
         assert started.wait(_PATIENCE_SECONDS), "the trainer did not start"
         start = time.monotonic()
@@ -102,8 +113,9 @@ def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
         stages[_stage(model, folder)] += 1
 
         load_network(model.served())
-        kept = [model.published_path, *model.run_dir.rglob("[!.]*.pt")]
+        kept = [model.published_path, *model.earlier_dir.glob("[!.]*.pt"), *model.run_dir.glob("unpublished.pt")]
         assert all(read_checkpoint(path).state for path in kept)
+        assert not list(model.run_dir.glob("*.resume")), "a kill has left a state that cannot be resumed"
         assert any(path.read_bytes() == served for path in kept), "the weights that were served are lost"
         assert read_stats(model)["stage"] in ("interrupted", "done"), "a killed run looks as if it were going on"
         assert len(_leftovers(folder)) <= 3, f"files pile up: {_leftovers(folder)}"

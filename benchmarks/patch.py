@@ -1,4 +1,4 @@
-"""One 96³ patch with its label from a warm cache, before augmentation: ours and `PersistentDataset`."""
+"""One 96³ patch with its label from a warm cache: ours without and with augmentation, and `PersistentDataset`."""
 
 import importlib
 import os
@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import torch
 from monai.data import PersistentDataset
 from monai.transforms import Compose
 
@@ -22,6 +23,7 @@ from benchmarks.apps import STOCK_APP
 from benchmarks.common import label_of, make_parser, workspace
 from lowmem.memory.peak import PeakMemory, tree_bytes
 from lowmem.models.settings import Settings
+from lowmem.training.batches import batches
 from lowmem.training.cases import Case
 from lowmem.training.dataset import cache_case
 from lowmem.training.patches import PatchSampler, read_patch
@@ -48,6 +50,19 @@ def ours(scan: Path, settings: Settings, folder: Path) -> Timing:
         return lambda: read_patch(*sampler.choose(random))
 
     return time_cache(fill, folder, repeats=200)
+
+
+def augmented(scan: Path, settings: Settings, folder: Path) -> Timing:
+    """As one worker on one core makes them. Only half are turned, so they are timed in tens."""
+    torch.set_num_threads(1)
+
+    def fill() -> Callable[[], object]:
+        own = settings.model_copy(update={"cache_dir": folder, "workers": 0})
+        stream = batches([cache_case(Case("scan", scan, label_of(scan)), own)], own)
+        return lambda: [next(stream).seed for _ in range(10)]
+
+    seconds_to_fill, megabytes, seconds = time_cache(fill, folder, repeats=15)
+    return seconds_to_fill, megabytes, seconds / 10
 
 
 def stock(scan: Path, settings: Settings, folder: Path) -> Timing:
@@ -86,7 +101,7 @@ def main() -> None:
     with workspace(args) as (folder, scan):
         print(f"{scan.name}, {args.spacing} mm")
         per_patch = []
-        for side in (ours, stock):
+        for side in (ours, augmented, stock):
             timing = in_fresh_process(side, args.cap, scan, settings, folder / side.__name__)
             if timing is None:
                 print(f"  {side.__name__}: ended at the cap of {args.cap} GiB")
@@ -94,7 +109,7 @@ def main() -> None:
             fill, megabytes, seconds = timing
             per_patch.append(seconds)
             print(f"  {side.__name__}: {seconds * 1000:.1f} ms a patch; {megabytes:.0f} MB cached in {fill:.1f} s")
-        print(f"  {per_patch[1] / per_patch[0]:.1f}× faster")
+        print(f"  {per_patch[-1] / per_patch[0]:.1f}× faster, before augmentation")
 
 
 if __name__ == "__main__":

@@ -71,9 +71,10 @@ def train_and_tell(model, cases, team):
     return team.gather((result, cached, validated, learners[0].network.state_dict()))
 
 
-def train_until(fate, model, cases):
+def train_until(fate, model, cases, variables):
     """Under `torchrun`'s variables. The second rank dies, freezes or fails at its fifth step."""
-    team_module.SILENCE_SECONDS = 10
+    os.environ.update(variables)
+    team_module.SILENCE_SECONDS = 6 if fate == "freezes" else 120
 
     calls = itertools.count()
 

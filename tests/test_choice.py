@@ -194,7 +194,7 @@ def test_from_the_labels_alone_it_tells_the_left_organs_from_the_right(tmp_path)
     names = write_studies(tmp_path / "studies", 2, **size)
     write_studies(tmp_path / "unseen", 1, first_seed=50, **size)
     assert {organ.hounsfield for organ in PHANTOM_ORGANS if "kidney" in organ.name} == {320}
-    model = labels_only(tmp_path, labels=", ".join(names), max_epochs=5, steps_per_epoch=100, max_minutes=8)
+    model = labels_only(tmp_path, labels=", ".join(names), max_epochs=3, steps_per_epoch=100, max_minutes=5)
     lowmem.train(model, lowmem.find_cases(tmp_path / "studies"))
     dice = lowmem.evaluate(model, lowmem.find_cases(tmp_path / "unseen")).by_label
     assert min(dice[f"{organ}_{side}"] for organ in ("kidney", "lung") for side in ("left", "right")) > 0.8

@@ -105,6 +105,6 @@ def test_train_queues_every_trainer_with_its_own_edited_options(tmp_path, app):
         ("b", "done", 6),
         ("a", "done", 1),
     ]
-    assert stats["b"]["warnings"] == []
+    assert stats["b"]["warnings"] == ["There is no held-out score until 3 scans are labelled."]
     mask = lowmem.segment(tmp_path / "series", make_model(app, "b", **balls.SETTINGS), "mask.nrrd").path
     assert min(dice(read_with_itk(mask)[0] == value, balls.truth(*GRID) == value) for value in (1, 2, 3)) > 0.85

@@ -1,6 +1,5 @@
 """Two ranks on gloo, in real processes."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -9,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.multiprocessing import start_processes
 
 import lowmem
+from benchmarks.kills import trainer_context
 from lowmem.team import ALONE, Team
 from lowmem.training import trainer
 from lowmem.training.launch import launch
@@ -20,21 +21,31 @@ from tests.helpers import ORGANS, TINY_NETWORK, publish_random_weights, quick_mo
 
 U_NET = {"_target_": "DynUNet", "kernel_size": [3, 3, 3], "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
 U_NET |= {"filters": [8, 8, 8]}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    if sys.platform == "linux":
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+@pytest.fixture
+def quick_starts(monkeypatch):
+    context = trainer_context()
+
+    def start(*arguments, **options):
+        return start_processes(*arguments, **options | {"start_method": context.get_start_method()})
+
+    monkeypatch.setattr("lowmem.training.launch.start_processes", start)
+    return context
 
 
 def torchrun(*arguments):
     command = [sys.executable, ranks.__file__, "--nproc-per-node=2", "-m", "lowmem", *arguments]
     root = str(Path(__file__).parents[1])
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"PYTHONPATH": root})
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=300, env=os.environ | {"PYTHONPATH": root} | LOOPBACK
+    )
 
 
-def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(tmp_path, studies, monkeypatch):
+def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(
+    tmp_path, studies, monkeypatch, quick_starts
+):
     cases = lowmem.find_cases(studies)
     halves, whole = (quick_model(tmp_path, network=U_NET, batch_size=count).configured for count in (2, 4))
     first, second = launch(partial(ranks.steps, halves, cases), 2)
@@ -47,7 +58,7 @@ def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(
     torch.testing.assert_close(first[1], gradients, rtol=0, atol=1e-4 * largest)
 
 
-def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, studies):
+def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, studies, quick_starts):
     network = U_NET | {"norm_name": "batch"}
     model, cases = quick_model(tmp_path, network=network, val_split=0.5, val_interval=9), lowmem.find_cases(studies)
     publish_random_weights(model)
@@ -63,20 +74,17 @@ def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, 
 @pytest.mark.parametrize(
     ("fate", "message"), [("dies", "is gone"), ("fails", "Rank 1 failed: its disk"), ("freezes", "")]
 )
-def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, monkeypatch, fate, message):
+def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, quick_starts, fate, message):
     """Without a launcher that would end the survivor, as on two hosts."""
-    model, cases, processes = quick_model(tmp_path), lowmem.find_cases(studies), []
-    store = ranks.store_on_loopback()
-    with monkeypatch.context() as patch:
-        patch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-        for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}.items():
-            patch.setenv(name, value)
-        for rank in "01":
-            patch.setenv("RANK", rank)
-            processes.append(
-                multiprocessing.get_context("spawn").Process(target=ranks.train_until, args=(fate, model, cases))
-            )
-            processes[-1].start()
+    model, cases, store = quick_model(tmp_path), lowmem.find_cases(studies), ranks.store_on_loopback()
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True"} | LOOPBACK
+    processes = [
+        quick_starts.Process(target=ranks.train_until, args=(fate, model, cases, variables | {"RANK": rank}))
+        for rank in "01"
+    ]
+    for process in processes:
+        process.start()
     try:
         processes[0].join(200)
         assert processes[0].exitcode == 1
@@ -101,6 +109,9 @@ def test_multi_gpu_starts_a_process_for_each_card_and_reports_their_faults(tmp_p
     for request in ({"device": "cuda:0", "multi_gpu": True}, {"device": "cpu", "multi_gpu": True}):
         lowmem.train(quick_model(tmp_path).with_request(request), lowmem.find_cases(studies))
     assert counts == [2]
+
+
+def test_a_process_that_multi_gpu_has_started_may_die(quick_starts):
     with pytest.raises(lowmem.LowmemError, match="has died"):
         launch(ranks.die_as_second, 2)
 

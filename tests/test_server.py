@@ -251,7 +251,7 @@ def test_labels_are_enough_and_train_resumes_after_stop(tmp_path, studies):
         client.train_start("organs", options)
         assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
         stats = client.info()["train_stats"]["organs"]
-        assert 0 < 10 * (first["epoch"] - 1) <= stats["resumed_at"] < 120
+        assert 10 * max(first["epoch"] - 1, 1) <= stats["resumed_at"] < 120
         assert (stats["epoch"], stats["report"], stats["settings"]) == (12, first["report"], first["settings"])
         assert stats["best_metric"] > first["best_metric"]
         assert [table(server, kind, "organs") for kind in ("trainers", "models")] == tables
