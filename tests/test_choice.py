@@ -167,6 +167,17 @@ def test_weights_without_a_record_keep_the_defaults_and_auto_is_no_spacing_for_t
         labels_only(tmp_path, "weights: w.pt\nspacing: auto").served()
 
 
+def test_weights_that_record_no_batch_or_rate_keep_their_model_and_the_defaults(tmp_path):
+    stored = {"labels": {"a": 1}, "spacing": [1.5] * 3, "roi_size": [96] * 3, "intensity": "radiology"}
+    stored["network"] = {"_target_": "SegResNet", "init_filters": 16}
+    model, defaults = labels_only(tmp_path, labels="a"), Settings(labels="a")
+    model.weights_dir.mkdir()
+    content = {"model": build_network(defaults).state_dict(), "lowmem": {"format": 1, "settings": stored}}
+    torch.save(content, model.published_path)
+    assert (model.to_choose(), model.served().notes) == (("workers",), [])
+    assert all(getattr(model.training_settings(), name) == getattr(defaults, name) for name in AUTOMATIC)
+
+
 def test_several_channels_a_bad_case_and_a_budget_that_nothing_fits(tmp_path):
     for n in range(3):
         voxels = np.stack([blobs((20, 20, 12), n), blobs((20, 20, 12), 9)], axis=-1)

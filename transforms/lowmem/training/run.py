@@ -35,7 +35,7 @@ _WINDOWS_A_PATCH = 3  # that validation gets through in the time of one training
 _FEWEST_VALIDATIONS = 4
 
 
-class Run:
+class TrainingRun:
     """Every rank has one. Only the leader's publishes, and has a `journal`."""
 
     def __init__(

@@ -28,7 +28,7 @@ from lowmem.training.preparation import Outset, prepare_split, settle, shared_am
 from lowmem.training.publishing import require_room_for_weights
 from lowmem.training.records.journal import Journal
 from lowmem.training.resuming import Interrupted, resume_path
-from lowmem.training.run import Run
+from lowmem.training.run import TrainingRun
 from lowmem.training.start import starting_network
 from lowmem.training.stats import Stats
 from lowmem.training.survey import admitted_scans
@@ -116,7 +116,7 @@ def _train(
     if split.held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
         cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
 
-    run = Run(model, split, learner, history, job, stats, journal, team)
+    run = TrainingRun(model, split, learner, history, job, stats, journal, team)
     run.complete()
 
     dice, notes = history.best.dice if history.best else None, list(split.notes)
