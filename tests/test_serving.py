@@ -9,6 +9,7 @@ import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 import numpy as np
@@ -122,6 +123,26 @@ def test_during_a_run_the_server_answers_and_a_hang_up_cancels_it(server, folder
         assert waiting.result(60).json()["label_names"] == {"liver": 1, "spleen": 2, "lesion": 3}
     wait_for(lambda: server.log.read_text().count("Run on large is cancelled") == 2)
     wait_for(lambda: not [*folder.glob("tmp/*.nii*"), *folder.glob("tmp/*.partial"), *folder.glob("cache/*/leases/*")])
+
+
+def test_run_takes_a_box_and_gives_centroids(server):
+    places = np.argwhere(TRUTH == 2)
+    box = np.stack([places.max(axis=0) + 3, places.min(axis=0) - 2], axis=1)
+    for roi, labels in [([], [1, 2, 3]), (box.ravel().tolist(), [2])]:
+        path, reply = server.client.infer("m", "one", {"roi": roi, "largest_cc": True, "speed": "fast", "spleen": []})
+        mask = read_with_itk(path)[0]
+        assert np.unique(mask).tolist() == [0, *labels]
+        centres = {n: np.argwhere(mask == n).mean(axis=0).astype(int) for n in labels}
+        assert reply["centroids"] == {f"label_{n}": [str(n), *map(str, centre)] for n, centre in centres.items()}
+    assert "six voxel indices" in run(server, roi=[1, 2]).json()["detail"]
+
+
+def test_the_next_sample_is_cached_before_its_run(server, folder, labels):
+    cache = Cache(folder / "cache")
+    wait_for(lambda: not [*folder.glob("cache/*/leases/*")])
+    cache.upkeep.clear()
+    scan = Path(server.client.next_sample("random", {})["path"])
+    wait_for(lambda: [path for path in cache.root.glob("*/entry.json") if scan.name in path.read_text()])
 
 
 def test_a_train_that_cannot_start_is_refused_with_the_reason(server, labels):

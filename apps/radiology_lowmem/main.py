@@ -15,7 +15,7 @@ from lib.conf import models_from_conf, serves_trainers
 from lib.guards import guard_routes
 from lib.infer import Segment
 from lib.refusals import refusing
-from lib.runs import serve_runs_in_a_thread
+from lib.runs import preparations, serve_runs_in_a_thread
 from lib.studies import Studies
 from lib.submit import submit_warnings
 from lib.tasks import watch_train_tasks
@@ -90,6 +90,13 @@ class RadiologyLowmem(MONAILabelApp):
         latest_first = sorted(info["train_stats"].items(), key=lambda item: -item[1].get("start_ts", 0))
         info["train_stats"] = dict(latest_first)
         return info
+
+    def next_sample(self, request: dict[str, Any]) -> dict[str, Any]:
+        sample = super().next_sample(request)
+        model = next((model for model in self._models.values() if model.weights_path()), None)
+        if model and sample.get("path"):
+            preparations.start(sample["id"], Path(sample["path"]), model)
+        return sample
 
     def infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
         _named(self._infers, request.get("model"))

@@ -3,7 +3,9 @@
 The names in `__all__` are the public interface. The subpackages are internal.
 """
 
+import os
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowmem.errors import LowmemError as LowmemError
@@ -26,6 +28,11 @@ if TYPE_CHECKING:
     from lowmem.training.cases import find_cases as find_cases
     from lowmem.training.evaluation import evaluate as evaluate
     from lowmem.training.trainer import train as train
+
+# Torch maps each large tensor anew, and in pages of 4 KiB that takes as long as the arithmetic on it. It reads this
+# variable once, when it makes its first tensor.
+if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use: `lowmem doctor` and run.py have to work where torch or MONAI is broken or missing.
 _HOMES = {

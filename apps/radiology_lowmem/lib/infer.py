@@ -16,8 +16,7 @@ from lowmem.volumes.files import DETACHED, EXTENSIONS, split_name
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = ("all_in_gpu", "gpu_budget", "precision", "overlap", "roi_size")
-_NOT_APPLIED = {"largest_cc": "every component is kept", "roi": "the whole scan is segmented"}
+_OPTIONS = ("all_in_gpu", "gpu_budget", "precision", "overlap", "roi_size", "speed", "largest_cc")
 
 
 class Segment(InferTask):
@@ -54,19 +53,20 @@ class Segment(InferTask):
         extension = request.get("result_extension") or (own if own in EXTENSIONS else ".nrrd")
         if extension not in EXTENSIONS:
             raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
-        notes = [f"{key} is not supported: {effect}." for key, effect in _NOT_APPLIED.items() if request.get(key)]
-        for note in notes:
-            logger.warning("%s", note)
 
         # The server deletes this file once it has replied.
         mask = Path(tempfile.gettempdir()) / f"mask-{uuid.uuid4().hex}{extension}"
         declared_values = str(request.get("restore_label_idx")).lower() == "true"
-        result = segment(scan, model, mask, declared_values=declared_values)
+        result = segment(scan, model, mask, declared_values=declared_values, roi=request.get("roi") or None)
         logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)
         return str(mask), {
             "label_names": result.labels,
             "latencies": {"total": round(result.seconds, 2)},
             "weights": result.weights.name,
             "memory": result.memory,
-            "warnings": result.notes + notes,
+            "warnings": result.notes,
+            "centroids": {
+                f"label_{result.labels[name]}": [str(number) for number in (result.labels[name], *centre)]
+                for name, centre in result.centroids.items()
+            },
         }

@@ -7,20 +7,20 @@ from typing import Any
 from monailabel.utils.others.generic import device_map, name_to_device
 
 from lowmem.models.settings import AUTO, NAMES, Settings, as_text, nearest, setting_name
-from lowmem.models.values import PRECISIONS
+from lowmem.models.values import PRECISIONS, SPEEDS
 from lowmem.units import size_text
 
 logger = logging.getLogger(__name__)
 
 _SWITCH = ("auto", "false", "true")
-_CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS}
+_CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
 # Keys that the server and its clients add, and options of the stock tasks that have no part to play here.
 _NOT_SETTINGS = {
     *("model", "image", "images", "label", "labels", "session", "client_id", "description", "logging", "timeout"),
     *("save_label", "label_tag", "label_info", "label_prompt", "foreground", "background", "reset_state", "slice"),
     *("result_extension", "result_dtype", "result_compress", "result_write_to_file", "restore_label_idx"),
-    *("largest_cc", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
+    *("roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("distributed_backend", "distributed_url", "checkpoint"),
@@ -47,6 +47,11 @@ def _control(name: str, value: Any) -> Any:
     return as_text(value) if isinstance(value, tuple) else value
 
 
+def _is_clicks(value: Any) -> bool:
+    """DeepEdit's clients send a list of points under each label's name, and `spleen` is no mistyped `speed`."""
+    return isinstance(value, list) and all(isinstance(point, list) for point in value)
+
+
 def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
     """The settings in a request. A key that is almost a setting's name is kept, to be refused by that name."""
     settings: dict[str, Any] = {}
@@ -60,7 +65,7 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
             settings.setdefault(_STOCK_NAMES[name], value)
         elif name == "device":
             settings[name] = name_to_device(str(value))
-        elif nearest(name.partition(".")[0], [*NAMES, *_STOCK_NAMES], cutoff=0.7):
+        elif nearest(name.partition(".")[0], [*NAMES, *_STOCK_NAMES], cutoff=1 if _is_clicks(value) else 0.7):
             settings[name] = value
         else:
             logger.warning("The request's key %r is no setting, and is ignored.", key)

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import BackgroundTasks, Depends, File, Form, HTTPException, Request, UploadFile
@@ -13,7 +15,9 @@ from monailabel.endpoints.user.auth import RBAC
 
 from lib.guards import check_run
 from lib.refusals import deleting_uploads
+from lowmem.inference.segment import prepare
 from lowmem.memory.ram import release_ram
+from lowmem.models.model import Model
 from lowmem.progress import CancelledError, cancelled_by
 
 logger = logging.getLogger(__name__)
@@ -22,6 +26,34 @@ _POLL_SECONDS = 0.2
 _CLIENT_HUNG_UP = 499
 # Runs take turns: each plans for the memory that is free when it starts.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="Run")
+
+
+class _Preparations:
+    """Caches the scan that the user has just opened, while they look at it. It takes its turn among the Runs."""
+
+    def __init__(self) -> None:
+        self._image, self._superseded = "", threading.Event()
+
+    def start(self, image: str, scan: Path, model: Model) -> None:
+        self._superseded.set()
+        self._image, self._superseded = image, threading.Event()
+        _thread.submit(self._prepare, scan, model, self._superseded)
+
+    def give_way_to(self, image: str) -> None:
+        if image != self._image:
+            self._superseded.set()
+
+    @staticmethod
+    def _prepare(scan: Path, model: Model, superseded: threading.Event) -> None:
+        try:
+            with suppress(CancelledError), cancelled_by(superseded):
+                prepare(scan, model)
+        except Exception as error:  # a Run would meet the same, and report it
+            logger.warning("%s is not cached ahead of its Run. %s", scan.name, error)
+        release_ram()
+
+
+preparations = _Preparations()
 
 
 def serve_runs_in_a_thread() -> None:
@@ -51,6 +83,7 @@ async def _run(
     output: ResultType | None = None,
 ) -> Any:
     check_run(image, session_id, params, is_upload=file is not None)
+    preparations.give_way_to(image)
     hung_up = threading.Event()
 
     def work() -> Any:

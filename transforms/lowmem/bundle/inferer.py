@@ -27,7 +27,7 @@ from lowmem.memory.plan import Plan
 from lowmem.models.copies import META, copy_to
 from lowmem.models.head import Head, find_head
 from lowmem.progress import with_progress
-from lowmem.volumes.geometry import Box, Size, slices
+from lowmem.volumes.geometry import Box, Size, common_part, slices, whole
 
 _OUTPUTS = ("logits", "mask", "restored")
 
@@ -84,9 +84,8 @@ class StreamingInferer(Inferer):
                 f"Inputs of shape {tuple(inputs.shape)} are not (B, C) and the axes of roi_size {self.roi_size}."
             )
         roi_size = fall_back_tuple(self.roi_size, inputs.shape[2:])
-        windows = WindowPlan.over(
-            in_3d(inputs.shape[2:]), in_3d(roi_size), (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3]
-        )
+        shape = in_3d(inputs.shape[2:])
+        windows = WindowPlan.over(shape, in_3d(roi_size), (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3])
         weights = compute_importance_map(roi_size, self.mode, self.sigma_scale).view(windows.window)
         adapted = _Adapted(network, dims, args, kwargs)
         head = None if self.output == "logits" else _narrow_head(adapted, (1, inputs.shape[1], *windows.window))
@@ -96,8 +95,8 @@ class StreamingInferer(Inferer):
 
         results = []
         for image in (inputs[number] for number in range(len(inputs))):
-            voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).reshape(-1, *windows.shape)
-            gathered = self._gatherer(windows, image)
+            voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).reshape(-1, *shape)
+            gathered = self._gatherer(shape, windows.window, image)
             stream = Stream(windows, weights, partial(self._read, voxels), runner, gathered.add)
             with closing(stream.results(ladder, scratch)) as cells:
                 for _ in with_progress(cells, len(windows), "Windows") if self.progress else cells:
@@ -113,14 +112,10 @@ class StreamingInferer(Inferer):
             result = result if moved is None else moved
         return with_meta(result, inputs, self.output == "restored")
 
-    def _gatherer(self, windows: WindowPlan, image: torch.Tensor) -> "Mask | _Logits":
+    def _gatherer(self, shape: Size, window: Size, image: torch.Tensor) -> "Mask | _Logits":
         if self.output == "logits":
-            return _Logits(windows.shape)
-        return (
-            Mask(windows.shape, windows.window)
-            if self.output == "mask"
-            else RestoredMask(windows.shape, windows.window, image)
-        )
+            return _Logits(shape)
+        return Mask(shape, window) if self.output == "mask" else RestoredMask(shape, window, image)
 
     def _ladder(self, inputs: torch.Tensor, network: Callable[..., Any]) -> Ladder:
         can_move = isinstance(network, torch.nn.Module)
@@ -140,9 +135,7 @@ class StreamingInferer(Inferer):
         return Ladder(Plan(placement, shelf_bytes=SHELF_BYTES, card_shelf_bytes=SHELF_BYTES), below)
 
     def _read(self, voxels: torch.Tensor, box: Box, device: torch.device) -> torch.Tensor:
-        inside = tuple(
-            range(max(span.start, 0), min(span.stop, size)) for span, size in zip(box, voxels.shape[1:], strict=True)
-        )
+        inside = common_part(box, whole(voxels.shape[1:]))
         window = voxels[(slice(None), *slices(inside))].to(device)
         if inside == box:
             return window

@@ -37,6 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--resume", action="store_true", help="skip scans that have a mask, as torchrun does unasked")
     parser.add_argument("--preview", action="store_true", help="write three planes of each mask as NAME.preview.png")
     parser.add_argument(
+        "--roi",
+        nargs=6,
+        type=int,
+        metavar=("I0", "I1", "J0", "J1", "K0", "K1"),
+        help="segment only this box of the file's voxels, up to but without I1, J1 and K1",
+    )
+    parser.add_argument(
         "--contiguous", action="store_true", help="number the labels from 1, not with the values declared in 'labels'"
     )
 
@@ -68,7 +75,7 @@ def _segment_all(masks: dict[Path, Path], model: Model, args: argparse.Namespace
     failed, labels = 0, {}
     for scan, mask in masks.items():
         try:
-            result = segment(scan, model, mask, declared_values=not args.contiguous)
+            result = segment(scan, model, mask, declared_values=not args.contiguous, roi=args.roi)
         except LowmemError as error:
             logger.error("No mask for %s: %s", scan.name, error)
             failed += 1

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from lowmem.errors import LowmemError
+from lowmem.inference.shortcuts import overlap_of
 from lowmem.inference.windows import window_starts
 from lowmem.models.settings import Settings, as_text
 from lowmem.transforms.grid import checked_shape
@@ -28,7 +29,7 @@ def admit(scan: Volume, settings: Settings) -> None:
             f"{as_text(settings.spacing)} mm. Check the units in its header, and the setting 'spacing'."
         )
     windows = math.prod(
-        len(window_starts(*along, settings.overlap)) for along in zip(shape, settings.roi_size, strict=True)
+        len(window_starts(*along, overlap_of(settings))) for along in zip(shape, settings.roi_size, strict=True)
     )
     if windows > MOST_WINDOWS:
         raise LowmemError(

@@ -16,7 +16,7 @@ import torch
 from lowmem.inference.windows import Index, WindowPlan
 from lowmem.memory.ledger import block_bytes
 from lowmem.memory.shelf import Shelf
-from lowmem.volumes.geometry import Box, Size
+from lowmem.volumes.geometry import Box, Size, common_part, slices_within
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,11 @@ class Blender:
                 self._shelf.put(cut.passed_on, sums.narrow(dim, cut.step, sums.shape[dim] - cut.step))
                 sums = sums.narrow(dim, 0, cut.step + 1)
 
-        box = []
-        for axis, span in enumerate(self._plan.box(index)):
-            first = span.start - 1
-            inside = range(max(first, 0), min(first + sums.shape[axis + 1], self._plan.shape[axis]))
-            sums = sums.narrow(axis + 1, inside.start - first, len(inside))
-            box.append(inside)
-        return Cell(tuple(box), sums[:-1].div_(sums[-1]))
+        sides = zip(self._plan.box(index), sums.shape[1:], strict=True)
+        held = tuple(range(span.start - 1, span.start - 1 + size) for span, size in sides)
+        box = common_part(held, self._plan.region)
+        sums = sums[(slice(None), *slices_within(box, held))]
+        return Cell(box, sums[:-1].div_(sums[-1]))
 
     def finish(self, index: Index) -> None:
         for cut in self._plan.cuts(index):

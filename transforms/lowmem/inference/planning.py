@@ -10,8 +10,10 @@ import torch
 
 from lowmem.cache.arrays import fill_bytes
 from lowmem.inference.blending import blender_bytes, host_shelf_bytes, shelved_bytes
+from lowmem.inference.components import component_bytes, component_scratch_bytes
 from lowmem.inference.restore import Pieces
 from lowmem.inference.runner import Runner
+from lowmem.inference.shortcuts import overlap_of
 from lowmem.inference.slabs import slab_bytes
 from lowmem.inference.windows import WindowPlan
 from lowmem.memory.budget import Budget
@@ -60,12 +62,12 @@ class RunPlanner(Planner):
         # The overlap that waits spans a scan's two shorter axes.
         widest = max(in_ras, key=lambda scan: math.prod(sorted(scan.spacing_mm * scan.shape / settings.spacing)[:2]))
         shape = ModelGrid.over(widest, settings.spacing).shape
-        self._windows = WindowPlan.over(shape, settings.roi_size, settings.overlap)
+        self._windows = WindowPlan.over(shape, settings.roi_size, overlap_of(settings))
         self._channels = blended_channels(settings)
         self._all_overlap_bytes = host_shelf_bytes(self._windows, self._channels)
         self._overlap_bytes = min(self._all_overlap_bytes, SHELF_BYTES)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SHELF_BYTES)
-        self._slab_bytes = max(map(slab_bytes, scans))
+        self._slab_bytes = max(slab_bytes(scan) + settings.largest_cc * component_bytes(scan.shape) for scan in scans)
         self.steps = np.max([_steps(scan, settings) for scan in in_ras], axis=0)
         self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
 
@@ -93,9 +95,10 @@ class RunPlanner(Planner):
         return max(self._all_overlap_bytes - plan.shelf_bytes, 0)
 
     def mask_scratch_bytes(self, plan: Plan, scan: Geometry) -> int:
-        """The disk space for a mask whose windows do not come in the order of its file's slices."""
+        """The disk space for a mask whose windows do not come in the order of its file's slices, or its components."""
         is_in_order = self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
-        return 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_shelf_bytes, 0)
+        waiting = 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_shelf_bytes, 0)
+        return waiting + self.settings.largest_cc * component_scratch_bytes(scan.shape)
 
     def within(self, budget: Budget) -> "RunPlanner":
         other = copy.copy(self)
@@ -120,7 +123,7 @@ class RunPlanner(Planner):
             ram |= {"logits": outputs, "activations": busiest - outputs, "blending": blender}
         elif placement.work == CPU:
             gpu = with_activations(peak.on_card, weights=weights, data=images, logits=outputs)
-            ram |= {"logits": outputs // placement.batch, "blending": blender + restoring}
+            ram |= {"logits": outputs, "blending": blender + restoring}
             ram["data"] += self.settings.workers * reading
         else:
             between_windows = max(peak.on_card, weights + reading) + blender

@@ -115,11 +115,23 @@ def _restore_layer(
     return classes
 
 
-def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) -> _Between:
+def region_for(box: Box, grid: ModelGrid) -> Box:
+    """The voxels of the model's grid from which those of `box`, on the scan's, are restored."""
+    ends = (_places(grid, axis)[1][[span[0], span[-1]]].tolist() for axis, span in enumerate(box))
+    return tuple(range(first, min(last + 2, size)) for (first, last), size in zip(ends, grid.shape, strict=True))
+
+
+def _places(grid: ModelGrid, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each scan voxel along `axis`: where it lies on the model's grid, and the plane before it."""
     positions = grid.scan_to_model(axis)
-    lower = np.clip(positions.astype(int), 0, max(grid.shape[axis] - 2, 0))
+    return positions, np.clip(positions.astype(int), 0, max(grid.shape[axis] - 2, 0))
+
+
+def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) -> _Between:
+    positions, lower = _places(grid, axis)
     # A cell's last plane is the next one's first, so the voxels past it are left to that one.
     start, stop = np.searchsorted(lower, [planes.start, planes.stop - (grid.shape[axis] > 1)])
+    stop = max(start, stop)
     return _Between(
         range(start, stop),
         torch.from_numpy(lower[start:stop] - planes.start).to(device),

@@ -1,7 +1,8 @@
 """Gather blocks of a mask into thin slabs, in the order in which a file holds them."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from lowmem.inference.restore import Block
 from lowmem.memory.shelf import Shelf
-from lowmem.volumes.geometry import Box, Geometry, slices, spans
+from lowmem.volumes.geometry import Box, Geometry, common_part, slices, spans, whole
 from lowmem.volumes.limits import slices_at_once
 
 _SLICES = 16
@@ -20,17 +21,22 @@ def slab_bytes(geometry: Geometry) -> int:
     return 4 * slices_at_once(geometry.shape, _SLICES) * geometry.shape[0] * geometry.shape[1]
 
 
-def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf_bytes: int) -> Iterator[np.ndarray]:
+def file_slabs(
+    blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf_bytes: int, box: Box | None = None
+) -> Generator[np.ndarray, None, None]:
     """(I, J, thickness) slabs from the file's first slice to its last, each as soon as it is whole.
 
-    `geometry` is the file's. `blocks` cover the scan once, in any order; those that come early wait on a shelf.
+    `geometry` is the file's. `blocks` cover the scan once, or only `box`, around which is background. They come in
+    any order; those that come early wait on a shelf.
     """
     axis, (columns, rows, depth) = geometry.slab_axis, geometry.shape
     thickness = slices_at_once(geometry.shape, _SLICES)
     layers = spans(depth, thickness)
     due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # the next one is last
     pieces: dict[int, list[Box]] = defaultdict(list)
-    voxels: Counter[int] = Counter()
+    scan = whole(geometry.in_ras_order().shape)
+    inside = (common_part(box or scan, (*scan[:axis], layer, *scan[axis + 1 :])) for layer in layers)
+    missing = [math.prod(map(len, part)) for part in inside]
 
     with Shelf(shelf_bytes, scratch) as shelf:
         for block in blocks:
@@ -42,13 +48,13 @@ def file_slabs(blocks: Iterable[Block], geometry: Geometry, scratch: Path, shelf
                 in_slab = (*block.box[:axis], range(start - layer.start, stop - layer.start), *block.box[axis + 1 :])
                 shelf.put((number, in_slab), piece)
                 pieces[number].append(in_slab)
-                voxels[number] += piece.numel()
+                missing[number] -= piece.numel()
 
-            while due and voxels[due[-1]] == columns * rows * len(layers[due[-1]]):
+            while due and not missing[due[-1]]:
                 number = due.pop()
-                slab = np.empty((columns, rows, len(layers[number])), np.uint8, order="F")
+                slab = np.zeros((columns, rows, len(layers[number])), np.uint8, order="F")
                 in_ras = geometry.file_to_ras(slab)
-                for in_slab in pieces.pop(number):
+                for in_slab in pieces.pop(number, ()):
                     in_ras[slices(in_slab)] = shelf.get((number, in_slab)).numpy()
                     shelf.drop((number, in_slab))
                 yield slab

@@ -1,4 +1,4 @@
-"""The one Run path: windows in, finished cells out. A step down goes on from the window that failed."""
+"""The one Run path: windows in, finished cells out. A step down goes on from the first window that is not done."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -32,6 +32,7 @@ class Stream(Generic[T]):
     runner: Callable[[Placement], Runner]
     finish: Callable[[Cell, Head | None], T]  # must change nothing that a second try would not overwrite
     workers: int = 0
+    air_level: float | None = None  # windows with nothing above it all get the mean output of the first such
 
     @torch.no_grad()
     def results(self, ladder: Ladder, scratch: Path) -> Generator[T, None, None]:
@@ -49,16 +50,18 @@ class Stream(Generic[T]):
     def _from(self, first: int, placement: Placement, shelf: Shelf) -> Generator[T, None, None]:
         runner, blender = self.runner(placement), None
         # Reading ahead pays when the CPU would otherwise wait for the card. Workers never touch the card.
-        workers = self.workers if placement.work == CPU != placement.network else 0
+        is_shared = placement.work == CPU != placement.network
 
         def read(batch: list[Index]) -> torch.Tensor:
             return torch.stack([self.read(self.windows.box(index), placement.work) for index in batch])
 
-        with closing(prefetch(read, self._batches(first, placement.batch), workers)) as images:
+        with (
+            closing(prefetch(read, self._batches(first, placement.batch), self.workers * is_shared)) as images,
+            closing(self._outputs(images, runner)) as computed,
+            closing(_a_step_behind(computed) if is_shared else computed) as stream,
+        ):
             for batch in self._batches(first, placement.batch):
-                outputs = runner(next(images))
-                if not all(bound.isfinite() for bound in torch.aminmax(outputs)):
-                    raise NotFiniteError(NOT_FINITE)
+                outputs = next(stream) if is_shared else _checked(next(stream))
                 blender = blender or Blender(self.windows, outputs.shape[1], self.weights.to(placement.work), shelf)
                 for number, index in enumerate(batch):
                     result = self.finish(blender.add(index, outputs[number]), runner.head)
@@ -66,7 +69,36 @@ class Stream(Generic[T]):
                     yield result
                 del outputs  # or they would lie beside the next batch's activations
 
+    def _outputs(self, images: Iterator[torch.Tensor], runner: Runner) -> Generator[torch.Tensor, None, None]:
+        of_air = None
+        for windows in images:
+            if self.air_level is None or windows.amax() > self.air_level:
+                yield runner(windows)
+            else:
+                if of_air is None:
+                    of_air = runner(windows).mean(dim=(0, 2, 3, 4), keepdim=True)
+                yield of_air.expand(len(windows), -1, *windows.shape[2:])
+            del windows
+
     def _batches(self, first: int, size: int) -> Iterator[list[Index]]:
         indices = itertools.islice(self.windows, first, None)
         while batch := list(itertools.islice(indices, size)):
             yield batch
+
+
+def _checked(outputs: torch.Tensor) -> torch.Tensor:
+    if not all(bound.isfinite() for bound in torch.aminmax(outputs)):
+        raise NotFiniteError(NOT_FINITE)
+    return outputs
+
+
+def _a_step_behind(on_card: Iterator[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
+    """Copies in RAM, each given once the card has been handed its next batch. So it computes while the CPU blends."""
+    outputs: torch.Tensor | None = next(on_card)
+    assert outputs is not None
+    room = torch.empty(outputs.shape, dtype=outputs.dtype)
+    while outputs is not None:
+        copy = room[: len(outputs)].copy_(_checked(outputs))
+        del outputs
+        outputs = next(on_card, None)
+        yield copy

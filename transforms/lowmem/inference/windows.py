@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lowmem.volumes.geometry import Box, Size
+from lowmem.volumes.geometry import Box, Size, whole
 
 Index = tuple[int, ...]  # of a window, along R, A and S
 
@@ -30,7 +30,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class WindowPlan:
-    shape: Size  # of the model's grid
+    region: Box  # of the model's grid, that the windows' cells cover
     window: Size
     starts: tuple[list[int], ...]
     axes: tuple[int, ...]  # from the one that changes slowest to the one that changes fastest
@@ -38,10 +38,29 @@ class WindowPlan:
     @classmethod
     def over(cls, shape: Size, window: Size, overlap: float | Sequence[float]) -> "WindowPlan":
         overlaps = overlap if isinstance(overlap, Sequence) else [overlap] * 3
-        starts = tuple(map(window_starts, shape, window, overlaps))
+        return cls._of(whole(shape), window, tuple(map(window_starts, shape, window, overlaps)))
+
+    @classmethod
+    def around(cls, region: Box, shape: Size, window: Size, overlap: float) -> "WindowPlan":
+        """The fewest windows for `region`, inside the grid where that is large enough. They lie unlike MONAI's."""
+        starts = []
+        for span, length, size in zip(region, shape, window, strict=True):
+            own = [span.start + start for start in window_starts(len(span), size, overlap)]
+            inside = [min(max(start, 0), length - size) for start in own]
+            starts.append(inside if length > size else window_starts(length, size, overlap))
+        return cls._of(region, window, tuple(starts))
+
+    def within(self, region: Box) -> "WindowPlan":
+        """Only the windows that touch `region`. They give it the logits that all would."""
+        along = zip(self.starts, self.window, region, strict=True)
+        starts = tuple([each for each in own if span.start - size < each < span.stop] for own, size, span in along)
+        return self._of(region, self.window, starts)
+
+    @classmethod
+    def _of(cls, region: Box, window: Size, starts: tuple[list[int], ...]) -> "WindowPlan":
         # The overlap that waits for the slowest axis spans the other two, so those should be the short ones.
         axes = sorted(range(3), key=lambda axis: (len(starts[axis]), axis), reverse=True)
-        return cls(shape, window, starts, tuple(axes))
+        return cls(region, window, starts, tuple(axes))
 
     def __len__(self) -> int:
         return math.prod(map(len, self.starts))

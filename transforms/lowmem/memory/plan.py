@@ -113,7 +113,8 @@ class Planner(ABC):
     def _fastest(self, batch: int) -> Placement:
         card = self.budget.card
         device = card.device if card else CPU
-        precision = choose_precision(self.settings.precision, card, self.trains)
+        is_fast = self.settings.speed == "fast" and not self.trains
+        precision = choose_precision(self.settings.precision, card, self.trains, is_fast)
         return Placement(device, device if self.settings.all_in_gpu else CPU, batch, precision)
 
     def _steps_from(self, placement: Placement | None) -> Iterator[Placement]:

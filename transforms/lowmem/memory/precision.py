@@ -15,17 +15,22 @@ _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _PLAIN_TURING = re.compile(r"GTX 16\d\d|\bMX ?[45]50|\bT(400|500|550|600|1000|1200|2000)\b")
 
 
-def choose_precision(asked: str, card: Card | None, training: bool) -> str:
+def choose_precision(asked: str, card: Card | None, training: bool, is_fast: bool = False) -> str:
     """What `precision` comes to. A type that the device does not have becomes fp32."""
     if card is None:
-        return "bf16" if asked == "bf16" else "fp32"
+        return "bf16" if asked == "bf16" or (asked == "auto" and is_fast and _cpu_has_bf16()) else "fp32"
     has_bf16 = card.capability >= (8, 0)
     if asked != "auto":
         return asked if asked != "bf16" or has_bf16 else "fp32"
     # Pascal computes fp16 at 1/64 of its fp32 rate.
-    if not training or card.capability < (7, 0) or _PLAIN_TURING.search(card.name):
+    if not (training or is_fast) or card.capability < (7, 0) or _PLAIN_TURING.search(card.name):
         return "fp32"
     return "bf16" if has_bf16 else "fp16"
+
+
+def _cpu_has_bf16() -> bool:
+    """Without its own instructions, a CPU takes longer in bf16. Torch has no public way to ask."""
+    return torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """Build a network from its description, and call it with checks."""
 
+import copy
 import inspect
 import pydoc
 import re
@@ -41,11 +42,18 @@ def takes_channels(spec: Mapping[str, Any]) -> bool:
 
 
 def _locate(target: str) -> Any:
-    return pydoc.locate(ConfigComponent({"_target_": target}).resolve_module_name())
+    """A name without its module has MONAI search all of itself, which takes half a second."""
+    return pydoc.locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
 def is_plain_monai(spec: Mapping[str, Any]) -> bool:
     """Whether building `spec` runs no code but that of one of MONAI's networks."""
+    is_ours = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", str(spec.get("_target_")))
+    return bool(is_ours) and _plain_arguments(spec) is not None
+
+
+def _plain_arguments(spec: Mapping[str, Any]) -> dict[str, Any] | None:
+    """None if any of them uses MONAI's bundle syntax."""
 
     def is_data(value: Any) -> bool:
         if isinstance(value, Mapping):
@@ -54,10 +62,8 @@ def is_plain_monai(spec: Mapping[str, Any]) -> bool:
             return all(map(is_data, value))
         return not (isinstance(value, str) and value.startswith(("$", "@", "%")))
 
-    target = str(spec.get("_target_"))
     arguments = {name: value for name, value in spec.items() if name != "_target_"}
-    is_ours = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", target)
-    return bool(is_ours) and is_data(arguments) and not any(name.startswith("_") for name in arguments)
+    return arguments if is_data(arguments) and not any(name.startswith("_") for name in arguments) else None
 
 
 def build_network(settings: Settings) -> torch.nn.Module:
@@ -74,8 +80,11 @@ def build_network(settings: Settings) -> torch.nn.Module:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            network = ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
-    except (RuntimeError, ValueError, KeyError) as error:
+            if (arguments := _plain_arguments(spec)) is None:
+                network = ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
+            else:
+                network = cls(**copy.deepcopy(arguments))
+    except Exception as error:  # a network's constructor can raise anything
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
     prefer_onednn(network)
     return network

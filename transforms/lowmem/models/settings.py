@@ -30,6 +30,8 @@ class Settings(BaseModel):
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
     modality: Annotated[str, BeforeValidator(values.modality)] = ""
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    largest_cc: bool = False
+    speed: Annotated[str, BeforeValidator(values.speed)] = "normal"
 
     weights: Path | None = None
     use_pretrained_model: bool = True

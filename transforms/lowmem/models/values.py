@@ -11,6 +11,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from lowmem.volumes.labels import name_key
 
 RECIPES = ("radiology", "zscore", "none")
+SPEEDS = ("normal", "fast")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # masks are uint8
 _BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
@@ -130,6 +131,12 @@ def precision(value: Any) -> str:
     name = re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf")
     if name not in PRECISIONS:
         raise ValueError(f"choose from {', '.join(PRECISIONS)}")
+    return name
+
+
+def speed(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in SPEEDS:
+        raise ValueError(f"choose from {', '.join(SPEEDS)}")
     return name
 
 

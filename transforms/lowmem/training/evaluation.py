@@ -4,7 +4,6 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +13,10 @@ import torch
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
+from lowmem.inference.masks import mask_slabs
 from lowmem.inference.planning import RunPlanner
-from lowmem.inference.predict import load_network, predict
+from lowmem.inference.predict import load_network
 from lowmem.inference.restore import Block
-from lowmem.inference.slabs import file_slabs
 from lowmem.memory.job import Job, start_job
 from lowmem.models.model import Model
 from lowmem.progress import with_progress
@@ -55,10 +54,9 @@ def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None 
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
             logger.warning("%s", note)
-        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "scoring")
         dice, surface = {}, {}
         for case in with_progress(cached, len(cached), "Scoring"):
-            dice[case.name], surface[case.name] = _case_scores(case, network, job, cache.root, tolerance_mm)
+            dice[case.name], surface[case.name] = _case_scores(case, network, job, cache, tolerance_mm)
     surfaces = averaged(surface, settings)
     return replace(
         averaged(dice, settings),
@@ -71,14 +69,14 @@ def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None 
 
 
 def _case_scores(
-    case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], scratch: Path, tolerance_mm: float
+    case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], cache: Cache, tolerance_mm: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Dice and surface Dice. A surface needs its neighbours, so the mask goes to disk first."""
     settings, geometry = job.planner.settings, case.label.geometry
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
-        with closing(predict(case.image.scan, network, settings, job.ladder)) as blocks:
-            write_volume(path, plain, np.uint8, file_slabs(blocks, plain, scratch, job.plan.mask_shelf_bytes))
+        with mask_slabs(case.image.scan, plain, network, job, cache) as slabs:
+            write_volume(path, plain, np.uint8, slabs)
         mask = Cache(Path(folder)).label(path)
         dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)
         if reach_of(geometry, tolerance_mm).max() > LONGEST_REACH:

@@ -1,7 +1,9 @@
 """From a model and files to the settings of a run, and to cached cases on either side of the split."""
 
 import logging
+import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,6 +24,8 @@ from lowmem.training.stats import Stats
 from lowmem.training.survey import admitted_scans, with_channels_of
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,16 @@ def prepare_split(
 
 
 def _reporter(stats: Stats, count: int) -> Callable[[int], None]:
-    return lambda done: stats.update(stage=f"caching {done} of {count}")
+    """Each report is written through to the disk, which takes longer than finding a scan that is cached already."""
+    reported = -math.inf
+
+    def report(done: int) -> None:
+        nonlocal reported
+        if done == count or time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            stats.update(stage=f"caching {done} of {count}")
+            reported = time.monotonic()
+
+    return report
 
 
 def _names_a_side(label: str) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from lowmem.cache.keys import digest
+from lowmem.inference.shortcuts import overlap_of
 from lowmem.inference.windows import WindowPlan
 from lowmem.memory.job import Job
 from lowmem.memory.ladder import Ladder
@@ -157,7 +158,7 @@ class TrainingRun:
         if settings.val_interval:
             return since >= settings.val_interval
         shapes = (case.image.grid.shape for case in self._split.held_out)
-        windows = sum(len(WindowPlan.over(shape, settings.roi_size, settings.overlap)) for shape in shapes)
+        windows = sum(len(WindowPlan.over(shape, settings.roi_size, overlap_of(settings))) for shape in shapes)
         cost = windows / self._team.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)  # epochs
         if settings.max_minutes and total_epochs - epochs < 2 * cost:  # it would use up the schedule's fall
             return False

@@ -22,6 +22,22 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in box)
 
 
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def common_part(box: Box, other: Box) -> Box:
+    """An empty one still lies within `box`."""
+    starts = [min(max(own.start, theirs.start), own.stop) for own, theirs in zip(box, other, strict=True)]
+    stops = [min(own.stop, theirs.stop) for own, theirs in zip(box, other, strict=True)]
+    return tuple(range(start, max(stop, start)) for start, stop in zip(starts, stops, strict=True))
+
+
+def slices_within(part: Box, box: Box) -> tuple[slice, ...]:
+    """Where `part` lies in an array that holds `box`."""
+    return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in zip(part, box, strict=True))
+
+
 def corners_of(box: Box) -> np.ndarray:
     """Its eight outermost voxels, as the columns of a (4, 8) array that a 4×4 matrix can move."""
     return np.array(list(itertools.product(*((span[0], span[-1]) for span in box), [1])), float).T

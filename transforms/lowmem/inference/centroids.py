@@ -1,0 +1,44 @@
+"""The centre of each label, summed up as the mask passes on its way to the file."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from lowmem.volumes.geometry import Size
+
+_CLASSES = 256
+
+
+class Centroids:
+    def __init__(self) -> None:
+        self._sums = np.zeros((4, _CLASSES))  # of I, J and K, and the count
+        self._slices = 0
+
+    def watching(self, slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Pass consecutive (I, J, thickness) uint8 slabs through."""
+        for slab in slabs:
+            for plane in slab.T:
+                self._add(plane)
+                self._slices += 1
+            yield slab
+
+    def by_class(self) -> dict[int, Size]:
+        """The mean voxel indices in file order, rounded down as in the stock app. Absent classes are left out."""
+        *places, counts = self._sums.astype(np.int64)
+        present = [number for number in np.flatnonzero(counts).tolist() if number]
+        return {number: tuple(int(sums[number] // counts[number]) for sums in places) for number in present}
+
+    def _add(self, plane: np.ndarray) -> None:
+        """By runs of equal voxels along a row, of which there are far fewer than voxels."""
+        flat, columns = plane.ravel(), plane.shape[1]
+        is_start = np.empty(len(flat) + 1, bool)
+        np.not_equal(flat[1:], flat[:-1], out=is_start[1:-1])
+        is_start[::columns] = True
+        bounds = np.flatnonzero(is_start)
+        starts, lengths = bounds[:-1], np.diff(bounds).astype(float)
+        classes, rows = flat[starts].astype(np.intp), starts // columns
+        counts = np.bincount(classes, lengths, _CLASSES)
+        self._sums[0] += np.bincount(classes, lengths * (starts - rows * columns + (lengths - 1) / 2), _CLASSES)
+        self._sums[1] += np.bincount(classes, lengths * rows, _CLASSES)
+        self._sums[2] += counts * self._slices
+        self._sums[3] += counts

@@ -1,0 +1,41 @@
+"""The box to which a Run can be kept."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowmem.errors import LowmemError
+from lowmem.inference.restore import Block
+from lowmem.volumes.geometry import Box, Geometry, common_part, slices_within
+from lowmem.volumes.volume import Volume
+
+
+def box_of(roi: Sequence[float], scan: Volume) -> Box:
+    """From `[i0, i1, j0, j1, k0, k1]` to the voxels of the scan that it holds, in RAS order.
+
+    As in MONAI Label, a pair may descend, and its larger index is the first that lies outside.
+    """
+    shape = scan.geometry.shape
+    try:
+        pairs = np.array(roi, float)
+    except (TypeError, ValueError, OverflowError):
+        pairs = np.zeros(0)
+    if pairs.shape != (6,) or not np.isfinite(pairs).all():
+        raise LowmemError(f"roi cannot be {roi!r}: give six voxel indices, as in [i0, i1, j0, j1, k0, k1].")
+    starts, stops = np.clip(np.rint(np.sort(pairs.reshape(3, 2))).T, 0, shape).astype(int)
+    if (starts == stops).any():
+        raise LowmemError(
+            f"The roi {list(roi)} holds no voxel of {scan.path}. "
+            f"Give pairs of different indices within {[bound for size in shape for bound in (0, size)]}."
+        )
+    return _in_ras_order(starts, stops, scan.geometry)
+
+
+def _in_ras_order(starts: np.ndarray, stops: np.ndarray, file: Geometry) -> Box:
+    corners = file.to_voxels_of(file.in_ras_order()) @ np.array([[*starts, 1], [*(stops - 1), 1]]).T
+    return tuple(range(first, last + 1) for first, last in np.sort(np.rint(corners[:3])).astype(int).tolist())
+
+
+def cropped(block: Block, box: Box) -> Block:
+    inside = common_part(block.box, box)
+    return Block(inside, block.classes[slices_within(inside, block.box)])
