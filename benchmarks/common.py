@@ -21,15 +21,23 @@ def make_parser(
     parser = argparse.ArgumentParser(
         f"python -m benchmarks.{name}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--scan", type=Path, help="instead of a phantom; its label is labels/final/NAME beside it")
-    parser.add_argument("--slices", type=int, default=slices, help="of the 512×512 phantom")
+    add_scan(parser, slices)
     parser.add_argument("--spacing", type=float, default=spacing_mm, help="of the model, in mm")
     if in_ram:
         parser.add_argument("--classes", type=int, default=13, help="with the background")
-        cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
-        parser.add_argument("--cap", type=float, default=cap_gib, help="GiB above idle at which an app is ended")
-    parser.add_argument("--work-dir", type=Path, help="for copies and caches, instead of the temporary folder")
+        add_cap(parser)
     return parser
+
+
+def add_scan(parser: argparse.ArgumentParser, slices: int = 500) -> None:
+    parser.add_argument("--scan", type=Path, help="instead of a phantom; its label is labels/final/NAME beside it")
+    parser.add_argument("--slices", type=int, default=slices, help="of the 512×512 phantom")
+    parser.add_argument("--work-dir", type=Path, help="for copies and caches, instead of the temporary folder")
+
+
+def add_cap(parser: argparse.ArgumentParser) -> None:
+    cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
+    parser.add_argument("--cap", type=float, default=cap_gib, help="GiB above idle at which an app is ended")
 
 
 @contextmanager
@@ -37,7 +45,7 @@ def workspace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
     """A scratch folder, and the scan to work on."""
     with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-", dir=args.work_dir) as name:
         folder = Path(name).resolve()
-        scan = args.scan or folder / "phantom" / "phantom.nii.gz"
+        scan = args.scan.resolve() if args.scan else folder / "phantom" / "phantom.nii.gz"
         if not args.scan:
             write_phantom(scan, label_of(scan), seed=0, shape=(*REFERENCE_SHAPE[:2], args.slices))
         yield folder, scan

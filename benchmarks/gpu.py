@@ -24,12 +24,15 @@ import lowmem
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.counting import counting
 from benchmarks.models import write_model
+from lowmem.inference.windows import WindowPlan
 from lowmem.memory.card import CONTEXT_BYTES, Card, find_card, release_cache
 from lowmem.memory.exhaustion import is_out_of_memory
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.training.cases import Case
+from lowmem.transforms.grid import ModelGrid
 from lowmem.units import GIB
+from lowmem.volumes.files import open_volume
 
 # The network, its classes, its window, and the budget in GiB that we are given.
 JOBS = {
@@ -56,6 +59,15 @@ def plain_run(scan: Path, settings: Settings, device: torch.device) -> None:
     with torch.no_grad():
         logits: Any = inferer(image[None], build_network(settings).eval().to(device))
         spatial.inverse(logits[0]).argmax(0).byte().cpu()
+
+
+def bare_passes(scan: Path, settings: Settings, device: torch.device) -> None:
+    """As many as a Run makes, on one window that is on the card already."""
+    shape = ModelGrid.over(open_volume(scan).geometry, settings.spacing).shape
+    network, window = build_network(settings).eval().to(device), torch.randn(1, 1, *settings.roi_size).to(device)
+    with torch.no_grad():
+        for _ in WindowPlan.over(shape, settings.roi_size, settings.overlap):
+            network(window)
 
 
 def plain_train(settings: Settings, device: torch.device) -> None:
@@ -95,6 +107,7 @@ def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Na
         yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
         if not args.simulated:  # whose tensors cannot be MetaTensors
             yield "plain MONAI", partial(plain_run, scan, settings, card.device)
+            yield "bare passes", partial(bare_passes, scan, settings, card.device)
         return
     yield f"gpu_budget={budget}GiB", partial(train, {"gpu_budget": budget * GIB})
     if not args.simulated:

@@ -21,6 +21,8 @@ from monai.transforms import Compose
 
 from benchmarks.apps import STOCK_APP
 from benchmarks.common import label_of, make_parser, workspace
+from benchmarks.models import write_model
+from benchmarks.peers import launch
 from lowmem.memory.peak import PeakMemory, tree_bytes
 from lowmem.models.settings import Settings
 from lowmem.training.batches import batches
@@ -95,7 +97,9 @@ def in_fresh_process(side: Callable[..., Timing], cap_gib: float, *arguments: ob
 
 
 def main() -> None:
-    args = make_parser("patch", __doc__, spacing_mm=1.0).parse_args()
+    parser = make_parser("patch", __doc__, spacing_mm=1.0)
+    parser.add_argument("--nnunet", action="store_true", help="also time nnU-Net's loader, installing it if need be")
+    args = parser.parse_args()
     labels = [f"label_{n}" for n in range(1, args.classes)]
     settings = Settings.model_validate({"labels": labels, "spacing": args.spacing})
     with workspace(args) as (folder, scan):
@@ -110,6 +114,11 @@ def main() -> None:
             per_patch.append(seconds)
             print(f"  {side.__name__}: {seconds * 1000:.1f} ms a patch; {megabytes:.0f} MB cached in {fill:.1f} s")
         print(f"  {per_patch[-1] / per_patch[0]:.1f}× faster, before augmentation")
+        if args.nnunet:
+            launch.install()
+            model = write_model(folder, "probe", args.classes, args.spacing)
+            theirs = launch.measure("nnunet_patches", model, scan, folder / "unused.nii.gz", args.cap)
+            print(f"  nnU-Net: {theirs if theirs.capped else f'{1000 / theirs.result:.1f} ms an augmented patch'}")
 
 
 if __name__ == "__main__":

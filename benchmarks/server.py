@@ -41,11 +41,15 @@ class Server:
         return status
 
     def kill(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self.process.pid)
-            for process in (*root.children(recursive=True), root):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        kill_tree(self.process.pid)
+
+
+def kill_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager

@@ -1,0 +1,41 @@
+"""What a peer is asked to do, and how it tells that its imports are done and that its work is."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+
+READY, DONE = "peer is ready", "peer is done"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The working directory is scratch space."""
+
+    scan: str
+    label: str
+    mask: str
+    network: dict[str, Any]
+    weights: str
+    spacing_mm: float
+    window: int
+    overlap: float
+
+    @property
+    def classes(self) -> int:
+        return self.network["out_channels"]
+
+
+def serve(work: Callable[[Job, torch.nn.Module], object]) -> None:
+    """The network is built before the clock starts, as in the stock server. Ours builds its own on the clock."""
+    job = Job(**json.loads(Path(sys.argv[1]).read_bytes()))
+    network = ConfigParser({"network": job.network}).get_parsed_content("network").eval()
+    network.load_state_dict(torch.load(job.weights))
+    print(READY, flush=True)
+    input()
+    print(f"\n{DONE} {json.dumps(work(job, network))}", flush=True)

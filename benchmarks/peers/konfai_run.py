@@ -1,0 +1,32 @@
+"""KonfAI, through its Python interface. That offers no Gaussian weights, so it blends in its own default way."""
+
+import os
+from pathlib import Path
+
+import konfai
+import torch
+from konfai.data.transform import Argmax, Resample, Standardize, TensorCast
+
+from benchmarks.peers.job import Job, serve
+
+
+def run(job: Job, network: torch.nn.Module) -> None:
+    Path("scans/scan").mkdir(parents=True)
+    os.link(job.scan, "scans/scan/CT.nii.gz")
+    steps = [TensorCast("float32", inverse=False), Resample(spacing=[job.spacing_mm] * 3), Standardize(inverse=False)]
+    konfai.predict_model(
+        network,
+        "./scans:nii.gz",
+        inputs="CT",
+        patch=[job.window] * 3,
+        overlap=job.window - int(job.window * (1 - job.overlap)),
+        transforms={"CT": steps},
+        final_transforms=[Argmax(), TensorCast("uint8")],
+        output="./masks:nii.gz",
+        quiet=True,
+    )
+    next(Path().rglob("PRED.nii.gz")).rename(job.mask)
+
+
+if __name__ == "__main__":
+    serve(run)

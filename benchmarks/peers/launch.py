@@ -1,0 +1,93 @@
+"""Install the peers apart from ours, and measure one of them under a memory cap."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from benchmarks.apps import Measurement
+from benchmarks.common import label_of
+from benchmarks.peers.job import DONE, READY, Job
+from benchmarks.server import kill_tree
+from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.models.settings import Settings
+from lowmem.units import GIB
+
+_ROOT = Path(__file__).resolve().parents[2]
+_VENV = _ROOT / ".venv-peers"
+_PYTHON = _VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PACKAGES = ("nnunetv2==2.8.1", "konfai==1.8.7")
+
+
+def install() -> None:
+    """Their environment falls back on ours, so that all compute with the same torch."""
+    stamp = _VENV / "installed.txt"
+    if stamp.exists() and stamp.read_text() == " ".join(PACKAGES):
+        return
+    subprocess.run([sys.executable, "-m", "venv", _VENV], check=True)
+    theirs = sysconfig.get_path("purelib", vars={"base": str(_VENV)})
+    Path(theirs, "base.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run([_PYTHON, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *PACKAGES], check=True)
+    stamp.write_text(" ".join(PACKAGES))
+
+
+def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float) -> Measurement:
+    """`peer` is a module of this package, and `mask` a `.nii.gz` file."""
+    model = yaml.safe_load(model_file.read_text())
+    settings, weights = Settings.model_validate(model), model_file.parent / model["weights"]
+    job = Job(
+        scan=str(scan),
+        label=str(label_of(scan)),
+        mask=str(mask),
+        network=model["network"],
+        weights=str(weights),
+        spacing_mm=settings.spacing[0],
+        window=settings.roi_size[0],
+        overlap=settings.overlap,
+    )
+    with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
+        Path(folder, "job.json").write_text(json.dumps(asdict(job)))
+        with subprocess.Popen(
+            [_PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(_ROOT)},  # with lowmem's setting for huge pages, so they gain by it too
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process:
+            try:
+                return _measured(peer, process, cap_gib)
+            finally:
+                kill_tree(process.pid)
+
+
+def _measured(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Measurement:
+    printed: list[str] = []
+
+    def wait_for(words: str) -> str | None:
+        for line in process.stdout or ():
+            if line.startswith(words):
+                return line.removeprefix(words)
+            printed.append(line)
+        return None
+
+    def watch(now: int) -> None:
+        if now - memory.idle_bytes > cap_gib * GIB:
+            kill_tree(process.pid)
+
+    if wait_for(READY) is not None:
+        memory, start = PeakMemory(lambda: tree_bytes(process.pid), watch), time.monotonic()
+        with memory:
+            print(file=process.stdin, flush=True)
+            result = wait_for(DONE)
+        if (capped := memory.gib_above_idle > cap_gib) or result is not None:
+            return Measurement(memory.gib_above_idle, time.monotonic() - start, capped, json.loads(result or "null"))
+    raise RuntimeError(f"{peer} has failed:\n{''.join(printed)[-3000:]}")

@@ -1,0 +1,34 @@
+"""A job as nnU-Net's plans. They name its resampler in torch, which is much faster than its default."""
+
+from typing import Any
+
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from benchmarks.peers.job import Job
+
+
+def plans_for(job: Job) -> tuple[Any, Any, dict[str, Any]]:
+    """The plans, their one configuration, and the description of the data set."""
+    configuration: dict[str, Any] = {
+        "preprocessor_name": "DefaultPreprocessor",
+        "patch_size": [job.window] * 3,
+        "spacing": [job.spacing_mm] * 3,
+        "normalization_schemes": ["ZScoreNormalization"],
+        "use_mask_for_norm": [False],
+        "architecture": {},
+    }
+    for kind in ("data", "seg", "probabilities"):
+        configuration[f"resampling_fn_{kind}"] = "resample_torch_fornnunet"
+        configuration[f"resampling_fn_{kind}_kwargs"] = {"is_seg": kind == "seg", "force_separate_z": False}
+    plans = PlansManager(
+        {
+            "configurations": {"3d_fullres": configuration},
+            "image_reader_writer": "SimpleITKIO",
+            "transpose_forward": [0, 1, 2],
+            "transpose_backward": [0, 1, 2],
+            "foreground_intensity_properties_per_channel": {"0": {}},
+        }
+    )
+    labels = {"background": 0} | {f"label_{number}": number for number in range(1, job.classes)}
+    described = {"labels": labels, "channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
+    return plans, plans.get_configuration("3d_fullres"), described

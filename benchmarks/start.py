@@ -1,0 +1,49 @@
+"""What the number of cached scans adds to a Train: `lowmem train` for one step, with one scan held out."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.common import label_of, make_studies
+from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.units import GIB
+from sample_data.phantom import write_phantom
+
+_MODEL = "{labels: [liver, spleen], max_epochs: 1, steps_per_epoch: 1, max_minutes: 1, val_split: 0.001}"
+_COMMAND = (sys.executable, "-c", "import sys, lowmem.cli; sys.exit(lowmem.cli.main())")
+
+
+def train(studies: Path, folder: Path) -> tuple[float, float]:
+    """Seconds and GiB. Without weights, so that Train also chooses the model."""
+    with tempfile.TemporaryDirectory(dir=folder) as app:
+        options = ["--model", str(folder / "organs.yaml"), "--app", app, "--set", f"cache_dir={folder / 'cache'}"]
+        start = time.monotonic()
+        with subprocess.Popen([*_COMMAND, "train", studies, *options], stderr=subprocess.PIPE, text=True) as process:
+            with PeakMemory(partial(tree_bytes, process.pid)) as memory:
+                printed = process.communicate()[1]
+            if process.returncode:
+                raise RuntimeError(f"Train has failed:\n{printed[-3000:]}")
+        return time.monotonic() - start, memory.peak_bytes / GIB
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.start", description=__doc__)
+    parser.add_argument("--scans", type=int, nargs="+", default=[10, 1000])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-") as name:
+        folder, scan = Path(name), Path(name) / "phantom.nii.gz"
+        write_phantom(scan, label_of(scan), seed=0, shape=(32, 32, 32), organs=2)
+        (folder / "organs.yaml").write_text(_MODEL)
+        for count in args.scans:
+            studies = make_studies(folder / f"{count}-scans", scan, count, labelled=True)
+            train(studies, folder)  # fills the cache
+            seconds, gib = train(studies, folder)
+            print(f"{count} cached scans: {seconds:.1f} s, {gib:.2f} GiB in all", flush=True)
+
+
+if __name__ == "__main__":
+    main()
