@@ -78,6 +78,10 @@ class Geometry:
         return bool(self._orientation[2, 1] < 0)
 
     def in_ras_order(self) -> "Geometry":
+        return self._in_ras_order
+
+    @cached_property
+    def _in_ras_order(self) -> "Geometry":
         ras_to_file = orientations.inv_ornt_aff(self._orientation, self.shape)
         shape = tuple(self.shape[axis] for axis in np.argsort(self._orientation[:, 0]))
         return Geometry(shape, self.voxel_to_world @ ras_to_file)

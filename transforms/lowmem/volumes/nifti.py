@@ -1,5 +1,6 @@
 """NIfTI headers, read and written through NiBabel."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from nibabel.wrapstruct import WrapStructError
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry, Size
-from lowmem.volumes.stream import Stream
+from lowmem.volumes.stream import Compression, Stream
 from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channels
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
@@ -19,10 +20,20 @@ _HEADER_ERRORS = (HeaderDataError, WrapStructError, ValueError, KeyError, Overfl
 
 
 def read_header(path: Path) -> Volume:
+    """Not through `nibabel.load`, which would read extensions of any size that the header claims."""
+    with path.open("rb") as file:
+        compression: Compression = "gzip" if file.read(2) == b"\x1f\x8b" else "raw"
+    with Stream(path, compression=compression).opened() as decoded:
+        block = decoded.read(nib.Nifti2Header.sizeof_hdr)
+    volume = _volume_of(path, compression, block)
+    volume.source.check_holds(volume.nbytes)  # the file may have been cut since
+    return volume
+
+
+@functools.lru_cache(maxsize=4096)  # a Train looks at each header several times, and this takes milliseconds
+def _volume_of(path: Path, compression: Compression, block: bytes) -> Volume:
     try:
-        with path.open("rb") as file:
-            stream = Stream(path, compression="gzip" if file.read(2) == b"\x1f\x8b" else "raw")
-        header = _parse(stream)
+        header = _parse(block)
         shape, channels = shape_and_channels(path, header.get_data_shape())
         slope, intercept = header.get_slope_inter()
         with np.errstate(all="ignore"):
@@ -31,7 +42,7 @@ def read_header(path: Path) -> Volume:
             path,
             geometry,
             header.get_data_dtype(),
-            Stream(path, 0, stream.compression, max(header.get_data_offset(), header.single_vox_offset)),
+            Stream(path, 0, compression, max(header.get_data_offset(), header.single_vox_offset)),
             channels,
             slope=1.0 if slope is None else slope,
             intercept=intercept or 0.0,
@@ -42,10 +53,7 @@ def read_header(path: Path) -> Volume:
         raise LowmemError(f"{path} is not a readable NIfTI file ({error}). Copy or export it again.") from error
 
 
-def _parse(stream: Stream) -> Any:
-    """Not through `nibabel.load`, which would read extensions of any size that the header claims."""
-    with stream.opened() as decoded:
-        block = decoded.read(nib.Nifti2Header.sizeof_hdr)
+def _parse(block: bytes) -> Any:
     for kind in (nib.Nifti1Header, nib.Nifti2Header):
         if kind.may_contain_header(block):
             header = kind(block[: kind.sizeof_hdr])
