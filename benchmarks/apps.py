@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from benchmarks.server import Server, copy_app, serving
-from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.units import GIB
 
 STOCK_APP = Path(sys.prefix) / "monailabel" / "sample-apps" / "radiology"
@@ -88,7 +88,7 @@ def measure(server: Server, cap_gib: float, work: Callable[[Server], Any]) -> Me
         if now - memory.idle_bytes > cap_gib * GIB:
             server.kill()
 
-    memory, result, start = PeakMemory(lambda: tree_bytes(server.process.pid), watch), None, time.monotonic()
+    memory, result, start = PeakMemory(TreeMemory(server.process.pid), watch), None, time.monotonic()
     try:
         with memory:
             result = work(server)

@@ -23,7 +23,7 @@ from benchmarks.apps import STOCK_APP
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.models import write_model
 from benchmarks.peers import launch
-from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.models.settings import Settings
 from lowmem.training.batches import batches
 from lowmem.training.cases import Case
@@ -91,7 +91,7 @@ def in_fresh_process(side: Callable[..., Timing], cap_gib: float, *arguments: ob
             if now > cap_gib * GIB:
                 worker.kill()
 
-        with PeakMemory(lambda: tree_bytes(worker.pid), watch), suppress(BrokenProcessPool):
+        with PeakMemory(TreeMemory(worker.pid), watch), suppress(BrokenProcessPool):
             return pool.submit(side, *arguments).result()
     return None
 

@@ -1,5 +1,6 @@
 """A real MONAI Label server on loopback, for the benchmarks and the tests."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -65,7 +66,12 @@ def serving(
         command += ["--conf", key, str(value)]
 
     url, log = f"http://127.0.0.1:{port}", app / "server.log"
-    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=app.parent) as process:
+    # As from a user's shell, where importing `lowmem` has not asked for huge pages.
+    env = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, cwd=app.parent, env=env) as process,
+    ):
         server = Server(url, process, MONAILabelClient(url, tmpdir=str(app.parent), client_id="test"), log)
         try:
             _wait_until_up(server)

@@ -5,11 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 from benchmarks.common import label_of, make_studies
-from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.units import GIB
 from sample_data.phantom import write_phantom
 
@@ -23,7 +22,7 @@ def train(studies: Path, folder: Path) -> tuple[float, float]:
         options = ["--model", str(folder / "organs.yaml"), "--app", app, "--set", f"cache_dir={folder / 'cache'}"]
         start = time.monotonic()
         with subprocess.Popen([*_COMMAND, "train", studies, *options], stderr=subprocess.PIPE, text=True) as process:
-            with PeakMemory(partial(tree_bytes, process.pid)) as memory:
+            with PeakMemory(TreeMemory(process.pid)) as memory:
                 printed = process.communicate()[1]
             if process.returncode:
                 raise RuntimeError(f"Train has failed:\n{printed[-3000:]}")

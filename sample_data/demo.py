@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import lowmem
-from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.memory.peak import PeakMemory, TreeMemory
 from sample_data.phantom import write_studies
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,7 +62,7 @@ def train_and_segment(folder: Path) -> None:
         model_file.write_text(MODEL.format(labels=", ".join(labels)))
     model = lowmem.load_model("phantom", app_dir=app)
 
-    with PeakMemory(lambda: tree_bytes(os.getpid())) as memory:
+    with PeakMemory(TreeMemory(os.getpid())) as memory:
         lowmem.train(model, lowmem.find_cases(studies))
         cases = lowmem.find_cases(unseen)
         mask = lowmem.segment(cases[0].scan, model, folder / "unseen_mask.nii.gz")

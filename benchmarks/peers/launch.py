@@ -16,7 +16,7 @@ from benchmarks.apps import Measurement
 from benchmarks.common import label_of
 from benchmarks.peers.job import DONE, READY, Job
 from benchmarks.server import kill_tree
-from lowmem.memory.peak import PeakMemory, tree_bytes
+from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.models.settings import Settings
 from lowmem.units import GIB
 
@@ -84,7 +84,7 @@ def _measured(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Meas
             kill_tree(process.pid)
 
     if wait_for(READY) is not None:
-        memory, start = PeakMemory(lambda: tree_bytes(process.pid), watch), time.monotonic()
+        memory, start = PeakMemory(TreeMemory(process.pid), watch), time.monotonic()
         with memory:
             print(file=process.stdin, flush=True)
             result = wait_for(DONE)

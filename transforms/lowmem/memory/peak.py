@@ -1,7 +1,7 @@
 """Measure the memory of a process and its descendants."""
 
-import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,21 +10,46 @@ import psutil
 
 from lowmem.units import GIB
 
+_SECONDS_BETWEEN_WALKS = 2
+
 
 def tree_bytes(pid: int) -> int:
     """Summed PSS, in which shared pages count once. Where the system has no PSS, summed RSS."""
-    total = 0
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error, OSError):
-                total += _pss(process.pid) if sys.platform == "linux" else process.memory_info().rss
-    return total
+    return TreeMemory(pid)()
 
 
-def _pss(pid: int) -> int:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+class TreeMemory:
+    """`tree_bytes`, for sampling often.
+
+    PSS takes a walk over all of a process's pages, which slows that process. So only the part of each RSS that is
+    shared is found that way, and seldom.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._shared: dict[int, int] = {}
+        self._walked = time.monotonic()
+
+    def __call__(self) -> int:
+        resident: dict[int, int] = {}
+        with suppress(psutil.NoSuchProcess):
+            root = psutil.Process(self._pid)
+            for process in (root, *root.children(recursive=True)):
+                with suppress(psutil.Error):
+                    resident[process.pid] = process.memory_info().rss
+        if resident.keys() != self._shared.keys() or time.monotonic() - self._walked > _SECONDS_BETWEEN_WALKS:
+            self._shared, self._walked = {pid: _shared_bytes(pid) for pid in resident}, time.monotonic()
+        return sum(max(size - self._shared[pid], 0) for pid, size in resident.items())
+
+
+def _shared_bytes(pid: int) -> int:
+    """RSS less PSS."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    except OSError:  # it has ended, or this is not Linux
+        return 0
+    rss, pss = (sum(int(line.split()[1]) for line in lines if line.startswith(name)) for name in ("Rss:", "Pss:"))
+    return 1024 * (rss - pss)
 
 
 class PeakMemory:
