@@ -1,8 +1,8 @@
 """Labelled scans, in the cache."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -61,12 +61,14 @@ def cache_cases(
     report: Callable[[int], None] = lambda _: None,
     team: Team = ALONE,
     is_quiet: bool = False,
+    known: Sequence[CachedCase] = (),
 ) -> tuple[list[CachedCase], dict[str, str]]:
     """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done.
 
-    Each rank fills its part of the cache, and then finds the other parts there.
+    Each rank fills its part of the cache, and then finds the other parts there. The cases that are `known`, from a
+    call with the same labels, are not looked up again.
     """
-    fill = partial(_fill, settings, cache or Cache(settings.cache_dir))
+    fill = partial(_fill, settings, cache or Cache(settings.cache_dir), {case.name: case for case in known})
     if team.size == 1:
         cached, skipped = fill(cases, report, is_quiet)
     else:
@@ -82,12 +84,21 @@ def cache_cases(
 
 
 def _fill(
-    settings: Settings, cache: Cache, cases: Sequence[Case], report: Callable[[int], None], is_quiet: bool
+    settings: Settings,
+    cache: Cache,
+    known: Mapping[str, CachedCase],
+    cases: Sequence[Case],
+    report: Callable[[int], None],
+    is_quiet: bool,
 ) -> tuple[list[CachedCase], dict[str, str]]:
     cached, skipped = [], {}
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
-            cached.append(_cache_case(case, admitted(case, settings), settings, cache))
+            file = admitted(case, settings)
+            if found := known.get(case.name):
+                cached.append(replace(found, image=ModelInput.of(found.image.scan, settings)))
+            else:
+                cached.append(_cache_case(case, file, settings, cache))
             warnings = cached[-1].notes
         except LowmemError as error:
             if isinstance(error, DiskError) and not isinstance(error, TooLargeError):

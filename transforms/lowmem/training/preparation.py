@@ -67,8 +67,11 @@ def shared_among(budget: Budget, settings: Settings, team: Team) -> Budget:
     return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / team.local_size)
 
 
-def settle(model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, team: Team) -> Settings:
-    """The settings of this rank, with all that was left to Train filled in."""
+def settle(
+    model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, team: Team
+) -> tuple[Settings, list[CachedCase]]:
+    """The settings of this rank, with all that was left to Train filled in, and the cases that were read for that."""
+    cached: list[CachedCase] = []
     settings, names = outset.settings, [name for name in outset.to_choose if name != "workers"]
     if outset.to_choose:
         budget = shared_among(budget_now(settings, cache.root), settings, team)
@@ -89,13 +92,19 @@ def settle(model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, st
         logger.info(
             "%s:%s", how, "".join(f"\n  {name}: {text}" for name, text in described(settings, automatic).items())
         )
-    return settings
+    return settings, cached
 
 
 def prepare_split(
-    model: Model, cases: Sequence[Case], settings: Settings, cache: Cache, stats: Stats, team: Team
+    model: Model,
+    cases: Sequence[Case],
+    settings: Settings,
+    cache: Cache,
+    stats: Stats,
+    team: Team,
+    known: Sequence[CachedCase],
 ) -> Split:
-    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team)
+    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team, known=known)
     names, empty = [case.name for case in cached], {case.name for case in cached if not case.class_of}
     chosen = team.leaders(lambda: held_out_names(names, settings.val_split, model.run_dir / "split.json", empty))
     training, held_out = ([case for case in cached if (case.name in chosen) == side] for side in (False, True))

@@ -19,6 +19,7 @@ from lowmem.progress import clock
 from lowmem.team import Team, joined_team
 from lowmem.training.cases import Case
 from lowmem.training.choice.choose import described
+from lowmem.training.dataset import CachedCase
 from lowmem.training.history import History
 from lowmem.training.launch import cards_to_use, launch
 from lowmem.training.learner import Learner
@@ -72,7 +73,7 @@ def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
         try:
             outset = team.leaders(lambda: Outset.of(model, cases)).on_own_machine(model, team)
             with Cache(outset.settings.cache_dir, outset.settings.cache_limit) as cache:
-                settings = settle(model, outset, cases, cache, stats, team)
+                settings, known = settle(model, outset, cases, cache, stats, team)
                 scans = admitted_scans(cases, settings)
                 with start_job(
                     settings,
@@ -80,7 +81,7 @@ def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
                     cache.root,
                     lasting=True,
                 ) as job:
-                    result = _train(model, cases, outset, stats, job, cache, team, last)
+                    result = _train(model, cases, known, outset, stats, job, cache, team, last)
         except BaseException as error:
             stats.update(stage="failed", error=str(error) or type(error).__name__)
             raise
@@ -93,6 +94,7 @@ def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
 def _train(
     model: Model,
     cases: Sequence[Case],
+    known: Sequence[CachedCase],
     outset: Outset,
     stats: Stats,
     job: Job[TrainPlanner],
@@ -109,7 +111,7 @@ def _train(
         journal = Journal(model, settings, history, stats)
         last.callback(journal.close)
     learner = _learner(model, settings, interrupted, team)
-    split = prepare_split(model, cases, settings, cache, stats, team)
+    split = prepare_split(model, cases, settings, cache, stats, team, known)
     stats.update(stage="training", train_cases=len(split.training), val_cases=len(split.held_out), ranks=team.size)
     stats.update(skipped=split.skipped, warnings=split.notes, memory=job.report(), epoch=len(history.epochs))
     stats.update(settings=described(settings, RECORDED), automatic=model.automatic, resumed_at=history.steps or None)
