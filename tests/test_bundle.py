@@ -185,12 +185,14 @@ def test_the_inferer_steps_down_and_leaves_the_network_where_it_was(card, blend_
     expected = SlidingWindowInferer(8)(inputs, network)
     inferer = lowmem.StreamingInferer(8, 4, device=card.device if blend_on_card else None)
     inputs, network = inputs.to(card.device), network.to(card.device)
-    assert inferer(inputs, network).device == card.device
-    with Allocations(card, range(12, 10**6)):
+    with Allocations(card, []) as allocations:
+        assert inferer(inputs, network).device == card.device
+    later = range(min(12, allocations.count // 2), 10**6)
+    with Allocations(card, later):
         logits = inferer(inputs, network)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-4)
     assert network.weight.device == card.device
-    with Allocations(card, range(12, 10**6)), pytest.raises(lowmem.LowmemError, match="cannot move to the CPU"):
+    with Allocations(card, later), pytest.raises(lowmem.LowmemError, match="cannot move to the CPU"):
         inferer(inputs, lambda windows: network(windows))
 
 

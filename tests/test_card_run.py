@@ -81,7 +81,8 @@ def test_a_shrinking_budget_shrinks_the_plan_and_at_last_is_refused_with_one_tha
             assert memory["notes"] == []
             assert run.peak <= memory["planned"]["gpu_bytes"] <= budget
             seen.append((memory["batch"], memory["stages"]["blending"] != "cpu"))
-            budget = int(0.85 * min(budget, 1.25 * memory["planned"]["gpu_bytes"]))
+            share = 0.85 if memory["batch"] > 1 else 0.94  # the last two plans lie close together
+            budget = int(share * min(budget, 1.25 * memory["planned"]["gpu_bytes"]))
     assert seen == sorted(seen, reverse=True)
     assert {(4, True), (1, True), (1, False)} <= set(seen)
     advised = str(refusal.value).split("gpu_budget=")[1].split(";")[0]
@@ -106,8 +107,8 @@ def test_any_allocation_may_fail(run, card, all_in_gpu, tmp_path):
 
 STAGES = {
     "preprocessing": (ModelInput, "read", lambda _, box, device=CPU: device != CPU),
-    "blending": (blending, "_add_to_front", lambda sums, *_: not sums.is_cpu),
-    "shelving": (Shelf, "put", lambda _, key, tensor: not tensor.is_cpu),
+    "blending": (blending, "_add_overlap", lambda sums, *_: not sums.is_cpu),
+    "shelving": (Shelf, "filling", lambda _, key, shape, dtype, device: device != CPU),
     "restoring": (predict, "restore", lambda cell, *_: not cell.logits.is_cpu),
     "network": (Runner, "__call__", lambda runner, _: runner._placement.network != CPU),
 }

@@ -53,7 +53,7 @@ def test_cells_hold_monais_blended_logits(tmp_path, seed):
     expected = sliding_window_inference(image[None, None], window, 1, network, overlap, "gaussian")[0]
     plan, covered = WindowPlan.over(shape, window, overlap), torch.zeros(shape, dtype=torch.bool)
     with Shelf(int(random.choice([0, 5000, 2**30])), tmp_path) as shelf:
-        blender = Blender(plan, 3, compute_importance_map(window, "gaussian"), shelf)
+        blender = Blender(plan, compute_importance_map(window, "gaussian"), shelf)
         for index in plan:
             cell = blender.add(index, network(image[slices(plan.box(index))]))
             torch.testing.assert_close(cell.logits, expected[(slice(None), *slices(cell.box))], atol=1e-4, rtol=1e-4)

@@ -1,8 +1,9 @@
 """Work ahead of a consumer, in order and in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,3 +28,12 @@ def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Ge
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """`items`, of which a thread makes the next while the last one is used. Close the generator."""
+    with ThreadPoolExecutor(1, thread_name_prefix="lowmem") as pool:
+        following = pool.submit(list, islice(items, 1))
+        while found := following.result():
+            following = pool.submit(list, islice(items, 1))
+            yield found.pop()

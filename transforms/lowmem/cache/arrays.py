@@ -1,6 +1,7 @@
-"""Write the files of a cache entry, in one slab of memory."""
+"""Write the files of a cache entry, a slab at a time."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from lowmem.cache.entry import RECORD, open_array
 from lowmem.cache.seal import checksum, write_sealed
 from lowmem.disk import MORE_DISK, require_disk
+from lowmem.prefetch import read_ahead
 from lowmem.progress import with_progress
-from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles
+from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles, with_span
 from lowmem.volumes.limits import slices_at_once
 from lowmem.volumes.volume import Volume
 
@@ -20,8 +22,8 @@ CHUNK = 128  # voxels along each in-plane axis of the unit that is written
 
 
 def fill_bytes(geometry: Geometry) -> int:
-    """An upper bound on the memory of caching a file: two slabs of 8-byte voxels."""
-    return 2 * 8 * min(slices_at_once(geometry.shape, BLOCK), geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
+    """An upper bound on the memory of caching a file: three slabs of 8-byte voxels."""
+    return 3 * 8 * min(slices_at_once(geometry.shape, BLOCK), geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
 
 
 def _thickness(volume: Volume) -> int:
@@ -49,13 +51,12 @@ def read_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np.ndar
     """Each channel of the file as RAS views that fill one chunk each, so that no chunk is compressed twice."""
     geometry = volume.geometry
     layers = spans(geometry.shape[2], _thickness(volume))[:: -1 if geometry.slabs_descend else 1]
-    slabs = volume.read_slabs([len(layer) for layer in layers])
-    for channel, number, slab in with_progress(slabs, len(layers) * volume.channels, f"Caching {volume.path.name}"):
-        require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", MORE_DISK)
-        in_ras = geometry.file_to_ras(slab)
-        for tile in tiles(in_ras.shape, chunk_shape(volume)):
-            box = tuple(layers[number] if axis == geometry.slab_axis else span for axis, span in enumerate(tile))
-            yield channel, box, in_ras[slices(tile)]
+    with closing(read_ahead(volume.read_slabs([len(layer) for layer in layers]))) as slabs:
+        for channel, number, slab in with_progress(slabs, len(layers) * volume.channels, f"Caching {volume.path.name}"):
+            require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", MORE_DISK)
+            in_ras = geometry.file_to_ras(slab)
+            for tile in tiles(in_ras.shape, chunk_shape(volume)):
+                yield channel, with_span(tile, geometry.slab_axis, layers[number]), in_ras[slices(tile)]
 
 
 def write_record(folder: Path, source: Path, geometry: Geometry, **facts: Any) -> None:

@@ -12,7 +12,7 @@ from lowmem.cache.entry import POINTS, Entry, voxels_name
 from lowmem.cache.foreground import ForegroundIndex
 from lowmem.errors import LowmemError
 from lowmem.progress import with_progress
-from lowmem.volumes.geometry import Box, Geometry, corners_of, slices, tiles
+from lowmem.volumes.geometry import Box, Geometry, corners_of, slices, tiles, with_span
 from lowmem.volumes.volume import Part, Volume
 
 _CODES = np.dtype(np.uint16)
@@ -69,9 +69,7 @@ def _nearest(label: Entry, scan_to_label: np.ndarray, box: Box) -> np.ndarray:
     if math.prod((end - first).tolist()) > _VOXELS_PER_READ:  # the label is much finer, or turned
         axis = int(np.argmax(shape))
         halves = box[axis][: shape[axis] // 2], box[axis][shape[axis] // 2 :]
-        return np.concatenate(
-            [_nearest(label, scan_to_label, (*box[:axis], half, *box[axis + 1 :])) for half in halves], axis
-        )
+        return np.concatenate([_nearest(label, scan_to_label, with_span(box, axis, half)) for half in halves], axis)
     region = label.read(tuple(map(range, first, end)))
     if not region.any():
         return np.zeros(shape, _CODES)

@@ -9,6 +9,7 @@ front, and what is cut off starts one plane early: the cell's last plane fills t
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +17,7 @@ import torch
 from lowmem.inference.windows import Index, WindowPlan
 from lowmem.memory.ledger import block_bytes
 from lowmem.memory.shelf import Shelf
-from lowmem.volumes.geometry import Box, Size, common_part, slices_within
+from lowmem.volumes.geometry import Box, Size, common_part, slices_within, with_span
 
 
 @dataclass(frozen=True)
@@ -34,47 +35,71 @@ class Blender:
     be added again, also to another blender on another device.
     """
 
-    def __init__(self, plan: WindowPlan, channels: int, weights: torch.Tensor, shelf: Shelf) -> None:
+    def __init__(self, plan: WindowPlan, weights: torch.Tensor, shelf: Shelf) -> None:
         self._plan = plan
         self._shelf = shelf
         self._weights = weights
-        # The weighted sums of the channels, and last the sum of the weights.
-        self._sums = weights.new_empty((channels + 1, *(size + 1 for size in plan.window)))
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        """Take a window's (channels, R, A, S) logits and return its cell, which the next call overwrites."""
-        sums = self._sums
-        for axis in range(3):
-            sums.select(axis + 1, 0).zero_()
-        torch.mul(logits.to(sums.device), self._weights, out=sums[:-1, 1:, 1:, 1:])
-        sums[-1, 1:, 1:, 1:] = self._weights
+        """Take a window's (channels, R, A, S) logits and return its cell."""
+        device, cuts = self._weights.device, list(self._plan.cuts(index))
+        logits, window = logits.to(device), self._plan.box(index)
+        rest = tuple(range(span.start - 1, span.stop) for span in window)
+        corner = [span.start for span in rest]
+        with ExitStack() as stack:
+            # Blending is bound by the speed of memory, so each part is summed up in the place where it will wait.
+            parts: list[tuple[int, Box, torch.Tensor]] = []
+            for number, cut in enumerate(cuts):
+                if cut.passed_on:
+                    span = rest[cut.axis]
+                    box, rest = (with_span(rest, cut.axis, part) for part in (span[cut.step :], span[: cut.step + 1]))
+                    place = self._shelf.filling(cut.passed_on, _shape(logits, box), torch.float32, device)
+                    parts.append((number, box, stack.enter_context(place)))
+            rest = common_part(rest, self._plan.region)
+            cell = self._weights.new_empty(_shape(logits, rest))
+            parts.append((len(cuts), rest, cell))
 
-        for cut in self._plan.cuts(index):
-            dim = cut.axis + 1
-            if cut.received:
-                _add_to_front(sums, dim, self._shelf.get(cut.received))
-            if cut.passed_on:
-                self._shelf.put(cut.passed_on, sums.narrow(dim, cut.step, sums.shape[dim] - cut.step))
-                sums = sums.narrow(dim, 0, cut.step + 1)
+            for _, box, sums in parts:
+                self._weigh(logits, window, sums, box)
+            for number, cut in enumerate(cuts):
+                if cut.received:
+                    later = [(box, sums) for cut_off_at, box, sums in parts if cut_off_at >= number]
+                    _add_overlap(self._shelf.get(cut.received).to(device), corner, later)
+        return Cell(rest, cell[:-1].div_(cell[-1]))
 
-        sides = zip(self._plan.box(index), sums.shape[1:], strict=True)
-        held = tuple(range(span.start - 1, span.start - 1 + size) for span, size in sides)
-        box = common_part(held, self._plan.region)
-        sums = sums[(slice(None), *slices_within(box, held))]
-        return Cell(box, sums[:-1].div_(sums[-1]))
+    def _weigh(self, logits: torch.Tensor, window: Box, sums: torch.Tensor, box: Box) -> None:
+        for axis, (span, own) in enumerate(zip(box, window, strict=True)):
+            if span and span.start < own.start:
+                sums.select(axis + 1, 0).zero_()
+        inside = common_part(box, window)
+        weights, sums = self._weights[slices_within(inside, window)], _part(sums, box, inside)
+        torch.mul(_part(logits, window, inside), weights, out=sums[:-1])
+        sums[-1] = weights
 
     def finish(self, index: Index) -> None:
         for cut in self._plan.cuts(index):
             self._shelf.drop(cut.received)
 
 
-def _add_to_front(sums: torch.Tensor, dim: int, overlap: torch.Tensor) -> None:
-    sums.narrow(dim, 0, overlap.shape[dim]).add_(overlap.to(sums.device))
+def _shape(logits: torch.Tensor, box: Box) -> Size:
+    """The weighted sums of the channels, and last the sum of the weights."""
+    return (len(logits) + 1, *map(len, box))
+
+
+def _part(values: torch.Tensor, box: Box, part: Box) -> torch.Tensor:
+    return values[(slice(None), *slices_within(part, box))]
+
+
+def _add_overlap(overlap: torch.Tensor, corner: list[int], parts: list[tuple[Box, torch.Tensor]]) -> None:
+    covered = tuple(range(start, start + size) for start, size in zip(corner, overlap.shape[1:], strict=True))
+    for box, sums in parts:
+        if all(shared := common_part(box, covered)):
+            _part(sums, box, shared).add_(_part(overlap, covered, shared))
 
 
 def blender_bytes(window: Size, channels: int) -> int:
-    """Its sums and weights. An overlap on its way to or from the shelf is never larger."""
-    return 4 * ((channels + 1) * math.prod(size + 1 for size in window) + math.prod(window))
+    """Its weights, and the parts of one window. An overlap on its way from the shelf is never larger."""
+    return 4 * ((channels + 1) * math.prod(size + 2 for size in window) + math.prod(window))
 
 
 def shelved_bytes(plan: WindowPlan, channels: int, limit_bytes: float) -> tuple[int, int]:

@@ -113,7 +113,8 @@ class RunPlanner(Planner):
         blender = blender_bytes(window, self._channels)
         scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self.steps[1:], 1) + 1))
         restoring = max(Pieces(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
-        reading = read_bytes(self.steps, window) + 2 * images
+        last_image = images // placement.batch  # from which the next one takes its overlap
+        reading = read_bytes(self.steps, window) + 2 * (images + last_image)
 
         gpu: dict[str, int] = {}
         ram = {"weights": 2 * weights, "data": reading + self._slab_bytes}
@@ -126,12 +127,16 @@ class RunPlanner(Planner):
             ram |= {"logits": outputs, "blending": blender + restoring}
             ram["data"] += self.settings.workers * reading
         else:
-            between_windows = max(peak.on_card, weights + reading) + blender
-            within_a_window = weights + outputs + restoring + blender
+            gaussian = 4 * math.prod(window)
+            between_windows = max(peak.on_card + last_image, weights + reading) + gaussian
+            # A batch is freed before its last cell is restored.
+            beside_the_blender = max(outputs + blender, outputs * (placement.batch > 1) + restoring)
+            within_a_window = weights + last_image + blender + beside_the_blender
             room = self.budget.gpu_bytes / MARGIN / SLACK - max(between_windows, within_a_window) - 2
             between, card_shelf = shelved_bytes(self._windows, self._channels, min(room, SHELF_BYTES))
-            most = max(between_windows + between, within_a_window + card_shelf)
-            gpu = with_activations(most, weights=weights, data=images, logits=outputs, blending=blender + between)
+            most = max(between_windows, within_a_window) + between  # the blender counts what a window adds to the shelf
+            data, blending = images + last_image, gaussian + between
+            gpu = with_activations(most, weights=weights, data=data, logits=outputs, blending=blending)
             ram["blending"] = blender
 
         # The shelves get what is left, in proportion to what they could use.

@@ -21,6 +21,7 @@ from lowmem.volumes.geometry import Box, Size, spans
 _BORDER = -1
 _VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
 _LOGITS_AT_ONCE = 2**19
+_POOLED_PARTS = 16
 NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
 
 
@@ -140,13 +141,18 @@ def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) ->
 
 
 def _argmax(logits: torch.Tensor) -> torch.Tensor:
-    """Of (classes, N): `logits.argmax(0)`, which on a CPU is not vectorised and takes several times as long."""
-    top = logits.amax(dim=0)
-    if not top.isfinite().all():
+    """Of (classes, N). On a CPU, `argmax` is not vectorised along N, but pooling is, if N stands for its channels."""
+    if logits.is_cpu:
+        classes, count = logits.shape
+        parts = math.gcd(count, _POOLED_PARTS)  # for the threads
+        image = logits.contiguous().view(1, classes, parts, -1).permute(0, 3, 1, 2)
+        top, places = torch.nn.functional.max_pool2d(image, (classes, 1), return_indices=True)
+        best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
+    else:
+        top, best = logits.max(dim=0)
+    if not (top.amax() - top.amin()).isfinite():
         raise NotFiniteError(NOT_FINITE)
-    countdown = torch.arange(len(logits), 0, -1, dtype=logits.dtype, device=logits.device)[:, None]
-    is_top = (logits - top).sign_().add_(1)
-    return (len(logits) - is_top.mul_(countdown).amax(dim=0)).to(torch.int16)
+    return best.to(torch.int16)
 
 
 def _agreed_class(classes: torch.Tensor) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 import torch
 
-from lowmem.memory.placement import Placement
+from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.precision import autocast
 from lowmem.models.copies import copy_to, is_on, twin_of
 from lowmem.models.head import Head, headless
+from lowmem.models.layout import with_channels_last
 from lowmem.models.network import output_of
 
 
@@ -20,7 +21,7 @@ class Runner:
             network = copy_to(network, placement.network)
         elif head is not None:
             network = twin_of(network)
-        self._network = network
+        self._network = with_channels_last(network) if placement.network == CPU else network
         self._placement = placement
         self._head_name = head
         self.head = None if head is None else Head.of(network, head).to(placement.work)

@@ -10,7 +10,7 @@ import torch
 
 from lowmem.inference.restore import Block
 from lowmem.memory.shelf import Shelf
-from lowmem.volumes.geometry import Box, Geometry, common_part, slices, spans, whole
+from lowmem.volumes.geometry import Box, Geometry, common_part, slices, spans, whole, with_span
 from lowmem.volumes.limits import slices_at_once
 
 _SLICES = 16
@@ -35,7 +35,7 @@ def file_slabs(
     due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # the next one is last
     pieces: dict[int, list[Box]] = defaultdict(list)
     scan = whole(geometry.in_ras_order().shape)
-    inside = (common_part(box or scan, (*scan[:axis], layer, *scan[axis + 1 :])) for layer in layers)
+    inside = (common_part(box or scan, with_span(scan, axis, layer)) for layer in layers)
     missing = [math.prod(map(len, part)) for part in inside]
 
     with Shelf(shelf_bytes, scratch) as shelf:
@@ -45,7 +45,7 @@ def file_slabs(
                 layer = layers[number]
                 start, stop = max(span.start, layer.start), min(span.stop, layer.stop)
                 piece = torch.from_numpy(block.classes).narrow(axis, start - span.start, stop - start)
-                in_slab = (*block.box[:axis], range(start - layer.start, stop - layer.start), *block.box[axis + 1 :])
+                in_slab = with_span(block.box, axis, range(start - layer.start, stop - layer.start))
                 shelf.put((number, in_slab), piece)
                 pieces[number].append(in_slab)
                 missing[number] -= piece.numel()

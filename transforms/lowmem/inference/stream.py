@@ -13,6 +13,7 @@ from lowmem.errors import NotFiniteError
 from lowmem.inference.blending import Blender, Cell
 from lowmem.inference.restore import NOT_FINITE
 from lowmem.inference.runner import Runner
+from lowmem.inference.sliding import SlidingReader
 from lowmem.inference.windows import Index, WindowPlan
 from lowmem.memory.ladder import Ladder
 from lowmem.memory.placement import CPU, Placement
@@ -48,12 +49,13 @@ class Stream(Generic[T]):
                             yield result
 
     def _from(self, first: int, placement: Placement, shelf: Shelf) -> Generator[T, None, None]:
-        runner, blender = self.runner(placement), None
+        runner, blender = self.runner(placement), Blender(self.windows, self.weights.to(placement.work), shelf)
+        reader = SlidingReader(lambda box: self.read(box, placement.work))
         # Reading ahead pays when the CPU would otherwise wait for the card. Workers never touch the card.
         is_shared = placement.work == CPU != placement.network
 
         def read(batch: list[Index]) -> torch.Tensor:
-            return torch.stack([self.read(self.windows.box(index), placement.work) for index in batch])
+            return torch.stack([reader.read(self.windows.box(index)) for index in batch])
 
         with (
             closing(prefetch(read, self._batches(first, placement.batch), self.workers * is_shared)) as images,
@@ -61,13 +63,17 @@ class Stream(Generic[T]):
             closing(_a_step_behind(computed) if is_shared else computed) as stream,
         ):
             for batch in self._batches(first, placement.batch):
-                outputs = next(stream) if is_shared else _checked(next(stream))
-                blender = blender or Blender(self.windows, outputs.shape[1], self.weights.to(placement.work), shelf)
-                for number, index in enumerate(batch):
-                    result = self.finish(blender.add(index, outputs[number]), runner.head)
+                outputs = list(next(stream))
+                if placement.precision != "fp32":  # a second try in fp32 must find no NaN on the shelf
+                    _check_finite(*outputs)
+                for index in batch:
+                    result = self._finished(blender.add(index, outputs.pop(0)), runner.head)
                     blender.finish(index)
                     yield result
-                del outputs  # or they would lie beside the next batch's activations
+
+    def _finished(self, cell: Cell, head: Head | None) -> T:
+        _check_finite(cell.logits)
+        return self.finish(cell, head)
 
     def _outputs(self, images: Iterator[torch.Tensor], runner: Runner) -> Generator[torch.Tensor, None, None]:
         of_air = None
@@ -86,10 +92,9 @@ class Stream(Generic[T]):
             yield batch
 
 
-def _checked(outputs: torch.Tensor) -> torch.Tensor:
-    if not all(bound.isfinite() for bound in torch.aminmax(outputs)):
+def _check_finite(*tensors: torch.Tensor) -> None:
+    if not all(bound.isfinite() for values in tensors if values.numel() for bound in torch.aminmax(values)):
         raise NotFiniteError(NOT_FINITE)
-    return outputs
 
 
 def _a_step_behind(on_card: Iterator[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
@@ -98,7 +103,7 @@ def _a_step_behind(on_card: Iterator[torch.Tensor]) -> Generator[torch.Tensor, N
     assert outputs is not None
     room = torch.empty(outputs.shape, dtype=outputs.dtype)
     while outputs is not None:
-        copy = room[: len(outputs)].copy_(_checked(outputs))
+        copy = room[: len(outputs)].copy_(outputs)
         del outputs
         outputs = next(on_card, None)
         yield copy

@@ -3,8 +3,8 @@
 import heapq
 import tempfile
 from collections import defaultdict
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -13,6 +13,7 @@ import torch
 
 from lowmem.disk import MORE_DISK
 from lowmem.errors import DiskError
+from lowmem.memory.placement import CPU
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,30 @@ class Shelf:
 
     def put(self, key: Hashable, tensor: torch.Tensor) -> None:
         """Keep a copy of `tensor`, in place of what `key` held."""
+        with self.filling(key, tensor.shape, tensor.dtype, tensor.device) as place:
+            place.copy_(tensor)
+
+    @contextmanager
+    def filling(
+        self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Iterator[torch.Tensor]:
+        """An empty tensor, which `key` holds once the block ends. Where the shelf has room, it lies there already."""
         self.drop(key)
-        if tensor.is_cpu:
-            self._put_on_host(key, tensor)
-        elif tensor.nbytes > self._card_room:
-            self._put_on_host(key, tensor.contiguous().cpu())
-        else:
-            self._on_card[key] = tensor.clone(memory_format=torch.contiguous_format)
+        if device.type == "cpu":
+            slot = self._slots[key] = self._free_slot(torch.Size(shape), dtype)
+            if self._is_in_ram(slot):
+                yield self._in_ram(slot)
+            else:
+                yield (tensor := torch.empty(shape, dtype=dtype))
+                self._write(slot, tensor)
+        elif (tensor := torch.empty(shape, dtype=dtype, device=device)).nbytes <= self._card_room:
+            self._on_card[key] = tensor
             self._card_room -= tensor.nbytes
+            yield tensor
+        else:
+            yield tensor
+            with self.filling(key, shape, dtype, CPU) as place:
+                place.copy_(tensor)
 
     def get(self, key: Hashable) -> torch.Tensor:
         """What was put under `key`, on the card or on the CPU. It is to be read only, and only until it is dropped."""
@@ -103,16 +120,12 @@ class Shelf:
             key = next(iter(self._on_card))
             self.put(key, self._on_card[key].cpu())
 
-    def _put_on_host(self, key: Hashable, tensor: torch.Tensor) -> None:
-        slot = _Slot(self._end, tensor.shape, tensor.dtype)
+    def _free_slot(self, shape: torch.Size, dtype: torch.dtype) -> _Slot:
+        slot = _Slot(self._end, shape, dtype)
         if gaps := self._gaps[slot.size]:
-            slot = _Slot(heapq.heappop(gaps), tensor.shape, tensor.dtype)
+            slot = _Slot(heapq.heappop(gaps), shape, dtype)
         self._end = max(self._end, slot.start + slot.size)
-        if self._is_in_ram(slot):
-            self._in_ram(slot).copy_(tensor)
-        else:
-            self._write(slot, tensor)
-        self._slots[key] = slot
+        return slot
 
     def _is_in_ram(self, slot: _Slot) -> bool:
         return slot.start + slot.size <= len(self._ram)
@@ -125,7 +138,7 @@ class Shelf:
             # Plain reads and writes, since the pages of a mapped file count as the process's memory.
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             self._file.seek(slot.start)
-            self._file.write(tensor.contiguous().numpy().data)
+            self._file.write(tensor.numpy().data)
             self._file.flush()
         except OSError as error:
             raise DiskError(f"Cannot write scratch data to {self._folder} ({error}). {MORE_DISK}") from error

@@ -26,6 +26,10 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(map(range, shape))
 
 
+def with_span(box: Box, axis: int, span: range) -> Box:
+    return (*box[:axis], span, *box[axis + 1 :])
+
+
 def common_part(box: Box, other: Box) -> Box:
     """An empty one still lies within `box`."""
     starts = [min(max(own.start, theirs.start), own.stop) for own, theirs in zip(box, other, strict=True)]

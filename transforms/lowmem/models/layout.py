@@ -1,0 +1,43 @@
+"""Run a SegResNet on a CPU with the channels last in memory, which spares every convolution two reorderings.
+
+A convolution keeps its input's layout, so only the norms are changed. Instance norms undo that layout, which makes
+a DynUNet slower in it, and a user's own network may not work in it.
+"""
+
+import math
+from functools import partial
+
+import torch
+from monai.networks.nets import SegResNet
+
+from lowmem.models.copies import twin_of
+
+_VALUES_AT_ONCE = 2**18  # which stay in a core's cache
+
+
+def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
+    """A twin for inference, or `network` itself if it would gain nothing."""
+    if type(network) is not SegResNet:
+        return network
+    twin = twin_of(network)
+    for module in twin.modules():
+        if type(module) is torch.nn.GroupNorm and module.affine:
+            module.forward = partial(_group_norm, module)  # type: ignore[method-assign]
+    return twin
+
+
+def _group_norm(norm: torch.nn.GroupNorm, features: torch.Tensor) -> torch.Tensor:
+    """In this layout torch's own kernel sums up rounding errors of 0.1%, enough to change the mask."""
+    voxels = features.movedim(1, -1).contiguous()
+    rows = voxels.flatten(1, -2)
+    parts = rows.split(math.ceil(_VALUES_AT_ONCE / rows[:, 0].numel()), dim=1)
+
+    def by_group(sums: list[torch.Tensor]) -> torch.Tensor:
+        grouped = torch.stack(sums).sum(0).view(len(rows), 1, norm.num_groups, -1) / rows.shape[1]
+        return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(2)
+
+    mean = by_group([part.sum(1, dtype=torch.float32) for part in parts])
+    variance = by_group([(part - mean).square_().sum(1) for part in parts])
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    shift = norm.bias - mean * scale
+    return torch.addcmul(shift.to(rows.dtype), rows, scale.to(rows.dtype)).view(voxels.shape).movedim(-1, 1)
