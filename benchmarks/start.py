@@ -7,6 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.common import label_of, make_studies
 from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.units import GIB
@@ -21,9 +23,11 @@ def train(studies: Path, folder: Path) -> tuple[float, float]:
     with tempfile.TemporaryDirectory(dir=folder) as app:
         options = ["--model", str(folder / "organs.yaml"), "--app", app, "--set", f"cache_dir={folder / 'cache'}"]
         start = time.monotonic()
-        with subprocess.Popen([*_COMMAND, "train", studies, *options], stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            [*_COMMAND, "train", studies, *options], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
             with PeakMemory(TreeMemory(process.pid)) as memory:
-                printed = process.communicate()[1]
+                printed = process.communicate()[0]
             if process.returncode:
                 raise RuntimeError(f"Train has failed:\n{printed[-3000:]}")
         return time.monotonic() - start, memory.peak_bytes / GIB
@@ -40,8 +44,8 @@ def main() -> None:
         for count in args.scans:
             studies = make_studies(folder / f"{count}-scans", scan, count, labelled=True)
             train(studies, folder)  # fills the cache
-            seconds, gib = train(studies, folder)
-            print(f"{count} cached scans: {seconds:.1f} s, {gib:.2f} GiB in all", flush=True)
+            seconds, gib = np.median([train(studies, folder) for _ in range(3)], axis=0)
+            print(f"{count} cached scans: {seconds:.1f} s, {gib:.2f} GiB in all (the median of 3)", flush=True)
 
 
 if __name__ == "__main__":

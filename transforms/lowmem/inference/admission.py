@@ -1,6 +1,7 @@
 """Whether a model can take a scan, from its header alone."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from lowmem.inference.shortcuts import overlap_of
 from lowmem.inference.windows import window_starts
 from lowmem.models.settings import Settings, as_text
 from lowmem.transforms.grid import checked_shape
+from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
 MOST_WINDOWS = 2**23
@@ -21,11 +23,15 @@ def admit(scan: Volume, settings: Settings) -> None:
             f"{scan.path} has {scan.channels} channel(s), and the model takes {settings.channels}. "
             f"Use a scan with {settings.channels}, or train a model with network.in_channels={scan.channels}."
         )
-    geometry = scan.geometry.in_ras_order()
-    shape = checked_shape(scan.path, geometry, settings.spacing)
+    admit_grid(scan.path, scan.geometry.in_ras_order(), settings)
+
+
+def admit_grid(path: Path, geometry: Geometry, settings: Settings) -> None:
+    """`geometry` is in RAS order."""
+    shape = checked_shape(path, geometry, settings.spacing)
     if np.min(settings.spacing / geometry.spacing_mm) > _FINEST_RATIO:
         raise LowmemError(
-            f"{scan.path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
+            f"{path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
             f"{as_text(settings.spacing)} mm. Check the units in its header, and the setting 'spacing'."
         )
     windows = math.prod(
@@ -33,6 +39,6 @@ def admit(scan: Volume, settings: Settings) -> None:
     )
     if windows > MOST_WINDOWS:
         raise LowmemError(
-            f"{scan.path} would take {windows:,} windows, which is past the limit of {MOST_WINDOWS:,}. "
+            f"{path} would take {windows:,} windows, which is past the limit of {MOST_WINDOWS:,}. "
             "Check the spacing in its header, raise 'roi_size' or lower 'overlap'."
         )

@@ -10,6 +10,7 @@ import numpy as np
 from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
 from lowmem.errors import DiskError, LowmemError, TooLargeError
+from lowmem.inference.admission import admit_grid
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
 from lowmem.team import ALONE, Team
@@ -66,7 +67,7 @@ def cache_cases(
     """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done.
 
     Each rank fills its part of the cache, and then finds the other parts there. The cases that are `known`, from a
-    call with the same labels, are not looked up again.
+    call with the same labels and channels, are not looked up again.
     """
     fill = partial(_fill, settings, cache or Cache(settings.cache_dir), {case.name: case for case in known})
     if team.size == 1:
@@ -94,11 +95,11 @@ def _fill(
     cached, skipped = [], {}
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
-            file = admitted(case, settings)
             if found := known.get(case.name):
+                admit_grid(case.scan, found.image.scan.geometry, settings)
                 cached.append(replace(found, image=ModelInput.of(found.image.scan, settings)))
             else:
-                cached.append(_cache_case(case, file, settings, cache))
+                cached.append(_cache_case(case, admitted(case, settings), settings, cache))
             warnings = cached[-1].notes
         except LowmemError as error:
             if isinstance(error, DiskError) and not isinstance(error, TooLargeError):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,14 @@ class ModelInput:
     """Holds no voxels: each region is computed from the cache when it is read."""
 
     scan: Entry
-    grid: ModelGrid
+    spacing_mm: tuple[float, ...]
     intensities: tuple[Intensity, ...]  # each channel is normalised by itself
 
     @classmethod
     def of(cls, scan: Entry, settings: Settings, device: torch.device = CPU) -> "ModelInput":
         """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
         checked_shape(scan.source, scan.geometry, settings.spacing)
-        plain = cls(scan, ModelGrid.over(scan.geometry, settings.spacing), ())
+        plain = cls(scan, settings.spacing, ())
 
         def whole_scan(channel: int, steps: Intensity) -> Iterator[torch.Tensor]:
             boxes = list(tiles(plain.grid.shape, _TILE if device == CPU else settings.roi_size))
@@ -50,6 +50,11 @@ class ModelInput:
 
         numbers = scan.remember(f"intensity {settings.intensity} at {settings.spacing} mm", fit)
         return replace(plain, intensities=tuple(Intensity(**each) for each in numbers))
+
+    @cached_property
+    def grid(self) -> ModelGrid:
+        """Made on first use, so that a Train on many scans starts sooner."""
+        return ModelGrid.over(self.scan.geometry, self.spacing_mm)
 
     def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
         """A float32 (C, R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""

@@ -8,7 +8,7 @@ past the readers and writers is in RAS order.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from nibabel import orientations
@@ -56,6 +56,11 @@ def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:
     return itertools.product(*(spans(length, step) for length, step in zip(shape, tile, strict=True)))
 
 
+@lru_cache(maxsize=4096)  # a scan, its label and their cached copies have one matrix
+def _orientation_of(matrix: bytes) -> np.ndarray:
+    return orientations.io_orientation(np.frombuffer(matrix).reshape(4, 4))
+
+
 @dataclass(frozen=True, eq=False)
 class Geometry:
     """A voxel grid: its shape, and the 4×4 matrix from voxel indices to RAS world millimetres."""
@@ -63,13 +68,15 @@ class Geometry:
     shape: Size
     voxel_to_world: np.ndarray
 
-    @property
+    @cached_property
     def spacing_mm(self) -> np.ndarray:
-        return np.sqrt(np.square(self.voxel_to_world[:3, :3]).sum(axis=0))
+        spacing = np.sqrt(np.square(self.voxel_to_world[:3, :3]).sum(axis=0))
+        spacing.flags.writeable = False
+        return spacing
 
     @cached_property
     def _orientation(self) -> np.ndarray:
-        return orientations.io_orientation(self.voxel_to_world)
+        return _orientation_of(self.voxel_to_world.astype(float).tobytes())
 
     @property
     def slab_axis(self) -> int:

@@ -1,6 +1,7 @@
 """NIfTI headers, read and written through NiBabel."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,24 @@ from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channel
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _SCANNER_ANATOMICAL = 1
+_START_BYTES = 4096
 _HEADER_ERRORS = (HeaderDataError, WrapStructError, ValueError, KeyError, OverflowError)
 
 
 def read_header(path: Path) -> Volume:
     """Not through `nibabel.load`, which would read extensions of any size that the header claims."""
     with path.open("rb") as file:
-        compression: Compression = "gzip" if file.read(2) == b"\x1f\x8b" else "raw"
-    with Stream(path, compression=compression).opened() as decoded:
-        block = decoded.read(nib.Nifti2Header.sizeof_hdr)
-    volume = _volume_of(path, compression, block)
-    volume.source.check_holds(volume.nbytes)  # the file may have been cut since
-    return volume
+        status = os.fstat(file.fileno())
+        # The first bytes tell a file that was written anew within one tick of its clock.
+        start = file.read(_START_BYTES)
+    compression: Compression = "gzip" if start.startswith(b"\x1f\x8b") else "raw"
+    return _volume_of(path, compression, (status.st_size, status.st_mtime_ns, status.st_ctime_ns, hash(start)))
 
 
 @functools.lru_cache(maxsize=4096)  # a Train looks at each header several times, and this takes milliseconds
-def _volume_of(path: Path, compression: Compression, block: bytes) -> Volume:
+def _volume_of(path: Path, compression: Compression, _version: tuple[int, ...]) -> Volume:
+    with Stream(path, compression=compression).opened() as decoded:
+        block = decoded.read(nib.Nifti2Header.sizeof_hdr)
     try:
         header = _parse(block)
         shape, channels = shape_and_channels(path, header.get_data_shape())
