@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -35,18 +36,22 @@ def voxels(path: str | Path) -> np.ndarray:
     return np.rint(nib.as_closest_canonical(nib.Nifti1Image.from_filename(path)).get_fdata(dtype=np.float32))
 
 
-def dice_on(unseen: Sequence[Case], labels: dict[str, int], server: Server) -> str:
+def dice_on(unseen: Sequence[Case], labels: dict[str, int], server: Server, **options: str) -> str:
     """From the masks that the server sends, with none of the product's own scoring."""
     dice: dict[str, list[float]] = {}
+    seconds = []
     for case in unseen:
-        path, _ = server.client.infer(apps.MODEL, case.name, {"result_extension": ".nii.gz"})
+        start = time.monotonic()
+        path, _ = server.client.infer(apps.MODEL, case.name, {"result_extension": ".nii.gz"} | options)
+        seconds.append(time.monotonic() - start)
         mask, truth = voxels(path), voxels(case.label)
         for number, (name, value) in enumerate(labels.items(), start=1):
             found, true = mask == number, truth == value
             if true.any():
                 dice.setdefault(name, []).append(2 * (found & true).sum() / (found.sum() + true.sum()))
     per_label = ", ".join(f"{name} {fmean(values):.3f}" for name, values in dice.items())
-    return f"  {len(unseen)} unseen cases: Dice {fmean(map(fmean, dice.values())):.4f} ({per_label})"
+    mean = fmean(map(fmean, dice.values()))
+    return f"  {len(unseen)} unseen cases: Dice {mean:.4f} ({per_label}), {fmean(seconds):.2f} s a Run"
 
 
 def train_ours(server: Server, keep: Path | None) -> None:
@@ -87,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--unseen", type=int, default=40, help="cases whose labels the server does not get")
     parser.add_argument("--labelled", type=int, help="cases whose labels it gets; default: all the others")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a further setting of ours")
+    parser.add_argument("--fast", action="store_true", help="then Run with each `speed`, from a warm cache")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for a copy of the weights and the report")
     parser.add_argument(
         "--stock",
@@ -131,6 +137,8 @@ def main() -> None:
         with apps.ours(file, studies) as server:
             train_ours(server, args.keep)
             print(dice_on(unseen, labels, server), flush=True)
+            for speed in ("normal", "fast") if args.fast else ():
+                print(f"speed={speed}:\n{dice_on(unseen, labels, server, speed=speed)}", flush=True)
         for network, spacing, window in args.stock:
             print(f"Stock, with the {network} network at {spacing} mm and a window of {window}:")
             spec = NETWORKS[network] | {"spatial_dims": 3, "in_channels": 1, "out_channels": len(labels) + 1}

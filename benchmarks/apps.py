@@ -81,6 +81,11 @@ class Measurement:
         return f"{self.gib:.2f} GiB, {self.seconds:.1f} s"
 
 
+def is_out_of_ram(printed: str) -> bool:
+    """A single request for more than the system will grant fails before the cap is reached."""
+    return any(words in printed for words in ("can't allocate memory", "MemoryError"))
+
+
 def measure(server: Server, cap_gib: float, work: Callable[[Server], Any]) -> Measurement:
     """Kills the server if it grows by more than `cap_gib`, before the system has to."""
 
@@ -94,6 +99,9 @@ def measure(server: Server, cap_gib: float, work: Callable[[Server], Any]) -> Me
             result = work(server)
     except Exception:
         if memory.gib_above_idle <= cap_gib:
-            print(server.log.read_text(errors="replace")[-3000:], file=sys.stderr)
-            raise
+            time.sleep(2)  # the reply comes before the traceback is logged
+            if not is_out_of_ram(log := server.log.read_text(errors="replace")):
+                print(log[-3000:], file=sys.stderr)
+                raise
+            return Measurement(memory.gib_above_idle, time.monotonic() - start, True, None)
     return Measurement(memory.gib_above_idle, time.monotonic() - start, memory.gib_above_idle > cap_gib, result)

@@ -37,7 +37,8 @@ def timed_run(scan: Path, model: Path) -> tuple[float, list[float]]:
     def timed(self: Runner, windows: torch.Tensor) -> torch.Tensor:
         start = time.perf_counter()
         outputs = call(self, windows)
-        passes.append(time.perf_counter() - start)
+        if outputs.is_cpu:  # and not the plan's rehearsal
+            passes.append(time.perf_counter() - start)
         return outputs
 
     loaded = lowmem.load_model(model, {"cache_dir": model.parent / "cache", "device": "cpu"}, model.parent)

@@ -2,19 +2,23 @@
 
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from monai.networks.nets import SegResNet
 
+import lowmem
 from lowmem.inference.blending import Cell
 from lowmem.inference.restore import classes_of
 from lowmem.inference.sliding import SlidingReader
 from lowmem.inference.windows import WindowPlan
 from lowmem.models.layout import with_channels_last
 from lowmem.prefetch import read_ahead
+from lowmem.training.dataset import cache_cases
 from lowmem.volumes.geometry import slices, whole
+from tests.helpers import quick_model
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -54,6 +58,13 @@ def test_channels_last_gives_the_logits_of_a_segresnet_also_on_flat_air(shape):
     network.conv_final[-1].register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].stride(1) == 1))
     torch.testing.assert_close(with_channels_last(network)(windows), network(windows), atol=1e-4, rtol=1e-4)
     assert layouts == [True, False]
+
+
+def test_cases_of_one_name_stay_apart_when_they_are_known(tmp_path, studies):
+    settings = quick_model(tmp_path).training_settings()
+    cases = [replace(case, name=name) for case, name in zip(lowmem.find_cases(studies), "aabc", strict=True)]
+    again, _ = cache_cases(cases, settings, known=cache_cases(cases, settings)[0])
+    assert [each.image.scan.source for each in again] == [case.scan for case in cases]
 
 
 def test_reading_ahead_keeps_the_order_passes_errors_on_and_leaves_no_thread():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.apps import Measurement
+from benchmarks.apps import Measurement, is_out_of_ram
 from benchmarks.common import label_of
 from benchmarks.peers.job import DONE, READY, Job
 from benchmarks.server import kill_tree
@@ -88,6 +88,6 @@ def _measured(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Meas
         with memory:
             print(file=process.stdin, flush=True)
             result = wait_for(DONE)
-        if (capped := memory.gib_above_idle > cap_gib) or result is not None:
+        if (capped := memory.gib_above_idle > cap_gib or is_out_of_ram("".join(printed))) or result is not None:
             return Measurement(memory.gib_above_idle, time.monotonic() - start, capped, json.loads(result or "null"))
     raise RuntimeError(f"{peer} has failed:\n{''.join(printed)[-3000:]}")

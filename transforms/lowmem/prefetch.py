@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from threading import Thread
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -32,8 +33,24 @@ def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Ge
 
 def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
     """`items`, of which a thread makes the next while the last one is used. Close the generator."""
-    with ThreadPoolExecutor(1, thread_name_prefix="lowmem") as pool:
-        following = pool.submit(list, islice(items, 1))
+
+    def fetch(following: Future[list[T]]) -> None:
+        try:
+            following.set_result(list(islice(items, 1)))
+        except BaseException as error:
+            following.set_exception(error)
+
+    def started() -> tuple[Thread, Future[list[T]]]:
+        following: Future[list[T]] = Future()
+        # Not an executor's thread: those are refused once the main thread has ended.
+        (thread := Thread(target=fetch, args=(following,), name="lowmem")).start()
+        return thread, following
+
+    thread, following = started()
+    try:
         while found := following.result():
-            following = pool.submit(list, islice(items, 1))
+            thread.join()
+            thread, following = started()
             yield found.pop()
+    finally:
+        thread.join()

@@ -1,7 +1,8 @@
 """Cache a label with all that its file holds, so that the entry outlives a change of the model's labels."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +29,20 @@ def fill_label(volume: Volume, folder: Path) -> None:
     array = create_array(folder / voxels_name(), geometry.shape, chunk_shape(volume), _CODES)
     combinations = _Combinations(volume.path)
 
-    def of_one_channel() -> Iterator[tuple[Box, np.ndarray]]:
+    def of_one_channel() -> Generator[tuple[Box, np.ndarray], None, None]:
         for _, box, values in _labelled_tiles(volume, folder):
             array[slices(box)] = values
             yield box, values
 
-    def of_all_channels() -> Iterator[tuple[Box, np.ndarray]]:
+    def of_all_channels() -> Generator[tuple[Box, np.ndarray], None, None]:
         boxes: dict[Box, None] = {}
         for channel, box, values in _labelled_tiles(volume, folder):
             array[slices(box)] = combinations.add(array[slices(box)], channel, values)
             boxes[box] = None
         return ((box, array[slices(box)]) for box in boxes)
 
-    codes = of_one_channel() if volume.channels == 1 else of_all_channels()
-    _finish(folder, volume.path, geometry, codes, combinations.parts)
+    with closing(of_one_channel() if volume.channels == 1 else of_all_channels()) as codes:
+        _finish(folder, volume.path, geometry, codes, combinations.parts)
 
 
 def fill_resampled(label: Entry, scan_to_label: np.ndarray, scan: Geometry, folder: Path) -> None:

@@ -21,8 +21,8 @@ def tree_bytes(pid: int) -> int:
 class TreeMemory:
     """`tree_bytes`, for sampling often.
 
-    PSS takes a walk over all of a process's pages, which slows that process. So only the part of each RSS that is
-    shared is found that way, and seldom.
+    PSS takes a walk over all of a process's pages, which slows that process. What a lone process shares with
+    others hardly changes, so its RSS is corrected by an earlier walk.
     """
 
     def __init__(self, pid: int) -> None:
@@ -37,7 +37,8 @@ class TreeMemory:
             for process in (root, *root.children(recursive=True)):
                 with suppress(psutil.Error):
                     resident[process.pid] = process.memory_info().rss
-        if resident.keys() != self._shared.keys() or time.monotonic() - self._walked > _SECONDS_BETWEEN_WALKS:
+        is_still_alone = resident.keys() == self._shared.keys() == {self._pid}
+        if not is_still_alone or time.monotonic() - self._walked > _SECONDS_BETWEEN_WALKS:
             self._shared, self._walked = {pid: _shared_bytes(pid) for pid in resident}, time.monotonic()
         return sum(max(size - self._shared[pid], 0) for pid, size in resident.items())
 

@@ -1,6 +1,7 @@
 """Labelled scans, in the cache."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,7 +70,9 @@ def cache_cases(
     Each rank fills its part of the cache, and then finds the other parts there. The cases that are `known`, from a
     call with the same labels and channels, are not looked up again.
     """
-    fill = partial(_fill, settings, cache or Cache(settings.cache_dir), {case.name: case for case in known})
+    counts = Counter(case.name for case in cases)  # folders that a caller has joined may share names
+    by_name = {case.name: case for case in known if counts[case.name] == 1}
+    fill = partial(_fill, settings, cache or Cache(settings.cache_dir), by_name)
     if team.size == 1:
         cached, skipped = fill(cases, report, is_quiet)
     else:
