@@ -1,6 +1,6 @@
 """From a cached scan to blocks of its mask, for Run and for validation."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 import torch
@@ -38,14 +38,12 @@ def predict(
 
     `network` may lie on any device. Close the generator to free the card early.
     """
-    image = ladder.attempt(
-        "while measuring intensities", lambda plan: ModelInput.of(scan, settings, plan.placement.work)
-    )
+    image = model_input(scan, settings, ladder)
     windows = _windows(image.grid, settings, box)
     stream = Stream(
         windows,
-        weights=compute_importance_map(windows.window, mode="gaussian"),
-        read=image.read,
+        weights=compute_importance_map(windows.window, settings.blending),
+        read=window_reader(image, settings),
         runner=lambda placement: Runner(network.eval(), placement, blended_head(settings), settings.classes),
         finish=lambda cell, head: restore(cell, image.grid, windows.window, head),
         workers=settings.workers,
@@ -55,6 +53,16 @@ def predict(
         for block in with_progress(blocks, len(windows), f"Windows of {scan.source.name}"):
             if (inside := cropped(block, box) if box else block).classes.size:
                 yield inside
+
+
+def model_input(scan: Entry, settings: Settings, ladder: Ladder) -> ModelInput:
+    return ladder.attempt(
+        "while measuring intensities", lambda plan: ModelInput.of(scan, settings, plan.placement.work)
+    )
+
+
+def window_reader(image: ModelInput, settings: Settings) -> Callable[[Box, torch.device], torch.Tensor]:
+    return image.read_with_zeros if settings.padding == "zero" else image.read
 
 
 def _windows(grid: ModelGrid, settings: Settings, box: Box | None) -> WindowPlan:

@@ -25,7 +25,6 @@ _OTHER_STOCK_MODELS = (
     "deepgrow_3d",
     "localization_spine",
     "localization_vertebra",
-    "segmentation_spleen",
     "segmentation_vertebra",
     "sw_fastedit",
 )

@@ -29,6 +29,7 @@ from lowmem.models.settings import (
 
 # Even weights without a record were trained with one value of these, which is not a request's to change.
 _MEANING = ("spacing", "intensity")
+_TRAINS_PADDING = {"padding": "edge"}  # which is how weights that Train has made are run, too
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,9 @@ class Model:
         automatic = self.automatic
         carried = _without(self._carried(), set(RECIPE) - set(automatic))
         kept = [name for name in automatic if name in carried]
-        settings = resolve(self.inherited | carried, _without(self.stated, kept), _without(self.requested, kept))
+        settings = resolve(
+            self.inherited | carried, _without(self.stated, kept), _without(self.requested, kept), _TRAINS_PADDING
+        )
         if not settings.labels:
             raise LowmemError(f"Model {self.name!r} has no labels. Add a setting such as 'labels: [liver, spleen]'.")
         return settings
@@ -195,7 +198,7 @@ class Model:
         # A built-in model's modality is that of its own labels.
         if "modality" not in self.stated and not self._pretrained_applies():
             layer.pop("modality", None)
-        return resolve(layer)
+        return resolve(layer, _TRAINS_PADDING if carried else {})
 
     def _trusted(self, carried: Layer) -> Layer:
         # Weights are passed around. Only the user's own model file or flags may name other code.

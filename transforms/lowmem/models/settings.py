@@ -30,6 +30,8 @@ class Settings(BaseModel):
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
     modality: Annotated[str, BeforeValidator(values.modality)] = ""
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    blending: Literal["gaussian", "constant"] = "gaussian"
+    padding: Literal["edge", "zero"] = "edge"
     largest_cc: bool = False
     speed: Annotated[str, BeforeValidator(values.speed)] = "normal"
 

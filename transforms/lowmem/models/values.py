@@ -51,13 +51,15 @@ def triple(value: Any) -> list[Any]:
 def intensity(value: Any) -> str | tuple[float, float]:
     if isinstance(value, str) and value.strip().lower() in RECIPES:
         return value.strip().lower()
+    items = _items(value)
+    is_stretched = len(items) == 3 and str(items[2]).lower() == "stretch"
     try:
-        low, high = map(float, _items(value))
+        low, high = map(float, items[:2] if is_stretched else items)
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"choose from {', '.join(RECIPES)}, or give a window from low to high, as in -175,250")
-    return low, high
+    return f"{low},{high},stretch" if is_stretched else (low, high)
 
 
 def labels(value: Any) -> dict[str, int]:

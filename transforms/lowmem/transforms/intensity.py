@@ -48,17 +48,24 @@ def fit_intensity(recipe: str | tuple[float, float], scan: Callable[[Intensity],
     if recipe == "zscore":
         return Intensity(*_mean_and_deviation(scan(Intensity()), skip_zeros=False))
 
+    if recipe != "radiology":  # a window, whose range in this scan is then stretched
+        low, high = map(float, recipe.split(",")[:2])
+        return _stretched(fit_intensity((low, high), scan), scan)
+
     # The stock recipe: z-score the non-zero voxels, smooth, and stretch the range onto -1..1.
     mean, deviation = _mean_and_deviation(scan(Intensity()), skip_zeros=True)
-    smoothed = Intensity(mean, deviation, keep_zeros=True, sigma=_STOCK_SIGMA)
+    return _stretched(Intensity(mean, deviation, keep_zeros=True, sigma=_STOCK_SIGMA), scan)
+
+
+def _stretched(steps: Intensity, scan: Callable[[Intensity], Iterable[torch.Tensor]]) -> Intensity:
     low, high = math.inf, -math.inf
-    for tile in scan(smoothed):
+    for tile in scan(steps):
         least, most = torch.aminmax(tile)
         low, high = min(low, least.item()), max(high, most.item())
     if low == high:
-        return replace(smoothed, gain=-1.0)  # as MONAI's ScaleIntensity treats a flat image
+        return replace(steps, gain=-1.0)  # as MONAI's ScaleIntensity treats a flat image
     gain = 2 / (high - low)
-    return replace(smoothed, gain=gain, offset=-1 - low * gain)
+    return replace(steps, gain=gain, offset=-1 - low * gain)
 
 
 def _mean_and_deviation(tiles: Iterable[torch.Tensor], skip_zeros: bool) -> tuple[float, float]:

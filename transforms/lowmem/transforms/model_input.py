@@ -61,6 +61,14 @@ class ModelInput:
         channels = [self._read_channel(n, steps, box, device) for n, steps in enumerate(self.intensities)]
         return channels[0][None] if len(channels) == 1 else torch.stack(channels)
 
+    def read_with_zeros(self, box: Box, device: torch.device) -> torch.Tensor:
+        """As `read`, but with 0 where `box` leaves the grid."""
+        window = self.read(box, device)
+        for axis, (span, size) in enumerate(zip(box, self.grid.shape, strict=True), start=1):
+            window.movedim(axis, 0)[: max(-span.start, 0)] = 0
+            window.movedim(axis, 0)[max(size - span.start, 0) :] = 0
+        return window
+
     def _read_channel(self, channel: int, steps: Intensity, box: Box, device: torch.device) -> torch.Tensor:
         kernel = steps.kernel()
         taps = [
