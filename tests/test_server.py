@@ -88,9 +88,11 @@ def test_connect(server):
     assert list(info["models"]["segmentation"]["labels"].values()) == list(range(1, 26))
     assert info["models"][MODEL]["type"] == "segmentation"
     assert info["trainers"][MODEL]["config"]["checkpointing"] == ["auto", "false", "true"]
-    assert "random" in info["strategies"]
+    assert (list(info["strategies"]), info["scoring"]) == (["random", "first", "last"], {})
     assert table(server, "models")["roi_size"] == table(server, "trainers")["roi_size"] == "24,24,24"
     assert (table(server, "trainers")["max_epochs"], table(server, "trainers", "segmentation")["max_epochs"]) == (3, 7)
+    assert info["models"].pop("Histogram+GraphCut")["type"] == "scribbles"
+    info["models"].pop("GMM+GraphCut", None)
     for task in (*info["models"].values(), *info["trainers"].values()):
         assert task["config"]["all_in_gpu"] is False
         assert {type(value) for value in task["config"].values()} <= {bool, int, float, str, list}

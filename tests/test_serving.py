@@ -249,8 +249,9 @@ def test_one_bad_scan_is_a_refusal_and_does_not_end_a_batch(server, folder):
     for reply in (run(server, "cut"), run(server, files={"file": ("cut.nii.gz", cut)})):
         assert (reply.status_code, "truncated" in reply.json()["detail"]) == (400, True)
     assert list((folder / "tmp").glob("*.nii*")) == []
-    batch = {"images": ["cut", "two"], "multi_gpu": False, "device": "cpu", "max_workers": 1}
-    results = requests.post(f"{server.url}/batch/infer/m?run_sync=true", json=batch).json()
+    results = requests.post(f"{server.url}/batch/infer/m?run_sync=true", json={"images": ["cut", "two"]}).json()
+    stored = server.client.datastore()["objects"]["two"]["labels"]["original"]["info"]
+    assert list(stored["params"]["label_names"]) == list(balls.BALLS)  # by which Slicer names the segments
     assert "truncated" in results["cut"]["error"]
     assert np.mean(read_with_itk(folder / "studies" / "labels" / "original" / "two.nii.gz")[0] == TRUTH) > 0.99
 

@@ -10,12 +10,16 @@ from fastapi import HTTPException
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.tasks.activelearning.first import First
 from monailabel.tasks.activelearning.random import Random
+from monailabel.utils.async_tasks.utils import tasks
 
-from lib.conf import models_from_conf, serves_trainers
+from lib.batch import run_batch
+from lib.conf import flags_from_conf, models_from_conf
 from lib.guards import guard_routes
 from lib.infer import Segment
 from lib.refusals import refusing
 from lib.runs import preparations, serve_runs_in_a_thread
+from lib.sampling import Last, Uncertainty
+from lib.scribbles import graph_cuts
 from lib.studies import Studies
 from lib.submit import submit_warnings
 from lib.tasks import watch_train_tasks
@@ -35,6 +39,9 @@ class RadiologyLowmem(MONAILabelApp):
 
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         self._models = models_from_conf(conf or {}, Path(app_dir))
+        self._flags = flags = flags_from_conf(conf or {})
+        scored = self._models.values() if flags.epistemic_enabled else ()
+        self._uncertainties = [Uncertainty(model, flags.epistemic_samples) for model in scored]
         super().__init__(
             app_dir=app_dir,
             studies=studies,
@@ -50,15 +57,39 @@ class RadiologyLowmem(MONAILabelApp):
             return super().init_datastore()
         return Studies(self.studies, on_removal=self._tidy)
 
-    def init_infers(self) -> dict[str, Segment]:
-        return {name: Segment(model) for name, model in self._models.items()}
+    def init_infers(self) -> dict[str, Any]:
+        cuts = graph_cuts(next(iter(self._models.values())).configured) if self._flags.scribbles else {}
+        return {**{name: Segment(model) for name, model in self._models.items()}, **cuts}
 
     def init_trainers(self) -> dict[str, Train]:
-        served = self._models if serves_trainers(self.conf) else {}
+        served = {} if self._flags.skip_trainers else self._models
         return {name: Train(model, trainer_names=list(served)) for name, model in served.items()}
 
     def init_strategies(self) -> dict[str, Any]:
-        return {"random": Random(), "first": First()}
+        scored = {each.name: each.strategy() for each in self._uncertainties if not self._flags.skip_strategies}
+        return {"random": Random(), "first": First(), "last": Last(), **scored}
+
+    def init_scoring_methods(self) -> dict[str, Uncertainty]:
+        return {each.name: each for each in self._uncertainties if not self._flags.skip_scoring}
+
+    def async_scoring(self, method: str | None, params: Any = None) -> Any:
+        """MONAI Label calls this at the start, at every Next Sample and after a Train. Each task is a new process."""
+        busy = {
+            task["request"].get("method") for task in tasks("scoring") if task["status"] in ("SUBMITTED", "RUNNING")
+        }
+        is_local = isinstance(studies := self.datastore(), Studies)  # an archive would download its scans to tell
+        started = {}
+        for name, scoring in self._scoring_methods.items():
+            if method in (None, name) and name not in busy and (not is_local or scoring.unscored(studies)):
+                try:
+                    started[name] = super().async_scoring(name, params)
+                except OSError:  # from a trainer, whose server does not listen on loopback
+                    logger.info("%s is scored at the next Next Sample.", name)
+        return started.get(method) if method else started
+
+    def scoring(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
+        _named(self._scoring_methods, request.get("method"), "scoring method")
+        return super().scoring(request, datastore)
 
     def on_init_complete(self) -> None:
         watch_train_tasks()
@@ -79,7 +110,7 @@ class RadiologyLowmem(MONAILabelApp):
         super().cleanup_sessions()
         self._tidy()
 
-    def model(self, name: str) -> Model:
+    def model(self, name: Any) -> Model:
         return _named(self._models, name)
 
     def info(self) -> dict[str, Any]:
@@ -92,6 +123,7 @@ class RadiologyLowmem(MONAILabelApp):
         return info
 
     def next_sample(self, request: dict[str, Any]) -> dict[str, Any]:
+        _named(self._strategies, request.get("strategy") or "random", "strategy")
         sample = super().next_sample(request)
         model = next((model for model in self._models.values() if model.weights_path()), None)
         if model and sample.get("path"):
@@ -107,19 +139,7 @@ class RadiologyLowmem(MONAILabelApp):
             return super().infer(request, datastore)
 
     def batch_infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
-        def infer_or_skip(one: dict[str, Any], datastore: Any) -> dict[str, Any]:
-            try:
-                return self.infer(one, datastore)
-            except Exception as error:
-                reason = error.detail if isinstance(error, HTTPException) else repr(error)
-                logger.warning("Skipping %s: %s", one["image"], reason, exc_info=not isinstance(error, HTTPException))
-                return {"error": reason}
-
-        _named(self._infers, request.get("model"))
-        results = self._batch_infer(request, datastore or self.datastore(), infer_or_skip)
-        if (faults := [result.get("error") for result in results.values()]) and all(faults):
-            raise HTTPException(400, f"No scan of the batch could be segmented. {faults[0]}")
-        return results
+        return run_batch(self.model(request.get("model")), request, datastore or self.datastore(), self.infer)
 
     def on_save_label(self, image_id: str, label_id: str) -> dict[str, Any]:
         """Slicer shows the reply in the details of its message."""
@@ -151,7 +171,7 @@ class RadiologyLowmem(MONAILabelApp):
                 logger.warning("The cache cannot be tidied. %s", error)
 
 
-def _named(choices: dict[str, Any], name: Any) -> Any:
+def _named(choices: dict[str, Any], name: Any, kind: str = "model") -> Any:
     if not isinstance(name, str) or name not in choices:
-        raise HTTPException(404, f"There is no model {name!r}. Choose from: {', '.join(choices)}.")
+        raise HTTPException(404, f"There is no {kind} {name!r}. Choose from: {', '.join(choices) or 'none'}.")
     return choices[name]

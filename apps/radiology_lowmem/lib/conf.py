@@ -3,43 +3,55 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from lowmem import LowmemError, load_model
+from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.loading import known_models, model_name
 from lowmem.models.model import Model
 from lowmem.models.settings import merge, nearest, parse_layer, setting_name
 
 logger = logging.getLogger(__name__)
 
-_APP_FLAGS = ("models", "skip_trainers", "server_mode")
 # Flags of the stock app for things that this one does not have.
-_IDLE_FLAGS = (
-    "auth_token",
-    "bundles",
-    "epistemic_enabled",
-    "epistemic_samples",
-    "heuristic_planner",
-    "preload",
-    "sam2",
-    "scribbles",
-    "skip_scoring",
-    "skip_strategies",
-    "spatial_size",
-    "target_spacing",
-    "zoo_repo",
-    "zoo_source",
-)
+_IDLE_FLAGS = ("auth_token", "heuristic_planner", "preload", "spatial_size", "target_spacing", "zoo_repo", "zoo_source")
 _DEEPEDIT_NETWORKS = ("dynunet", "unetr")  # what the stock flag `network` takes
 
 
-def serves_trainers(conf: Mapping[str, str]) -> bool:
-    value = {setting_name(key): value for key, value in conf.items()}.get("skip_trainers", "false")
+class Flags(BaseModel):
+    """Those that concern the app, and no single model."""
+
+    skip_trainers: bool = False
+    scribbles: bool = True
+    epistemic_enabled: bool = False
+    epistemic_samples: Annotated[int, Field(ge=2, le=MOST_SAMPLES)] = 5
+    skip_strategies: bool = False
+    skip_scoring: bool = False
+    sam2: bool = False
+    bundles: str = ""
+
+
+_APP_FLAGS = ("models", "server_mode", *Flags.model_fields)
+
+
+def flags_from_conf(conf: Mapping[str, str]) -> Flags:
     try:
-        return not TypeAdapter(bool).validate_python(value)
+        flags = Flags.model_validate({setting_name(key): value for key, value in conf.items()})
     except ValidationError as error:
-        raise LowmemError(f"--conf: skip_trainers cannot be {value!r}: give true or false.") from error
+        fault = error.errors()[0]
+        advice = "give true or false" if fault["type"].startswith("bool") else fault["msg"]
+        raise LowmemError(f"--conf: {fault['loc'][0]} cannot be {fault['input']!r}: {advice}.") from error
+    if flags.sam2:
+        logger.warning("--conf sam2: this app does not serve SAM2. Use the stock radiology app for it.")
+    if flags.bundles:
+        logger.warning(
+            "--conf bundles: this app does not serve bundles, so there is no %s. Describe a bundle's network and "
+            "weights in a model file, or use the stock radiology app.",
+            flags.bundles,
+        )
+    return flags
 
 
 def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]:

@@ -18,6 +18,7 @@ from monailabel.interfaces.utils.app import app_instance
 from monailabel.utils.async_tasks.task import AsyncTask
 
 from lib.refusals import deleting_uploads
+from lib.scribbles import HISTOGRAM, MIXTURE
 from lib.studies import Studies
 from lowmem.volumes.files import READABLE, split_name
 
@@ -53,8 +54,10 @@ def guard_routes() -> None:
         _before(session, "create_session", _refuse_archives)
 
 
-def check_run(image: str, session_id: str, params: str, is_upload: bool) -> None:
+def check_run(model: str, image: str, session_id: str, params: str, is_upload: bool) -> None:
     options = _json_object(params)
+    if "label" in options and options.get("model", model) in (HISTOGRAM, MIXTURE):  # which would take it for a path
+        raise HTTPException(400, "Send the scribbles as the file 'label', not in params.")
     _check_names(label_tag=options.get("label_tag"), session_id=session_id)
     if session_id:
         # MONAI Label would fall back on a scan of the same name, which need not be the same scan.

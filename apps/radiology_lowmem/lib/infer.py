@@ -1,18 +1,15 @@
 """Run."""
 
 import logging
-import tempfile
-import uuid
-from pathlib import Path
 from typing import Any
 
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
+from lib.files import mask_path, served_file
 from lib.options import option_table, requested_settings
-from lowmem import LowmemError, segment
+from lowmem import segment
 from lowmem.models.model import Model
 from lowmem.models.settings import as_text
-from lowmem.volumes.files import DETACHED, EXTENSIONS, split_name
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +43,8 @@ class Segment(InferTask):
         return str(path) if path else None
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        model, scan = self._model.with_request(requested_settings(request)), Path(request["image"])
-        own = split_name(scan)[1]
-        if own in DETACHED:
-            raise LowmemError(f"{scan.name} names another file, so only 'lowmem segment' reads it. Save it as .nrrd.")
-        extension = request.get("result_extension") or (own if own in EXTENSIONS else ".nrrd")
-        if extension not in EXTENSIONS:
-            raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
-
-        # The server deletes this file once it has replied.
-        mask = Path(tempfile.gettempdir()) / f"mask-{uuid.uuid4().hex}{extension}"
+        model, scan = self._model.with_request(requested_settings(request)), served_file(request["image"])
+        mask = mask_path(scan, request)
         declared_values = str(request.get("restore_label_idx")).lower() == "true"
         result = segment(scan, model, mask, declared_values=declared_values, roi=request.get("roi") or None)
         logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)

@@ -82,7 +82,7 @@ async def _run(
     label: Annotated[UploadFile | None, File()] = None,
     output: ResultType | None = None,
 ) -> Any:
-    check_run(image, session_id, params, is_upload=file is not None)
+    check_run(model, image, session_id, params, is_upload=file is not None)
     preparations.give_way_to(image)
     hung_up = threading.Event()
 

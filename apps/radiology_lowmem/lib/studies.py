@@ -94,6 +94,13 @@ class Studies(LocalDatastore):
             labels[tag] = DataModel(info=info, ext=extension)
         return image_id
 
+    def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
+        """On the records as they are now: a scoring process must not undo a Submit."""
+        with self._editing():
+            if image_id not in self._datastore.objects:
+                raise HTTPException(404, f"There is no scan {image_id!r} in {self.folder}.")
+            self._datastore.objects[image_id].image.info.update(info)
+
     def _tie_names_to_content(self) -> None:
         """For labels that were submitted to a server which recorded no checksums."""
 

@@ -1,0 +1,90 @@
+"""How unsure a model is of a scan: a Run whose windows are voted on by several thinned networks."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from lowmem.cache.store import Cache
+from lowmem.inference.admission import admit
+from lowmem.inference.blending import Cell
+from lowmem.inference.planning import RunPlanner, blended_head
+from lowmem.inference.predict import load_network, model_input, window_reader
+from lowmem.inference.restore import classes_of
+from lowmem.inference.runner import Runner
+from lowmem.inference.stream import Stream
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.job import start_job
+from lowmem.memory.placement import Placement
+from lowmem.models.model import Model
+from lowmem.models.settings import Settings
+from lowmem.models.thinning import Thinning
+from lowmem.progress import with_progress
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.geometry import Size, whole
+
+MOST_SAMPLES = 20
+
+
+def uncertainty(scan: Path, model: Model, samples: int) -> float:
+    """The entropy of the votes for a voxel's class, in nats, averaged over the scan. Where all agree it is 0."""
+    volume, served = open_volume(scan), model.served()
+    settings = served.settings.model_copy(
+        update={"overlap": 0.0, "speed": "normal", "precision": "fp32", "sw_batch_size": 1, "largest_cc": False}
+    )
+    admit(volume, settings)
+    planner = partial(RunPlanner, settings, [volume.geometry])
+    with (
+        Cache(settings.cache_dir, settings.cache_limit) as cache,
+        start_job(settings, planner, cache.root, lasting=True) as job,  # no Run is to wait for it
+    ):
+        network = load_network(served).eval()
+        thinning, image = (
+            Thinning(network, samples, settings.seed),
+            model_input(cache.scan_of(volume), settings, job.ladder),
+        )
+        windows = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap)
+        stream = Stream(
+            windows,
+            weights=torch.ones(windows.window),
+            read=window_reader(image, settings),
+            runner=lambda placement: _Vote(network, placement, settings, thinning),
+            finish=lambda cell, _: _own_sum(cell, image.grid.shape),
+            workers=settings.workers,
+        )
+        with closing(stream.results(job.ladder, cache.root)) as sums:
+            total = sum(with_progress(sums, len(windows), f"Scoring {scan.name}"))
+    return total / math.prod(image.grid.shape)
+
+
+class _Vote(Runner):
+    """Gives a window's entropy in place of its logits. A vote takes a byte a voxel, however many classes there are."""
+
+    def __init__(self, network: torch.nn.Module, placement: Placement, settings: Settings, thinning: Thinning) -> None:
+        super().__init__(network, replace(placement, work=placement.network), blended_head(settings), settings.classes)
+        self._own_head, self.head = self.head, None
+        self._thinning = thinning
+
+    def __call__(self, windows: torch.Tensor) -> torch.Tensor:
+        votes = [self._vote(windows, sample) for sample in range(self._thinning.samples)]
+        entropy = torch.zeros_like(votes[0], dtype=torch.float32)
+        for vote in votes:
+            agreeing = torch.zeros_like(vote)
+            for other in votes:
+                agreeing += other == vote
+            entropy -= (agreeing / len(votes)).log_()
+        return entropy.div_(len(votes))[None, None]
+
+    def _vote(self, windows: torch.Tensor, sample: int) -> torch.Tensor:
+        self._thinning.chosen, size = sample, tuple(windows.shape[2:])
+        (output,) = super().__call__(windows)
+        return classes_of(Cell(whole(size), output), size, self._own_head).to(torch.uint8)
+
+
+def _own_sum(cell: Cell, shape: Size) -> float:
+    """A cell's last plane comes again in the next one."""
+    own = (slice(len(span) - (span.stop < size)) for span, size in zip(cell.box, shape, strict=True))
+    return cell.logits[0][tuple(own)].sum().item()
