@@ -1,6 +1,7 @@
 """Which scan Next Sample offers."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,14 @@ class Uncertainty(ScoringMethod):
     def unscored(self, datastore: Any) -> list[str]:
         """None can be scored until there are weights."""
         images = datastore.get_unlabeled_images() if self._model.weights_path() else []
-        return [image for image in images if self._scored_from(image, datastore) != self._inputs(image, datastore)]
+        inputs = self._inputs(datastore)
+        return [image for image in images if datastore.get_image_info(image).get(f"{self.name}_of") != inputs(image)]
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any]:
         most = request.get("max_samples")
         images, faults = sorted(self.unscored(datastore))[: most if isinstance(most, int) and most > 0 else None], {}
         for image in images:
-            inputs = self._inputs(image, datastore)  # first, so that a change meanwhile has it scored again
+            inputs = self._inputs(datastore)(image)  # first, so that a change meanwhile has it scored again
             try:
                 score = uncertainty(Path(datastore.get_image_uri(image)), self._model, self._samples)
             except LowmemError as error:
@@ -60,10 +62,10 @@ class Uncertainty(ScoringMethod):
                     datastore.update_image_info(image, {self.name: score, f"{self.name}_of": inputs})
         return {"executed": len(images) - len(faults), "errors": faults}
 
-    def _scored_from(self, image: str, datastore: Any) -> str | None:
-        return datastore.get_image_info(image).get(f"{self.name}_of")
-
-    def _inputs(self, image: str, datastore: Any) -> str:
-        files = filter(None, (self._model.weights_path(), Path(datastore.get_image_uri(image))))
+    def _inputs(self, datastore: Any) -> Callable[[str], str]:
+        """The digest for each scan. The model is looked at once, since Next Sample asks this of every scan."""
+        weights = [path] if (path := self._model.weights_path()) else []
         settings = self._model.run_settings().model_dump_json(include={*TRAINED, "padding", "seed"})
-        return digest(f"{file_signature(*files)} {settings} {self._samples}")
+        return lambda image: digest(
+            f"{file_signature(*weights, Path(datastore.get_image_uri(image)))} {settings} {self._samples}"
+        )
