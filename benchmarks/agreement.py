@@ -12,7 +12,7 @@ from benchmarks import apps
 from benchmarks.common import add_cap, add_scan, make_studies, workspace
 from benchmarks.comparison import equal_share
 from benchmarks.server import APP, Server, copy_app, serving
-from lowmem.models.loading import known_models
+from lowmem.models.files import known_files
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 
@@ -44,7 +44,7 @@ def measure(source: Path, name: str, state: dict, studies: Path, cap_gib: float)
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.agreement", description=__doc__)
-    parser.add_argument("model", choices=known_models(APP))
+    parser.add_argument("model", choices=known_files(APP))
     parser.add_argument("--no-stock", action="store_true", help="measure our app only")
     add_scan(parser)
     add_cap(parser)

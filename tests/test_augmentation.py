@@ -8,7 +8,8 @@ from scipy import ndimage
 
 import lowmem
 from lowmem.training import warping
-from lowmem.training.batches import augment, batches
+from lowmem.training.batch import augment
+from lowmem.training.batches import batches
 from lowmem.training.cases import Case
 from lowmem.training.dataset import cache_case
 from lowmem.training.patches import PatchSampler

@@ -14,7 +14,7 @@ from lowmem.models.head import Head
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.training import loss
-from lowmem.training.batches import Batch
+from lowmem.training.batch import Batch
 from lowmem.training.gradients import _seeded, backpropagate
 
 DYNUNET = {"kernel_size": [3, 3, 3], "strides": [1, 2, 2], "upsample_kernel_size": [2, 2], "filters": [4, 8, 8]}
@@ -79,7 +79,7 @@ def test_the_logits_of_a_whole_patch_never_exist(monkeypatch):
         outline_of(settings).training_head,
     )
     with LiveBytes("cpu") as live:
-        backpropagate(network, head, 256, batch, Placement(CPU, CPU))
+        backpropagate(network, head, settings, batch, Placement(CPU, CPU))
     assert live.ledger.peak_bytes < 256 * 4 * 24**3
 
 
@@ -96,7 +96,7 @@ def test_checkpointing_saves_memory_and_changes_no_gradient_statistic_or_key(nam
         with LiveBytes("cpu") as live, pytest.MonkeyPatch.context() as patch:
             patch.setattr(loss, "_LOGITS_AT_ONCE", 2**12)
             value = backpropagate(
-                network, outline.training_head, 3, batch, Placement(CPU, CPU, checkpointing=bool(checkpointing))
+                network, outline.training_head, settings, batch, Placement(CPU, CPU, checkpointing=bool(checkpointing))
             )
         peaks.append(live.ledger.peak_bytes)
         torch.testing.assert_close(value, expected)
@@ -115,6 +115,8 @@ def test_accumulating_gives_the_gradients_of_the_whole_batch(micro_batch):
     batch, plain = replace(batch, images=batch.images.double()), copy.deepcopy(network)
     expected = monai_loss(plain(batch.images), batch.classes)
     expected.backward()
-    value = backpropagate(network, outline_of(settings).training_head, 3, batch, Placement(CPU, CPU, micro_batch))
+    value = backpropagate(
+        network, outline_of(settings).training_head, settings, batch, Placement(CPU, CPU, micro_batch)
+    )
     torch.testing.assert_close(value, expected)
     assert_same_gradients(network, plain, 1e-7)  # MONAI sums its one-hot target in float32

@@ -135,7 +135,7 @@ def test_a_bad_model_file_says_what_would_work(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("segmentaton", "did you mean"), ("deepedit", "not built in"), ("../m", "name")]
+    ("name", "message"), [("segmentaton", "did you mean"), ("vertebra_pipeline", "one of its stages"), ("../m", "name")]
 )
 def test_a_new_name_is_not_taken_for_a_mistake_or_a_path(name, message):
     with pytest.raises(LowmemError, match=message):

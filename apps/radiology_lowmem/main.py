@@ -8,14 +8,15 @@ from typing import Any
 
 from fastapi import HTTPException
 from monailabel.interfaces.app import MONAILabelApp
+from monailabel.interfaces.tasks.infer_v2 import InferType
 from monailabel.tasks.activelearning.first import First
 from monailabel.tasks.activelearning.random import Random
 from monailabel.utils.async_tasks.utils import tasks
 
 from lib.batch import run_batch
-from lib.conf import flags_from_conf, models_from_conf
+from lib.conf import flags_from_conf, models_from_conf, pipelines_of
 from lib.guards import guard_routes
-from lib.infer import Segment
+from lib.infer import Segment, segment_tasks
 from lib.refusals import refusing
 from lib.runs import preparations, serve_runs_in_a_thread
 from lib.sampling import Last, Uncertainty
@@ -29,6 +30,8 @@ from lowmem import LowmemError
 from lowmem.atomic import remove_abandoned
 from lowmem.cache.store import Cache
 from lowmem.doctor import examine
+from lowmem.inference.guidance import BACKGROUND
+from lowmem.inference.resident import network_of, served_now
 from lowmem.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -40,7 +43,8 @@ class RadiologyLowmem(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         self._models = models_from_conf(conf or {}, Path(app_dir))
         self._flags = flags = flags_from_conf(conf or {})
-        scored = self._models.values() if flags.epistemic_enabled else ()
+        self._segments = segment_tasks(self._models, pipelines_of(conf or {}, self._models, Path(app_dir)))
+        scored = [each for each in self._models.values() if flags.epistemic_enabled and not each.configured.is_cropped]
         self._uncertainties = [Uncertainty(model, flags.epistemic_samples) for model in scored]
         super().__init__(
             app_dir=app_dir,
@@ -59,7 +63,7 @@ class RadiologyLowmem(MONAILabelApp):
 
     def init_infers(self) -> dict[str, Any]:
         cuts = graph_cuts(next(iter(self._models.values())).configured) if self._flags.scribbles else {}
-        return {**{name: Segment(model) for name, model in self._models.items()}, **cuts}
+        return {**self._segments, **cuts}
 
     def init_trainers(self) -> dict[str, Train]:
         served = {} if self._flags.skip_trainers else self._models
@@ -100,7 +104,9 @@ class RadiologyLowmem(MONAILabelApp):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
             try:
-                logger.info("Model %r is served with %s", name, model.served().checkpoint.path)
+                if (served := served_now(model)).settings.preload:
+                    network_of(served)
+                logger.info("Model %r is served with %s", name, served.checkpoint.path)
             except LowmemError as error:
                 logger.warning("Run is not possible yet. %s", error)
         super().on_init_complete()
@@ -111,12 +117,15 @@ class RadiologyLowmem(MONAILabelApp):
         self._tidy()
 
     def model(self, name: Any) -> Model:
-        return _named(self._models, name)
+        """The one whose weights the task `name` uses."""
+        return _named({key: task.model for key, task in self._segments.items() if isinstance(task.model, Model)}, name)
 
     def info(self) -> dict[str, Any]:
         info = super().info()
         # Slicer makes a segment for each of these: what can be trained, then what older weights still find.
         info["labels"] = list(dict.fromkeys([*self._labels_to_train(), *info["labels"]]))
+        if any(model["type"] == InferType.DEEPEDIT for model in info["models"].values()):
+            info["labels"].append(BACKGROUND)  # whose segment takes the clicks on what is no label
         # Clients read the first entry only.
         latest_first = sorted(info["train_stats"].items(), key=lambda item: -item[1].get("start_ts", 0))
         info["train_stats"] = dict(latest_first)
@@ -139,7 +148,8 @@ class RadiologyLowmem(MONAILabelApp):
             return super().infer(request, datastore)
 
     def batch_infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
-        return run_batch(self.model(request.get("model")), request, datastore or self.datastore(), self.infer)
+        task: Segment = _named(self._segments, request.get("model"))
+        return run_batch(task.stages[0], request, datastore or self.datastore(), self.infer)
 
     def on_save_label(self, image_id: str, label_id: str) -> dict[str, Any]:
         """Slicer shows the reply in the details of its message."""

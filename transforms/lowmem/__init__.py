@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from lowmem.bundle.spacing import SlabSpacingd as SlabSpacingd
     from lowmem.inference.segment import segment as segment
     from lowmem.models.loading import load_model as load_model
+    from lowmem.models.pipeline import load_pipeline as load_pipeline
     from lowmem.training.cases import find_cases as find_cases
     from lowmem.training.evaluation import evaluate as evaluate
     from lowmem.training.trainer import train as train
@@ -38,6 +39,7 @@ if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
 _HOMES = {
     "segment": "inference.segment",
     "load_model": "models.loading",
+    "load_pipeline": "models.pipeline",
     "find_cases": "training.cases",
     "train": "training.trainer",
     "evaluate": "training.evaluation",

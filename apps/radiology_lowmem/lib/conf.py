@@ -2,22 +2,27 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from lowmem import LowmemError, load_model
 from lowmem.inference.uncertainty import MOST_SAMPLES
-from lowmem.models.loading import known_models, model_name
+from lowmem.models.checkpoint import trained_settings
+from lowmem.models.files import BUILTIN, known_files, model_name
+from lowmem.models.loading import WITHOUT_CLICKS, file_of
 from lowmem.models.model import Model
-from lowmem.models.settings import merge, nearest, parse_layer, setting_name
+from lowmem.models.pipeline import Pipeline, pipeline_file
+from lowmem.models.settings import Layer, merge, nearest, parse_layer, setting_name
 
 logger = logging.getLogger(__name__)
 
 # Flags of the stock app for things that this one does not have.
-_IDLE_FLAGS = ("auth_token", "heuristic_planner", "preload", "spatial_size", "target_spacing", "zoo_repo", "zoo_source")
-_DEEPEDIT_NETWORKS = ("dynunet", "unetr")  # what the stock flag `network` takes
+_IDLE_FLAGS = ("auth_token", "heuristic_planner", "spatial_size", "target_spacing", "zoo_repo", "zoo_source")
+_DEEPEDIT, _UNETR = "deepedit", "deepedit_unetr"
+_DEEPEDIT_NETWORKS = {"dynunet": _DEEPEDIT, "unetr": _UNETR}  # what the stock flag `network` chooses
 
 
 class Flags(BaseModel):
@@ -26,7 +31,7 @@ class Flags(BaseModel):
     skip_trainers: bool = False
     scribbles: bool = True
     epistemic_enabled: bool = False
-    epistemic_samples: Annotated[int, Field(ge=2, le=MOST_SAMPLES)] = 5
+    epistemic_samples: int = 5
     skip_strategies: bool = False
     skip_scoring: bool = False
     sam2: bool = False
@@ -43,6 +48,8 @@ def flags_from_conf(conf: Mapping[str, str]) -> Flags:
         fault = error.errors()[0]
         advice = "give true or false" if fault["type"].startswith("bool") else fault["msg"]
         raise LowmemError(f"--conf: {fault['loc'][0]} cannot be {fault['input']!r}: {advice}.") from error
+    if flags.epistemic_enabled and not 2 <= flags.epistemic_samples <= MOST_SAMPLES:
+        raise LowmemError(f"--conf: epistemic_samples cannot be {flags.epistemic_samples}: give 2 to {MOST_SAMPLES}.")
     if flags.sam2:
         logger.warning("--conf sam2: this app does not serve SAM2. Use the stock radiology app for it.")
     if flags.bundles:
@@ -55,7 +62,7 @@ def flags_from_conf(conf: Mapping[str, str]) -> Flags:
 
 
 def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]:
-    sources = _sources(conf.get("models", "segmentation"), app_dir)
+    sources = _sources(_listed(conf, app_dir), app_dir)
     shared: dict[str, str] = {}
     own: dict[str, dict[str, str]] = {name: {} for name in sources}
     for key, value in conf.items():
@@ -64,7 +71,12 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
         if owners:
             owner = max(owners, key=len)
             own[owner][flag[len(owner) + 1 :]] = value
-        elif flag in _IDLE_FLAGS or (flag == "network" and value in _DEEPEDIT_NETWORKS):
+        elif flag == "network" and value in _DEEPEDIT_NETWORKS:
+            if sources.get(_DEEPEDIT) == _DEEPEDIT and file_of(_DEEPEDIT, app_dir) == BUILTIN / "deepedit.yaml":
+                sources[_DEEPEDIT] = _DEEPEDIT_NETWORKS[value]
+            else:
+                logger.warning("--conf network %s has no effect: it is for the built-in deepedit.", value)
+        elif flag in _IDLE_FLAGS:
             logger.warning("--conf %s is accepted, but has no effect in this app.", key)
         elif "." in flag and not flag.startswith("network."):
             name = key.partition(".")[0]
@@ -75,20 +87,53 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
             shared[key] = value
 
     for_all = parse_layer(shared, "--conf", Path.cwd(), other_names=_APP_FLAGS + _IDLE_FLAGS)
-    return {
-        name: load_model(source, merge(for_all, parse_layer(own[name], f"--conf {name}", Path.cwd())), app_dir)
-        for name, source in sources.items()
-    }
+    models = {}
+    for name, source in sources.items():
+        flags = for_all
+        if "labels" in for_all and "segmentation" in sources and _keeps_its_labels(source, for_all, app_dir):
+            flags = {key: value for key, value in for_all.items() if key != "labels"}
+        model = load_model(source, merge(flags, parse_layer(own[name], f"--conf {name}", Path.cwd())), app_dir)
+        models[name] = replace(model, name=name, file_name=model.stem)
+    return models
 
 
-def _sources(listed: str, app_dir: Path) -> dict[str, str]:
-    """The name or file of each model, by its name."""
+def pipelines_of(conf: Mapping[str, str], models: Mapping[str, Model], app_dir: Path) -> dict[str, Pipeline]:
+    """Those that are listed and, as in the stock app, the built-in ones whose stages are all served."""
+    pipelines = {}
+    for source in [*(file.stem for file in sorted(BUILTIN.iterdir())), *_listed(conf, app_dir)]:
+        file, name = pipeline_file(source, app_dir), model_name(source)
+        if file and name not in models and all(model_name(stage) in models for stage in file.stages):
+            pipelines[name] = Pipeline.of(name, file, lambda stage: models[model_name(stage)])
+    return pipelines
+
+
+def _keeps_its_labels(source: str, flags: Layer, app_dir: Path) -> bool:
+    """In the stock app, the flag `labels` is for `segmentation` alone. But no model loses labels that it has learnt."""
+    file = file_of(source, app_dir)
+    if file is None or file.parent != BUILTIN or source == "segmentation":
+        return False
+    with suppress(LowmemError, OSError):
+        return list(trained_settings(app_dir / "model" / f"{source}.pt").get("labels", ())) != list(flags["labels"])
+    return True
+
+
+def _listed(conf: Mapping[str, str], app_dir: Path) -> list[str]:
+    """`all` has one network for DeepEdit, as in the stock app."""
+    items = filter(None, map(str.strip, conf.get("models", "segmentation").split(",")))
+    every = [name for name, file in known_files(app_dir).items() if file != BUILTIN / f"{_UNETR}.yaml"]
+    return [source for item in items for source in (every if item == "all" else [item])]
+
+
+def _sources(listed: list[str], app_dir: Path) -> dict[str, str]:
+    """The name or file of each model, by its name. A pipeline stands for its stages."""
     sources: dict[str, str] = {}
-    for item in filter(None, map(str.strip, listed.split(","))):
-        for source in known_models(app_dir) if item == "all" else [item]:
+    for item in listed:
+        if item == f"{_DEEPEDIT}{WITHOUT_CLICKS}" and file_of(item, app_dir) == BUILTIN / "deepedit.yaml":
+            item = _DEEPEDIT
+        for source in file.stages if (file := pipeline_file(item, app_dir)) else [item]:
             name = model_name(source)
             if sources.setdefault(name, source) != source:
                 raise LowmemError(f"--conf models: {sources[name]} and {source} are both called {name!r}. Rename one.")
     if not sources:
-        raise LowmemError(f"--conf models is empty. Choose from: {', '.join(known_models(app_dir))}.")
+        raise LowmemError(f"--conf models is empty. Choose from: {', '.join(known_files(app_dir))}.")
     return sources

@@ -23,6 +23,7 @@ _NOT_SETTINGS = {
     *("roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
+    *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
     *("distributed_backend", "distributed_url", "checkpoint"),
 }
 
@@ -47,11 +48,6 @@ def _control(name: str, value: Any) -> Any:
     return as_text(value) if isinstance(value, tuple) else value
 
 
-def _is_clicks(value: Any) -> bool:
-    """DeepEdit's clients send a list of points under each label's name, and `spleen` is no mistyped `speed`."""
-    return isinstance(value, list) and all(isinstance(point, list) for point in value)
-
-
 def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
     """The settings in a request. A key that is almost a setting's name is kept, to be refused by that name."""
     settings: dict[str, Any] = {}
@@ -65,7 +61,7 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
             settings.setdefault(_STOCK_NAMES[name], value)
         elif name == "device":
             settings[name] = name_to_device(str(value))
-        elif nearest(name.partition(".")[0], [*NAMES, *_STOCK_NAMES], cutoff=1 if _is_clicks(value) else 0.7):
+        elif nearest(name.partition(".")[0], [*NAMES, *_STOCK_NAMES], cutoff=0.7):
             settings[name] = value
         else:
             logger.warning("The request's key %r is no setting, and is ignored.", key)

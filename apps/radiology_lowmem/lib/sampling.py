@@ -15,7 +15,7 @@ from lowmem import LowmemError
 from lowmem.cache.keys import digest, file_signature
 from lowmem.inference.uncertainty import uncertainty
 from lowmem.models.model import Model
-from lowmem.models.settings import TRAINED
+from lowmem.models.settings import TRAINED, unusual
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,8 @@ class Uncertainty(ScoringMethod):
     def _inputs(self, datastore: Any) -> Callable[[str], str]:
         """The digest for each scan. The model is looked at once, since Next Sample asks this of every scan."""
         weights = [path] if (path := self._model.weights_path()) else []
-        settings = self._model.run_settings().model_dump_json(include={*TRAINED, "padding", "seed"})
+        now = self._model.run_settings()
+        settings = now.model_dump_json(include={*TRAINED, *unusual(now), "padding", "seed"})
         return lambda image: digest(
             f"{file_signature(*weights, Path(datastore.get_image_uri(image)))} {settings} {self._samples}"
         )

@@ -38,7 +38,7 @@ def disk_bytes(folder: Path) -> int:
     total = 0
     with suppress(FileNotFoundError):  # another process may be deleting it
         for file in folder.iterdir():
-            total += file.stat().st_size
+            total += disk_bytes(file) if file.is_dir() else file.stat().st_size
     return total
 
 
@@ -60,6 +60,7 @@ class Entry:
     census: Census  # of a label
     notes: tuple[str, ...]  # what the user should know about the file
     repair: Repair | None
+    file: Geometry | None = None  # in file order, if the entry was found by its file
 
     @classmethod
     def load(

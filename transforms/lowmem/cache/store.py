@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -113,7 +113,7 @@ class Cache:
             with suppress(_ChangedError):
                 entry = self._entry(recipe, volume.notes)
                 if file_signature(path) == before:
-                    return entry
+                    return replace(entry, file=volume.geometry)
         raise LowmemError(f"{path} keeps changing while it is read. Try again once it has been written.")
 
     def _key(self, volume: Volume) -> str:

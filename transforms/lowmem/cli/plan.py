@@ -22,7 +22,7 @@ from lowmem.training.choice.choose import choose, described, with_workers
 from lowmem.training.choice.fingerprint import Fingerprint
 from lowmem.training.planning import TrainPlanner
 from lowmem.training.survey import with_channels_of
-from lowmem.transforms.grid import checked_shape
+from lowmem.transforms.grid import checked_shape, layout_of
 from lowmem.units import GIB, size_text
 from lowmem.volumes.files import open_volume, scans_in
 from lowmem.volumes.geometry import Geometry
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     for_run = model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
         admit(volume, for_train)
-        checked_shape(volume.path, volume.geometry.in_ras_order(), for_run.spacing)
+        checked_shape(volume.path, *layout_of(volume.geometry, for_run))
     plans = {
         "run": _describe(RunPlanner(for_run, scans, budget)),
         "train": _describe(TrainPlanner(for_train, scans, budget)),

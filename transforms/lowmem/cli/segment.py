@@ -13,6 +13,7 @@ from lowmem.inference.predict import load_network
 from lowmem.inference.preview import preview_path, write_preview
 from lowmem.inference.segment import segment
 from lowmem.models.model import Model
+from lowmem.models.pipeline import Pipeline, load_pipeline, pipeline_file
 from lowmem.team import joined_team
 from lowmem.volumes.files import EXTENSIONS, scans_in
 
@@ -44,19 +45,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="segment only this box of the file's voxels, up to but without I1, J1 and K1",
     )
     parser.add_argument(
+        "--click",
+        nargs=4,
+        action="append",
+        default=[],
+        metavar=("LABEL", "I", "J", "K"),
+        help="for a model that takes clicks: a voxel of that label, or of the background",
+    )
+    parser.add_argument(
         "--contiguous", action="store_true", help="number the labels from 1, not with the values declared in 'labels'"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     with joined_team() as team:
-        model = model_from(args)
-        model = model.with_request({"device": team.take_device(model.configured.device)})
+        is_pipeline = pipeline_file(args.model, args.app.absolute())
+        model = load_pipeline(args.model, dict(args.set), args.app) if is_pipeline else model_from(args)
+        model = model.with_request({"device": team.take_device(_stages(model)[0].configured.device)})
         resumes = args.resume or team.size > 1 or is_torchelastic_launched()
         masks = _mask_paths(scans_in(args.scans), args.output, args.overwrite or resumes)
         if len({tuple(names) for names in team.gather([mask.name for mask in masks.values()])}) > 1:
             raise LowmemError("The hosts see different scans. Give each the same folder.")
-        load_network(model.served())  # a fault of the model is reported once, not for every scan
+        if args.click and len(masks) > 1:
+            raise LowmemError("--click names voxels of one scan. Give only that scan.")
+        for stage in _stages(model):
+            load_network(stage.served())  # a fault of the model is reported once, not for every scan
         remove_abandoned(*{mask.parent for mask in masks.values()})
         # A mask is whole once it is there. No rank may fail before all are done, or torchrun would end the others.
         own = team.part_of(list(masks.items()))
@@ -70,12 +83,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _segment_all(masks: dict[Path, Path], model: Model, args: argparse.Namespace) -> int:
+def _stages(model: Model | Pipeline) -> tuple[Model, ...]:
+    return model.stages if isinstance(model, Pipeline) else (model,)
+
+
+def _segment_all(masks: dict[Path, Path], model: Model | Pipeline, args: argparse.Namespace) -> int:
     """Return how many have failed."""
     failed, labels = 0, {}
+    clicks = {name: [voxel for own, *voxel in args.click if own == name] for name, *_ in args.click}
     for scan, mask in masks.items():
         try:
-            result = segment(scan, model, mask, declared_values=not args.contiguous, roi=args.roi)
+            result = segment(scan, model, mask, declared_values=not args.contiguous, roi=args.roi, clicks=clicks)
         except LowmemError as error:
             logger.error("No mask for %s: %s", scan.name, error)
             failed += 1
@@ -85,7 +103,7 @@ def _segment_all(masks: dict[Path, Path], model: Model, args: argparse.Namespace
         try:
             preview_path(mask).unlink(missing_ok=True)  # it would show the mask that has been replaced
             if args.preview:
-                print(write_preview(scan, result, model.configured))
+                print(write_preview(scan, result, _stages(model)[-1].configured))
         except (LowmemError, OSError) as error:
             logger.error("No preview for %s: %s", scan.name, error)
     if labels:

@@ -9,7 +9,7 @@ from lowmem.errors import LowmemError
 from lowmem.inference.shortcuts import overlap_of
 from lowmem.inference.windows import window_starts
 from lowmem.models.settings import Settings, as_text
-from lowmem.transforms.grid import checked_shape
+from lowmem.transforms.grid import checked_shape, layout_of
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
@@ -23,17 +23,21 @@ def admit(scan: Volume, settings: Settings) -> None:
             f"{scan.path} has {scan.channels} channel(s), and the model takes {settings.channels}. "
             f"Use a scan with {settings.channels}, or train a model with network.in_channels={scan.channels}."
         )
-    admit_grid(scan.path, scan.geometry.in_ras_order(), settings)
+    admit_grid(scan.path, scan.geometry, settings)
 
 
-def admit_grid(path: Path, geometry: Geometry, settings: Settings) -> None:
-    """`geometry` is in RAS order."""
-    shape = checked_shape(path, geometry, settings.spacing)
-    if np.min(settings.spacing / geometry.spacing_mm) > _FINEST_RATIO:
+def admit_grid(path: Path, file: Geometry, settings: Settings) -> None:
+    geometry, spacing = layout_of(file, settings)
+    shape = checked_shape(path, geometry, spacing)
+    if np.min(spacing / geometry.spacing_mm) > _FINEST_RATIO:
         raise LowmemError(
             f"{path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
             f"{as_text(settings.spacing)} mm. Check the units in its header, and the setting 'spacing'."
         )
+    if settings.is_resized:
+        return
+    if settings.blending == "none" and min(settings.roi_size) == 1:
+        raise LowmemError("Windows that are one voxel thick need blending. Set blending=constant.")
     windows = math.prod(
         len(window_starts(*along, overlap_of(settings))) for along in zip(shape, settings.roi_size, strict=True)
     )

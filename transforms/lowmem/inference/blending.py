@@ -27,6 +27,26 @@ class Cell:
     box: Box  # on the model's grid; includes the last plane of the cells before it
     logits: torch.Tensor
 
+    def without_repeats(self, region: Box) -> "Cell":
+        """Without its last planes, where they come again in the next cells of `region`."""
+        own = tuple(span[:-1] if span.stop < outer.stop else span for span, outer in zip(self.box, region, strict=True))
+        return Cell(own, _part(self.logits, self.box, own))
+
+
+class Cutter:
+    """In a `Blender`'s place, for a plan whose windows each own their cell."""
+
+    def __init__(self, plan: WindowPlan, device: torch.device) -> None:
+        self._plan = plan
+        self._device = device
+
+    def add(self, index: Index, logits: torch.Tensor) -> Cell:
+        own = self._plan.own(index)
+        return Cell(own, _part(logits, self._plan.box(index), own).to(self._device, torch.float32))
+
+    def finish(self, index: Index) -> None:
+        """Nothing waits for a later window."""
+
 
 class Blender:
     """Gives the logits of MONAI's sliding window. Windows must come in the plan's order.

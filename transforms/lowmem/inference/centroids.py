@@ -22,10 +22,10 @@ class Centroids:
                 self._slices += 1
             yield slab
 
-    def by_class(self) -> dict[int, Size]:
+    def by_class(self, fewest_voxels: int = 1) -> dict[int, Size]:
         """The mean voxel indices in file order, rounded down as in the stock app. Absent classes are left out."""
         *places, counts = self._sums.astype(np.int64)
-        present = [number for number in np.flatnonzero(counts).tolist() if number]
+        present = [number for number in np.flatnonzero(counts >= fewest_voxels).tolist() if number]
         return {number: tuple(int(sums[number] // counts[number]) for sums in places) for number in present}
 
     def _add(self, plane: np.ndarray) -> None:

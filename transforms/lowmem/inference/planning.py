@@ -13,18 +13,18 @@ from lowmem.inference.blending import blender_bytes, host_shelf_bytes, shelved_b
 from lowmem.inference.components import component_bytes, component_scratch_bytes
 from lowmem.inference.restore import Pieces
 from lowmem.inference.runner import Runner
-from lowmem.inference.shortcuts import overlap_of
+from lowmem.inference.sights import windows_over
 from lowmem.inference.slabs import slab_bytes
-from lowmem.inference.windows import WindowPlan
 from lowmem.memory.budget import Budget
 from lowmem.memory.estimate import outline_of
 from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, with_activations, with_overhead
 from lowmem.models.settings import Settings
-from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.grid import ModelGrid, layout_of
 from lowmem.transforms.model_input import read_bytes
+from lowmem.transforms.resized import READ_AT_ONCE
 from lowmem.units import MIB
-from lowmem.volumes.geometry import Geometry
+from lowmem.volumes.geometry import Geometry, Size
 
 # However large the budget, no more than this waits in RAM, and no more on the card. The rest goes to disk.
 SHELF_BYTES = 256 * MIB
@@ -44,32 +44,46 @@ def blended_channels(settings: Settings) -> int:
     return outline_of(settings).channels_before(blended_head(settings))
 
 
-def _steps(scan: Geometry, settings: Settings) -> np.ndarray:
+def _steps(scan: Geometry, spacing_mm: tuple[float, ...], window: Size) -> np.ndarray:
     """Scan voxels per model voxel. However fine a scan is, a window covers no more than all of it."""
-    return np.minimum(settings.spacing / scan.spacing_mm, np.maximum(np.divide(scan.shape, settings.roi_size), 4))
+    return np.minimum(spacing_mm / scan.spacing_mm, np.maximum(np.divide(scan.shape, window), 4))
+
+
+def _sides(scan: Geometry, spacing_mm: tuple[float, ...]) -> list[float]:
+    return sorted(scan.spacing_mm * scan.shape / spacing_mm)
 
 
 class RunPlanner(Planner):
-    """One plan for all of `scans`, whose geometries are in file order."""
+    """One plan for all of `scans`, whose geometries are in file order. `as_one` is that of an `Order`."""
 
     title = "Run"
     trains = False
     work_stages = ("preprocessing", "blending", "restoring")
 
-    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget) -> None:
+    def __init__(self, settings: Settings, scans: Sequence[Geometry], budget: Budget, as_one: bool = False) -> None:
         super().__init__(settings, budget)
-        in_ras = [scan.in_ras_order() for scan in scans]
+        layouts = [layout_of(scan, settings) for scan in scans]
         # The overlap that waits spans a scan's two shorter axes.
-        widest = max(in_ras, key=lambda scan: math.prod(sorted(scan.spacing_mm * scan.shape / settings.spacing)[:2]))
-        shape = ModelGrid.over(widest, settings.spacing).shape
-        self._windows = WindowPlan.over(shape, settings.roi_size, overlap_of(settings))
+        shape = ModelGrid.over(*max(layouts, key=lambda layout: math.prod(_sides(*layout)[:2]))).shape
+        self._windows = windows_over(shape, settings)
+        self.cleans_the_mask = as_one or (settings.largest_cc and not settings.stretches_labels)
+        # The network's grid, if its components are found.
+        self._cleaned = Geometry(tuple(map(len, self._windows.region)), np.eye(4))
+        self._cleans_the_grid = settings.largest_cc and settings.stretches_labels
         self._channels = blended_channels(settings)
         self._all_overlap_bytes = host_shelf_bytes(self._windows, self._channels)
         self._overlap_bytes = min(self._all_overlap_bytes, SHELF_BYTES)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SHELF_BYTES)
-        self._slab_bytes = max(slab_bytes(scan) + settings.largest_cc * component_bytes(scan.shape) for scan in scans)
-        self.steps = np.max([_steps(scan, settings) for scan in in_ras], axis=0)
+        self._slab_bytes = max(slab_bytes(scan) + self.cleans_the_mask * component_bytes(scan.shape) for scan in scans)
+        self._slab_bytes += self._cleans_the_grid * (slab_bytes(self._cleaned) + component_bytes(self._cleaned.shape))
+        self.steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
         self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
+
+    def reading_bytes(self, size: Size) -> int:
+        """Of reading one channel of a box of `size`, beside the result if that is resized."""
+        if self.settings.is_resized:
+            size = tuple(side + side // 8 for side in READ_AT_ONCE)
+        return read_bytes(self.steps, size)
 
     def choose(self) -> Plan:
         """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the card too small."""
@@ -96,9 +110,11 @@ class RunPlanner(Planner):
 
     def mask_scratch_bytes(self, plan: Plan, scan: Geometry) -> int:
         """The disk space for a mask whose windows do not come in the order of its file's slices, or its components."""
-        is_in_order = self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
+        is_plain = self.settings.axes == "ras" and not (self._windows.owned or self._cleans_the_grid)
+        is_in_order = is_plain and self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
         waiting = 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_shelf_bytes, 0)
-        return waiting + self.settings.largest_cc * component_scratch_bytes(scan.shape)
+        on_the_grid = self._cleans_the_grid * 2 * component_scratch_bytes(self._cleaned.shape)
+        return waiting + on_the_grid + self.cleans_the_mask * component_scratch_bytes(scan.shape)
 
     def within(self, budget: Budget) -> "RunPlanner":
         other = copy.copy(self)
@@ -109,12 +125,12 @@ class RunPlanner(Planner):
         window, weights = self.settings.roi_size, self.outline.weight_bytes
         peak = self.outline.peak("run", self._forward, replace(placement, work=CPU))
         one_channel = placement.batch * 4 * math.prod(window)
-        images, outputs = one_channel * self.settings.channels, one_channel * self._channels
-        blender = blender_bytes(window, self._channels)
+        images, outputs = one_channel * self.settings.inputs, one_channel * self._channels
+        blender = outputs // placement.batch if self._windows.owned else blender_bytes(window, self._channels)
         scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self.steps[1:], 1) + 1))
         restoring = max(Pieces(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
         last_image = images // placement.batch  # from which the next one takes its overlap
-        reading = read_bytes(self.steps, window) + 2 * (images + last_image)
+        reading = self.reading_bytes(window) + 2 * (images + last_image)
 
         gpu: dict[str, int] = {}
         ram = {"weights": 2 * weights, "data": reading + self._slab_bytes}
@@ -144,7 +160,7 @@ class RunPlanner(Planner):
         without_shelves = sum(with_overhead(ram).values())
         room = self.budget.ram_bytes - without_shelves
         wanted = sum(with_overhead(ram | {"shelves": sum(shelves)}).values()) - without_shelves
-        shelf, mask_shelf = (int(size * min(max((room - 2) / wanted, 0), 1)) for size in shelves)
+        shelf, mask_shelf = (int(size * min(max((room - 2) / max(wanted, 1), 0), 1)) for size in shelves)
         ram["blending"] += shelf
         ram["data"] += mask_shelf
         return Plan(placement, gpu, with_overhead(ram, self.caching_bytes), shelf, card_shelf, mask_shelf)
@@ -155,4 +171,4 @@ class RunPlanner(Planner):
         runner = Runner(
             network.eval(), replace(placement, work=placement.network), blended_head(settings), settings.classes
         )
-        runner(torch.zeros((placement.batch, settings.channels, *settings.roi_size), device=placement.network))
+        runner(torch.zeros((placement.batch, settings.inputs, *settings.roi_size), device=placement.network))

@@ -1,27 +1,37 @@
 """From a cached scan to blocks of its mask, for Run and for validation."""
 
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
+import numpy as np
 import torch
-from monai.data.utils import compute_importance_map
 
 from lowmem.cache.entry import Entry
+from lowmem.cache.memo import Memo
+from lowmem.inference.blending import Cell
 from lowmem.inference.planning import blended_head
-from lowmem.inference.restore import Block, region_for, restore
+from lowmem.inference.restore import Block, region_for, restore, restored_box
 from lowmem.inference.roi import cropped
 from lowmem.inference.runner import Runner
-from lowmem.inference.shortcuts import air_level, overlap_of
-from lowmem.inference.stream import Stream
-from lowmem.inference.windows import WindowPlan
+from lowmem.inference.sights import Sight, crops
+from lowmem.inference.stretching import Nearest, Shrunk, labels_of, largest_of
+from lowmem.inference.windows import Index
 from lowmem.memory.ladder import Ladder
+from lowmem.memory.placement import Placement
+from lowmem.models.head import Head
 from lowmem.models.model import Served
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
-from lowmem.transforms.grid import ModelGrid
+from lowmem.transforms.clicks import NO_CLICKS, Clicks
 from lowmem.transforms.model_input import ModelInput
-from lowmem.volumes.geometry import Box
+from lowmem.volumes.geometry import Box, Size, whole
+
+T = TypeVar("T")
+Blocks = Generator[Block, None, None]
 
 
 def load_network(served: Served) -> torch.nn.Module:
@@ -32,25 +42,25 @@ def load_network(served: Served) -> torch.nn.Module:
 
 
 def predict(
-    scan: Entry, network: torch.nn.Module, settings: Settings, ladder: Ladder, box: Box | None = None
-) -> Generator[Block, None, None]:
-    """Blocks that cover the scan once, or only `box`.
+    scan: Entry,
+    network: torch.nn.Module,
+    settings: Settings,
+    ladder: Ladder,
+    box: Box | None = None,
+    clicks: Clicks = NO_CLICKS,
+    memo: Memo | None = None,
+) -> Blocks:
+    """Blocks that cover the scan once, or only `box`. Those of a model that crops cover its crops, and may overlap.
 
-    `network` may lie on any device. Close the generator to free the card early.
+    `box` and `clicks` are in RAS order. `memo` is for this very network and these settings. `largest_cc` applies
+    here if the model `stretches_labels`. `network` may lie on any device. Close the generator to free the card early.
     """
     image = model_input(scan, settings, ladder)
-    windows = _windows(image.grid, settings, box)
-    stream = Stream(
-        windows,
-        weights=compute_importance_map(windows.window, settings.blending),
-        read=window_reader(image, settings),
-        runner=lambda placement: Runner(network.eval(), placement, blended_head(settings), settings.classes),
-        finish=lambda cell, head: restore(cell, image.grid, windows.window, head),
-        workers=settings.workers,
-        air_level=air_level(image, settings),
-    )
-    with closing(stream.results(ladder, scan.folder.parent)) as blocks:
-        for block in with_progress(blocks, len(windows), f"Windows of {scan.source.name}"):
+    turn, run = image.turn, _Run(image, network, settings, ladder)
+    with closing(
+        run.blocks(box and turn.box_from_ras(box), clicks.at(turn.points_from_ras(clicks.voxels)), memo)
+    ) as own:
+        for block in (Block(turn.box_to_ras(each.box), turn.to_ras(each.classes)) for each in own):
             if (inside := cropped(block, box) if box else block).classes.size:
                 yield inside
 
@@ -61,12 +71,76 @@ def model_input(scan: Entry, settings: Settings, ladder: Ladder) -> ModelInput:
     )
 
 
-def window_reader(image: ModelInput, settings: Settings) -> Callable[[Box, torch.device], torch.Tensor]:
-    return image.read_with_zeros if settings.padding == "zero" else image.read
+@dataclass(frozen=True)
+class _Run:
+    """Its boxes, clicks and blocks have the model's order of axes."""
 
+    image: ModelInput
+    network: torch.nn.Module
+    settings: Settings
+    ladder: Ladder
 
-def _windows(grid: ModelGrid, settings: Settings, box: Box | None) -> WindowPlan:
-    if box and settings.speed == "fast":
-        return WindowPlan.around(region_for(box, grid), grid.shape, settings.roi_size, overlap_of(settings))
-    windows = WindowPlan.over(grid.shape, settings.roi_size, overlap_of(settings))
-    return windows.within(region_for(box, grid)) if box else windows
+    def blocks(self, box: Box | None, clicks: Clicks, memo: Memo | None) -> Blocks:
+        image, settings, grid = self.image, self.settings, self.image.grid
+        if settings.is_cropped:
+            return self._of_crops(clicks)
+        if settings.resize:
+            return self._of_resized_scan(Sight.of(image, settings, clicks))
+        if settings.stretches_labels:
+            nearest = Nearest.of(grid, whole(grid.shape), grid.shape)
+            region = box and nearest.region_for(box, grid.shape)
+            return self._stretched(Sight.of(image, settings, clicks, region), grid.shape, nearest)
+        sight = Sight.of(image, settings, clicks, box and region_for(box, grid))
+        return self._remembered(sight, memo) if memo and sight.windows.owned else self._restored(sight)
+
+    def _restored(self, sight: Sight) -> Blocks:
+        return self._results(sight, lambda cell, head: restore(cell, self.image.grid, sight.windows.window, head))
+
+    def _remembered(self, sight: Sight, memo: Memo) -> Blocks:
+        """A window that owns its cell gives the same block for as long as it holds the same clicks."""
+        windows, missing = sight.windows, []
+
+        def question(index: Index) -> str:
+            return f"{windows.own(index)} {sight.clicks.within(windows.box(index)).distinct()}"
+
+        for index in windows:
+            if (classes := memo.recall(question(index))) is None:
+                missing.append(index)
+            else:
+                yield Block(restored_box(windows.own(index), self.image.grid), classes)
+        with closing(self._restored(replace(sight, windows=replace(windows, chosen=missing)))) as blocks:
+            for index, block in zip(missing, blocks, strict=True):
+                memo.keep(question(index), block.classes)
+                yield block
+
+    def _of_resized_scan(self, sight: Sight) -> Blocks:
+        (shrunk,) = self._results(sight, lambda cell, head: Shrunk.of(cell, head, self.image.grid.scan_shape))
+        yield from shrunk.blocks(self.ladder)
+
+    def _of_crops(self, clicks: Clicks) -> Blocks:
+        passes = list(crops(self.image, self.settings, clicks))
+        for number, view, own in with_progress(passes, len(passes), f"Crops of {self.image.scan.source.name}"):
+            sight, nearest = (
+                Sight.of_resized(view, self.settings, own),
+                Nearest.of(self.image.grid, view.crop, view.shape),
+            )
+            with closing(self._stretched(sight, view.shape, nearest)) as blocks:
+                yield from (Block(block.box, block.classes * np.uint8(number)) for block in blocks)
+
+    def _stretched(self, sight: Sight, shape: Size, nearest: Nearest) -> Blocks:
+        region = sight.windows.region
+        with ExitStack() as stack:
+            finish = partial(labels_of, region=region, window=sight.windows.window)
+            blocks: Iterator[Block] = stack.enter_context(closing(self._results(sight, finish)))
+            if self.settings.largest_cc:
+                blocks = stack.enter_context(closing(largest_of(blocks, shape, region, self.image.scan.folder.parent)))
+            for block in blocks:
+                yield from nearest.stretch(block)
+
+    def _results(self, sight: Sight, finish: Callable[[Cell, Head | None], T]) -> Generator[T, None, None]:
+        scan = self.image.scan
+        with closing(sight.stream(self._runner, finish).results(self.ladder, scan.folder.parent)) as results:
+            yield from with_progress(results, len(sight.windows), f"Windows of {scan.source.name}")
+
+    def _runner(self, placement: Placement) -> Runner:
+        return Runner(self.network.eval(), placement, blended_head(self.settings), self.settings.classes)

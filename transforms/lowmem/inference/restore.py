@@ -7,7 +7,9 @@ voxels at borders are interpolated.
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,8 +17,7 @@ import torch
 from lowmem.errors import NotFiniteError
 from lowmem.inference.blending import Cell
 from lowmem.models.head import Head
-from lowmem.transforms.grid import ModelGrid
-from lowmem.volumes.geometry import Box, Size, spans
+from lowmem.volumes.geometry import Box, Size, spans, tiles
 
 _BORDER = -1
 _VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
@@ -25,11 +26,21 @@ _POOLED_PARTS = 16
 NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
 
 
+class Grid(Protocol):
+    """Of a network's logits, over a scan."""
+
+    @property
+    def shape(self) -> Size: ...
+
+    def scan_to_model(self, axis: int) -> np.ndarray:
+        """The coordinate on this grid of every scan voxel along `axis`, in ascending order."""
+
+
 @dataclass(frozen=True)
 class Block:
     """Finished labels."""
 
-    box: Box  # on the scan's grid, in RAS order
+    box: Box  # on the scan's grid and in RAS order, unless its maker says otherwise
     classes: np.ndarray  # uint8
 
 
@@ -72,7 +83,7 @@ class _Between:
         return _Between(self.span[cut], self.lower[cut], self.fraction[cut])
 
 
-def restore(cell: Cell, grid: ModelGrid, window: Size, head: Head | None = None) -> Block:
+def restore(cell: Cell, grid: Grid, window: Size, head: Head | None = None) -> Block:
     """The scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once.
 
     With a `head`, the cell holds that head's input instead of logits.
@@ -116,27 +127,41 @@ def _restore_layer(
     return classes
 
 
-def region_for(box: Box, grid: ModelGrid) -> Box:
+def region_for(box: Box, grid: Grid) -> Box:
     """The voxels of the model's grid from which those of `box`, on the scan's, are restored."""
     ends = (_places(grid, axis)[1][[span[0], span[-1]]].tolist() for axis, span in enumerate(box))
     return tuple(range(first, min(last + 2, size)) for (first, last), size in zip(ends, grid.shape, strict=True))
 
 
-def _places(grid: ModelGrid, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def _places(grid: Grid, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """For each scan voxel along `axis`: where it lies on the model's grid, and the plane before it."""
     positions = grid.scan_to_model(axis)
     return positions, np.clip(positions.astype(int), 0, max(grid.shape[axis] - 2, 0))
 
 
-def _between(grid: ModelGrid, axis: int, planes: range, device: torch.device) -> _Between:
+def restored_box(cell: Box, grid: Grid) -> Box:
+    """That of the block that `restore` makes of a cell."""
+    return tuple(_span(_places(grid, axis)[1], planes, grid.shape[axis]) for axis, planes in enumerate(cell))
+
+
+def cells_of(shape: Size, piece: Size) -> Iterator[Box]:
+    """For logits that are held whole, but whose block would be too large."""
+    return (tuple(range(max(span.start - 1, 0), span.stop) for span in tile) for tile in tiles(shape, piece))
+
+
+def _span(lower: np.ndarray, planes: range, size: int) -> range:
+    """A cell's last plane is the next one's first, so the voxels past it are left to that one."""
+    start, stop = np.searchsorted(lower, [planes.start, planes.stop - (size > 1)]).tolist()
+    return range(start, max(start, stop))
+
+
+def _between(grid: Grid, axis: int, planes: range, device: torch.device) -> _Between:
     positions, lower = _places(grid, axis)
-    # A cell's last plane is the next one's first, so the voxels past it are left to that one.
-    start, stop = np.searchsorted(lower, [planes.start, planes.stop - (grid.shape[axis] > 1)])
-    stop = max(start, stop)
+    span = _span(lower, planes, grid.shape[axis])
     return _Between(
-        range(start, stop),
-        torch.from_numpy(lower[start:stop] - planes.start).to(device),
-        torch.from_numpy((positions - lower)[start:stop].astype(np.float32)).to(device),
+        span,
+        torch.from_numpy(lower[span.start : span.stop] - planes.start).to(device),
+        torch.from_numpy((positions - lower)[span.start : span.stop].astype(np.float32)).to(device),
     )
 
 

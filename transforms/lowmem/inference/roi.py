@@ -6,6 +6,7 @@ import numpy as np
 
 from lowmem.errors import LowmemError
 from lowmem.inference.restore import Block
+from lowmem.transforms.axes import Turn
 from lowmem.volumes.geometry import Box, Geometry, common_part, slices_within
 from lowmem.volumes.volume import Volume
 
@@ -28,12 +29,15 @@ def box_of(roi: Sequence[float], scan: Volume) -> Box:
             f"The roi {list(roi)} holds no voxel of {scan.path}. "
             f"Give pairs of different indices within {[bound for size in shape for bound in (0, size)]}."
         )
-    return _in_ras_order(starts, stops, scan.geometry)
+    return Turn.of(scan.geometry, "file").box_to_ras(tuple(map(range, starts.tolist(), stops.tolist())))
 
 
-def _in_ras_order(starts: np.ndarray, stops: np.ndarray, file: Geometry) -> Box:
-    corners = file.to_voxels_of(file.in_ras_order()) @ np.array([[*starts, 1], [*(stops - 1), 1]]).T
-    return tuple(range(first, last + 1) for first, last in np.sort(np.rint(corners[:3])).astype(int).tolist())
+def grown(box: Box, mm: float, scan: Geometry) -> Box:
+    margins = np.ceil(mm / scan.spacing_mm).astype(int).tolist()
+    return tuple(
+        range(max(span.start - margin, 0), min(span.stop + margin, size))
+        for span, margin, size in zip(box, margins, scan.shape, strict=True)
+    )
 
 
 def cropped(block: Block, box: Box) -> Block:

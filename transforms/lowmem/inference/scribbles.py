@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ from lowmem.cache.entry import Entry
 from lowmem.errors import LowmemError
 from lowmem.inference.blending import Cell
 from lowmem.inference.planning import MASK_SHELF_BYTES
-from lowmem.inference.restore import Block, region_for, restore
-from lowmem.inference.roi import cropped
+from lowmem.inference.restore import Block, cells_of, region_for, restore
+from lowmem.inference.roi import cropped, grown
 from lowmem.inference.slabs import file_slabs
 from lowmem.memory.placement import CPU
 from lowmem.transforms.grid import ModelGrid, checked_shape
@@ -45,13 +46,13 @@ class Scribbled:
         marks = {code: mark for code, mark in marks.items() if code in label.voxel_counts}
         if box is None and set(marks.values()) != {BACKGROUND, FOREGROUND}:
             raise LowmemError("Draw a box around the organ, or paint both foreground and background scribbles.")
-        covered = box or _grown(_bounds(label, marks), REACH_MM, scan)
+        covered = box or grown(_bounds(label, marks), REACH_MM, scan.geometry)
         return cls(scan, label, marks, ModelGrid.over(scan.geometry, spacing_mm), covered, box is not None)
 
-    @property
+    @cached_property
     def region(self) -> Box:
         """Of the coarse grid."""
-        return region_for(_grown(self.box, _RIM_MM * self.is_users_box, self.scan), self.grid)
+        return region_for(grown(self.box, _RIM_MM * self.is_users_box, self.scan.geometry), self.grid)
 
     def image(self) -> np.ndarray:
         return read_linear(self.scan, self.grid, self.region, CPU).numpy()
@@ -88,20 +89,11 @@ class Scribbled:
 
     def _blocks(self, mask: torch.Tensor) -> Iterator[Block]:
         region, shape = self.region, tuple(mask.shape)
-        for tile in tiles(shape, _PIECE):
-            own = tuple(range(max(span.start - 1, 0), span.stop) for span in tile)
+        for own in cells_of(shape, _PIECE):
             piece, box = mask[slices(own)], tuple(outer[part] for outer, part in zip(region, slices(own), strict=True))
             block = cropped(restore(Cell(box, torch.stack([1 - piece, piece])), self.grid, _PIECE), self.box)
             if block.classes.size:
                 yield block
-
-
-def _grown(box: Box, mm: float, scan: Entry) -> Box:
-    margins = np.ceil(mm / scan.geometry.spacing_mm).astype(int).tolist()
-    return tuple(
-        range(max(span.start - margin, 0), min(span.stop + margin, size))
-        for span, margin, size in zip(box, margins, scan.geometry.shape, strict=True)
-    )
 
 
 def _scribbles(label: Entry, marks: dict[int, int], box: Box) -> Iterator[tuple[int, np.ndarray]]:

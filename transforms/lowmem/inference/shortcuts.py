@@ -17,7 +17,7 @@ def overlap_of(settings: Settings) -> float:
 def air_level(image: ModelInput, settings: Settings) -> float | None:
     """The network's input for the densest air, if windows of nothing else may be skipped. Only a CT has one."""
     is_ct = settings.modality != "MR" and [low < _LOWEST_OF_A_CT for low, _ in image.scan.ranges] == [True]
-    if settings.speed != "fast" or not is_ct:
+    if settings.speed != "fast" or not is_ct or settings.click_channels:
         return None
     (steps,) = image.intensities
     return steps.rescale(steps.standardise(torch.tensor(float(_AIR_HU)))).item()

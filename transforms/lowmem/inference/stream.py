@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lowmem.errors import NotFiniteError
-from lowmem.inference.blending import Blender, Cell
+from lowmem.inference.blending import Blender, Cell, Cutter
 from lowmem.inference.restore import NOT_FINITE
 from lowmem.inference.runner import Runner
 from lowmem.inference.sliding import SlidingReader
@@ -28,12 +28,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Stream(Generic[T]):
     windows: WindowPlan
-    weights: torch.Tensor  # of a window's voxels in the blend
+    weights: torch.Tensor | None  # of a window's voxels in the blend; None where each window owns its cell
     read: Callable[[Box, torch.device], torch.Tensor]  # a (C, R, A, S) window
     runner: Callable[[Placement], Runner]
     finish: Callable[[Cell, Head | None], T]  # must change nothing that a second try would not overwrite
     workers: int = 0
     air_level: float | None = None  # windows with nothing above it all get the mean output of the first such
+    with_clicks: Callable[[torch.Tensor, Box], torch.Tensor] = lambda window, _: window
 
     @torch.no_grad()
     def results(self, ladder: Ladder, scratch: Path) -> Generator[T, None, None]:
@@ -49,13 +50,14 @@ class Stream(Generic[T]):
                             yield result
 
     def _from(self, first: int, placement: Placement, shelf: Shelf) -> Generator[T, None, None]:
-        runner, blender = self.runner(placement), Blender(self.windows, self.weights.to(placement.work), shelf)
+        runner, windows, work = self.runner(placement), self.windows, placement.work
+        blender = Cutter(windows, work) if self.weights is None else Blender(windows, self.weights.to(work), shelf)
         reader = SlidingReader(lambda box: self.read(box, placement.work))
         # Reading ahead pays when the CPU would otherwise wait for the card. Workers never touch the card.
         is_shared = placement.work == CPU != placement.network
 
         def read(batch: list[Index]) -> torch.Tensor:
-            return torch.stack([reader.read(self.windows.box(index)) for index in batch])
+            return torch.stack([self.with_clicks(reader.read(box), box) for box in map(windows.box, batch)])
 
         with (
             closing(prefetch(read, self._batches(first, placement.batch), self.workers * is_shared)) as images,

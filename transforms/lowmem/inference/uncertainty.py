@@ -12,11 +12,10 @@ from lowmem.cache.store import Cache
 from lowmem.inference.admission import admit
 from lowmem.inference.blending import Cell
 from lowmem.inference.planning import RunPlanner, blended_head
-from lowmem.inference.predict import load_network, model_input, window_reader
+from lowmem.inference.predict import load_network, model_input
 from lowmem.inference.restore import classes_of
 from lowmem.inference.runner import Runner
-from lowmem.inference.stream import Stream
-from lowmem.inference.windows import WindowPlan
+from lowmem.inference.sights import Sight
 from lowmem.memory.job import start_job
 from lowmem.memory.placement import Placement
 from lowmem.models.model import Model
@@ -24,7 +23,7 @@ from lowmem.models.settings import Settings
 from lowmem.models.thinning import Thinning
 from lowmem.progress import with_progress
 from lowmem.volumes.files import open_volume
-from lowmem.volumes.geometry import Size, whole
+from lowmem.volumes.geometry import whole
 
 MOST_SAMPLES = 20
 
@@ -34,6 +33,7 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
     volume, served = open_volume(scan), model.served()
     settings = served.settings.model_copy(
         update={"overlap": 0.0, "speed": "normal", "precision": "fp32", "sw_batch_size": 1, "largest_cc": False}
+        | {"blending": "constant"}
     )
     admit(volume, settings)
     planner = partial(RunPlanner, settings, [volume.geometry])
@@ -46,18 +46,14 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
             Thinning(network, samples, settings.seed),
             model_input(cache.scan_of(volume), settings, job.ladder),
         )
-        windows = WindowPlan.over(image.grid.shape, settings.roi_size, settings.overlap)
-        stream = Stream(
-            windows,
-            weights=torch.ones(windows.window),
-            read=window_reader(image, settings),
-            runner=lambda placement: _Vote(network, placement, settings, thinning),
-            finish=lambda cell, _: _own_sum(cell, image.grid.shape),
-            workers=settings.workers,
+        windows = (sight := Sight.of(image, settings)).windows
+        stream = sight.stream(
+            lambda placement: _Vote(network, placement, settings, thinning),
+            lambda cell, _: cell.without_repeats(windows.region).logits.sum().item(),
         )
         with closing(stream.results(job.ladder, cache.root)) as sums:
             total = sum(with_progress(sums, len(windows), f"Scoring {scan.name}"))
-    return total / math.prod(image.grid.shape)
+    return total / math.prod(map(len, windows.region))
 
 
 class _Vote(Runner):
@@ -82,9 +78,3 @@ class _Vote(Runner):
         self._thinning.chosen, size = sample, tuple(windows.shape[2:])
         (output,) = super().__call__(windows)
         return classes_of(Cell(whole(size), output), size, self._own_head).to(torch.uint8)
-
-
-def _own_sum(cell: Cell, shape: Size) -> float:
-    """A cell's last plane comes again in the next one."""
-    own = (slice(len(span) - (span.stop < size)) for span, size in zip(cell.box, shape, strict=True))
-    return cell.logits[0][tuple(own)].sum().item()

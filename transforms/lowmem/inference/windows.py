@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowmem.volumes.geometry import Box, Size, whole
 
@@ -34,11 +34,22 @@ class WindowPlan:
     window: Size
     starts: tuple[list[int], ...]
     axes: tuple[int, ...]  # from the one that changes slowest to the one that changes fastest
+    owned: tuple[list[range], ...] | None = None  # if nothing is blended: the planes of each window's cell
+    chosen: Sequence[Index] | None = None  # of such windows, which need no neighbours, only these
 
     @classmethod
     def over(cls, shape: Size, window: Size, overlap: float | Sequence[float]) -> "WindowPlan":
         overlaps = overlap if isinstance(overlap, Sequence) else [overlap] * 3
         return cls._of(whole(shape), window, tuple(map(window_starts, shape, window, overlaps)))
+
+    @classmethod
+    def tiling(cls, shape: Size, window: Size, overlap: float) -> "WindowPlan":
+        """Each window's cell reaches to the middle of its overlaps. Neighbours share the plane there."""
+        plan, owned = cls.over(shape, window, max(overlap, 1e-6)), []
+        for starts, size, length in zip(plan.starts, window, shape, strict=True):
+            middles = [(before + size - 1 + start) // 2 for before, start in itertools.pairwise(starts)]
+            owned.append([range(first, last + 1) for first, last in itertools.pairwise([0, *middles, length - 1])])
+        return replace(plan, owned=tuple(owned))
 
     @classmethod
     def around(cls, region: Box, shape: Size, window: Size, overlap: float) -> "WindowPlan":
@@ -52,9 +63,21 @@ class WindowPlan:
 
     def within(self, region: Box) -> "WindowPlan":
         """Only the windows that touch `region`. They give it the logits that all would."""
+        if self.owned:
+            return self._owning(region, self.owned)
         along = zip(self.starts, self.window, region, strict=True)
         starts = tuple([each for each in own if span.start - size < each < span.stop] for own, size, span in along)
         return self._of(region, self.window, starts)
+
+    def _owning(self, region: Box, owned: tuple[list[range], ...]) -> "WindowPlan":
+        cuts = [
+            slice(sum(own[-1] <= span.start for own in cells[:-1]), 1 + sum(own.start < span[-1] for own in cells[1:]))
+            for cells, span in zip(owned, region, strict=True)
+        ]
+        starts = tuple(each[cut] for each, cut in zip(self.starts, cuts, strict=True))
+        owned = tuple(each[cut] for each, cut in zip(owned, cuts, strict=True))
+        covered = tuple(range(cells[0].start, cells[-1].stop) for cells in owned)
+        return replace(self._of(covered, self.window, starts), owned=owned)
 
     @classmethod
     def _of(cls, region: Box, window: Size, starts: tuple[list[int], ...]) -> "WindowPlan":
@@ -63,17 +86,23 @@ class WindowPlan:
         return cls(region, window, starts, tuple(axes))
 
     def __len__(self) -> int:
-        return math.prod(map(len, self.starts))
+        return math.prod(map(len, self.starts)) if self.chosen is None else len(self.chosen)
 
     def __iter__(self) -> Iterator[Index]:
-        for counts in itertools.product(*(range(len(self.starts[axis])) for axis in self.axes)):
-            yield tuple(counts[self.axes.index(axis)] for axis in range(3))
+        if self.chosen is not None:
+            return iter(self.chosen)
+        every = itertools.product(*(range(len(self.starts[axis])) for axis in self.axes))
+        return (tuple(counts[self.axes.index(axis)] for axis in range(3)) for counts in every)
+
+    def own(self, index: Index) -> Box:
+        assert self.owned
+        return tuple(cells[n] for cells, n in zip(self.owned, index, strict=True))
 
     def cuts(self, index: Index) -> Iterator[Cut]:
         """From the fastest axis to the slowest."""
         sizes = [size + 1 for size in self.window]
         place: Index = ()  # the window's index along the axes that are already cut
-        for axis in reversed(self.axes):
+        for axis in () if self.owned else reversed(self.axes):
             starts, n = self.starts[axis], index[axis]
             step = starts[n + 1] - starts[n] if n + 1 < len(starts) else 0
             voxels = math.prod(sizes) // sizes[axis] * (sizes[axis] - step) if step else 0

@@ -61,7 +61,7 @@ class Outline:
         def count(network: torch.nn.Module, device: torch.device) -> int:
             with FlopCounterMode(display=False) as counter:
                 network.requires_grad_(False).eval()(
-                    torch.zeros((1, settings.channels, *settings.roi_size), device=device)
+                    torch.zeros((1, settings.inputs, *settings.roi_size), device=device)
                 )
             return counter.get_total_flops()
 
@@ -93,7 +93,7 @@ class Outline:
 
         @torch.no_grad()
         def find(network: torch.nn.Module, device: torch.device) -> str | None:
-            windows = torch.zeros((1 + training, settings.channels, *settings.roi_size), device=device)
+            windows = torch.zeros((1 + training, settings.inputs, *settings.roi_size), device=device)
             return find_head(network.train(training), lambda: output_of(network, windows, settings.classes))
 
         return self._rehearse(find)
@@ -111,7 +111,7 @@ _outlines: dict[str, Outline] = {}
 
 
 def outline_of(settings: Settings) -> Outline:
-    key = json.dumps([settings.network, settings.roi_size, settings.classes], default=repr)
+    key = json.dumps([settings.network, settings.roi_size, settings.classes, settings.inputs], default=repr)
     if key not in _outlines:
         _outlines[key] = Outline(settings)
     return _outlines[key]

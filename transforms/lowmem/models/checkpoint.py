@@ -1,10 +1,12 @@
 """Weights on disk.
 
 Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
-which the stock app loads as well. Foreign ones are a state dict, bare or under "model".
+which the stock app loads as well. Foreign ones are a state dict, bare or under "model" or "net".
 """
 
 import functools
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +17,13 @@ import torch
 from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
 from lowmem.models.experience import Experience
-from lowmem.models.settings import RECIPE, TRAINED, Layer, Settings, definite, parse_layer
+from lowmem.models.settings import RECIPE, SHOWN, TRAINED, Layer, Settings, definite, parse_layer, unusual, with_usual
 
-FORMAT = 1
+# Format 2 adds the settings in `SHOWN`, which a reader of format 1 would pass over. Weights without them stay in 1.
+FORMAT = 2
 _CARRIED = {*TRAINED, *RECIPE}
+# Tensors that no forward pass uses. Whether a transformer block has them depends on the version of MONAI.
+_IDLE = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,13 @@ class Checkpoint:
     trained: Layer  # the settings that it was trained with; empty for foreign weights
     experience: Experience | None = None
     run: str = ""  # the name of the training run that made it
+    version: str = ""  # of the very file that was read
 
     def misfits(self, network: torch.nn.Module) -> list[str]:
         """The tensors that only one side has, or that differ in shape."""
         ours = {name: tensor.shape for name, tensor in self.state.items()}
         theirs = {name: tensor.shape for name, tensor in network.state_dict().items()}
-        return [name for name in theirs | ours if ours.get(name) != theirs.get(name)]
+        return [name for name in theirs | ours if ours.get(name) != theirs.get(name) and not _IDLE.match(name)]
 
     def load_into(self, network: torch.nn.Module) -> None:
         if misfits := self.misfits(network):
@@ -41,40 +47,50 @@ class Checkpoint:
                 f"{self.path} does not fit the network: {len(misfits)} tensors are missing, extra or of another "
                 f"shape, such as {misfits[0]}. Set 'network' and 'labels' to what these weights were trained with."
             )
-        network.load_state_dict(self.state)
+        network.load_state_dict(self.state, strict=False)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            version = _version(os.fstat(file.fileno()))
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling a damaged file can raise almost anything
         raise LowmemError(
             f"{path} cannot be read as weights ({type(error).__name__}). "
             "It must be a whole state dict saved by torch.save, bare or under 'model'."
         ) from error
-    state = content.get("model", content) if isinstance(content, Mapping) else None
+    state = content.get("model", content.get("net", content)) if isinstance(content, Mapping) else None
     if not isinstance(state, Mapping) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
         raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
     record = content.get("lowmem", {"format": FORMAT, "settings": {}})
     try:
         if record["format"] > FORMAT:
             raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
-        trained = {name: value for name, value in record["settings"].items() if name in _CARRIED}
+        trained = {name: value for name, value in record["settings"].items() if name in (*_CARRIED, *SHOWN)}
         experience = Experience.model_validate(record["experience"]) if "experience" in record else None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
     trained_layer = definite(parse_layer(trained, str(path), path.parent))
-    return Checkpoint(path, state, trained_layer, experience, str(record.get("run", "")))
+    trained_layer = trained_layer and with_usual(trained_layer)
+    return Checkpoint(path, state, trained_layer, experience, str(record.get("run", "")), version)
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def version_of(path: Path) -> str:
+    return _version(path.stat())
 
 
 def trained_settings(path: Path) -> Layer:
     """`read_checkpoint(path).trained`, cheap enough for every poll of a client."""
-    status = path.stat()
-    return _trained_settings(path, status.st_mtime_ns, status.st_size, status.st_ino)
+    return _trained_settings(path, version_of(path))
 
 
 @functools.lru_cache(maxsize=64)
-def _trained_settings(path: Path, *version: int) -> Layer:
+def _trained_settings(path: Path, version: str) -> Layer:
     return read_checkpoint(path).trained
 
 
@@ -84,7 +100,8 @@ def write_checkpoint(
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
-    record: dict[str, Any] = {"format": FORMAT, "settings": settings.model_dump(mode="json", include=_CARRIED)}
+    carried, shown = settings.model_dump(mode="json", include=_CARRIED), unusual(settings)
+    record: dict[str, Any] = {"format": FORMAT if shown else 1, "settings": carried | shown}
     if run:
         record["run"] = run
     if experience:

@@ -1,43 +1,21 @@
 """From a name or a model file, and flags, to a `Model`."""
 
-import codecs
-import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import trained_settings
+from lowmem.models.files import BUILTIN, find_file, known_files, model_name, read_file
 from lowmem.models.model import Model
 from lowmem.models.network import network_class
-from lowmem.models.settings import AUTO, AUTOMATIC, Layer, merge, nearest, parse_layer
-from lowmem.models.values import read_yaml
+from lowmem.models.settings import AUTO, AUTOMATIC, Layer, merge, nearest, parse_layer, with_usual
 
-logger = logging.getLogger(__name__)
-
-_BUILTIN = Path(__file__).parent / "builtin"
-_SUFFIXES = (".yaml", ".yml")
 _DEFAULT_BASE = "segmentation"
-# As new names these would serve the `segmentation` network under the name of something else.
-_OTHER_STOCK_MODELS = (
-    "deepedit",
-    "deepgrow_2d",
-    "deepgrow_3d",
-    "localization_spine",
-    "localization_vertebra",
-    "segmentation_vertebra",
-    "sw_fastedit",
-)
-
-
-def model_name(name_or_file: str) -> str:
-    return Path(name_or_file).stem if name_or_file.lower().endswith(_SUFFIXES) else name_or_file
-
-
-def known_models(app_dir: Path) -> dict[str, Path]:
-    """The built-in models and the files in the app's `models` folder, which come first, by name."""
-    files = [*sorted(_BUILTIN.iterdir()), *sorted((app_dir / "models").glob("[!.]*"))]
-    return {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
+_STOCK_FILE_NAMES = {"deepedit": "deepedit_dynunet"}
+WITHOUT_CLICKS = "_seg"  # after the name of a model with clicks for its labels
 
 
 def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = None, app_dir: str | Path = ".") -> Model:
@@ -52,16 +30,15 @@ def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = No
     name_or_file, app_dir = str(name_or_file), Path(app_dir).absolute()
     name = model_name(name_or_file)
     flags = parse_layer(settings or {}, f"Model {name!r}", Path.cwd())
-    known = known_models(app_dir)
-    file = _find_file(name_or_file, app_dir) if name != name_or_file else known.get(name)
+    file = file_of(name_or_file, app_dir)
 
-    is_builtin = file is not None and file.parent == _BUILTIN
+    is_builtin = file is not None and file.parent == BUILTIN
     own: Layer = {}
     if file is None:
-        _check_new_name(name, list(known), flags)
+        _check_new_name(name, list(known_files(app_dir)), flags)
         inherited = _inherit(_DEFAULT_BASE, name)
     elif is_builtin:
-        _, inherited = _read_model_file(file)
+        inherited = _builtin(file)
     else:
         base, own = _read_model_file(file)
         if base is not None:
@@ -69,65 +46,74 @@ def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = No
         else:  # whoever names a network has made it for a window and a spacing
             inherited = dict.fromkeys(AUTOMATIC, AUTO) if merge(own, flags).get("network", AUTO) == AUTO else {}
 
-    model = Model(name, app_dir / "model", inherited, merge(own, flags), is_builtin, requested={})
-    weights = model.configured.weights
-    if weights and not weights.is_file() and not model.published_path.is_file():
-        raise LowmemError(f"Model {name!r}: 'weights' names {weights}, which is not a file.")
-    network_class(model.training_settings().network)
+    file_name = _STOCK_FILE_NAMES.get(file.stem, "") if file and is_builtin else ""
+    model = Model(name, app_dir / "model", inherited, merge(own, flags), is_builtin, {}, file_name)
+    _check(model)
     return model
 
 
-def _find_file(given: str, app_dir: Path) -> Path:
-    for file in (Path(given).expanduser(), app_dir / "models" / given):
-        if file.is_file():
-            return file.absolute()
-    raise LowmemError(f"There is no model file {Path(given).absolute()}.")
+def file_of(name_or_file: str, app_dir: Path) -> Path | None:
+    """None for a new name."""
+    file = find_file(name_or_file, app_dir)
+    if file is None and name_or_file == f"deepedit{WITHOUT_CLICKS}":
+        file = BUILTIN / "deepedit.yaml"
+    return None if file and file.parent == BUILTIN and _is_trained_as_new_name(name_or_file, app_dir) else file
+
+
+def _is_trained_as_new_name(name: str, app_dir: Path) -> bool:
+    """Whether Train has published weights under this name before it was a built-in one. They keep their meaning."""
+    with suppress(LowmemError, OSError):
+        if name != _DEFAULT_BASE and (trained := trained_settings(app_dir / "model" / f"{name}.pt")):
+            if name == "segmentation_spleen":  # which is shown its scans in the usual way too
+                return "'UNet'" not in str(trained.get("network")) and "stretch" not in str(trained.get("intensity"))
+            return with_usual({}).items() <= trained.items()
+    return False
+
+
+def _check(model: Model) -> None:
+    weights, settings = model.configured.weights, model.training_settings()
+    if weights and not weights.is_file() and not model.published_path.is_file():
+        raise LowmemError(f"Model {model.name!r}: 'weights' names {weights}, which is not a file.")
+    network_class(settings.network)
+    left = [name for name in model.automatic if name in ("spacing", "roi_size", "network")]
+    if left and (settings.is_resized or settings.axes != "ras"):
+        raise LowmemError(
+            f"Model {model.name!r}: Train chooses {left[0]} only for windows along R, A and S. "
+            "State 'network', 'spacing' and 'roi_size', or extend a built-in model."
+        )
+    if settings.resize and settings.is_cropped:
+        raise LowmemError(f"Model {model.name!r}: clicks={settings.clicks} resizes a 'crop'. Leave out 'resize'.")
 
 
 def _check_new_name(name: str, known: list[str], flags: Layer) -> None:
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise LowmemError(f"{name!r} is neither a .yaml file nor a name made of letters, digits, '_' and '-'.")
-    if "labels" in flags:
-        return
-    advice = f"The models here are: {', '.join(known)}. To make a new one of this name, state its 'labels'."
-    if name in _OTHER_STOCK_MODELS:
-        raise LowmemError(f"The stock model {name!r} is not built in. {advice}")
-    if "spacing" not in flags and (guess := nearest(name, known, cutoff=0.85)):
-        raise LowmemError(f"There is no model {name!r}; did you mean {guess!r}? {advice}")
+    if name not in known and not {"labels", "spacing"} & set(flags) and (guess := nearest(name, known, cutoff=0.85)):
+        raise LowmemError(
+            f"There is no model {name!r}; did you mean {guess!r}? The models here are: {', '.join(known)}. "
+            "To make a new one of this name, state its 'labels'."
+        )
+
+
+def _builtin(file: Path) -> Layer:
+    base, own = _read_model_file(file)
+    return merge(_inherit(base, str(file)) if base else {}, own)
 
 
 def _inherit(base: str, source: str) -> Layer:
-    builtin = {file.stem: file for file in _BUILTIN.glob("*.yaml")}
+    builtin = {file.stem: file for file in sorted(BUILTIN.glob("*.yaml"))}
     if base not in builtin:
         raise LowmemError(f"{source}: extends cannot be {base!r}. The built-in models are: {', '.join(builtin)}.")
-    _, layer = _read_model_file(builtin[base])
+    layer = _builtin(builtin[base])
     return {name: value for name, value in layer.items() if name not in ("description", "modality", "pretrained_file")}
-
-
-def _text_of(file: Path) -> str:
-    """In any of the encodings that Notepad offers. Its "ANSI" is taken to be the Western one."""
-    content = file.read_bytes()
-    try:
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:
-        logger.warning("%s is not UTF-8, and is read as Windows-1252. If its names look wrong, save it as UTF-8.", file)
-        return content.decode("cp1252")
-
-
-def _with_plain_spaces(text: str) -> str:
-    """Notepad indents with tabs, and text that is pasted from a page brings no-break spaces. YAML knows neither."""
-    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text.replace("\u00a0", " "))
 
 
 def _read_model_file(file: Path) -> tuple[Any, Layer]:
     """What the file extends, and its own settings."""
-    try:
-        content = read_yaml(_with_plain_spaces(_text_of(file)))
-    except (OSError, ValueError) as error:
-        raise LowmemError(f"{file} is not readable YAML: {error}") from error
-    if not isinstance(content, dict):
-        raise LowmemError(f"{file} must hold settings, one on a line, such as 'labels: [liver, spleen]'.")
+    content = read_file(file)
+    if "stages" in content:
+        raise LowmemError(
+            f"{file.stem} is a pipeline, which can only segment. Name one of its stages instead: {content['stages']}."
+        )
     base = content.pop("extends", None)
     return base, parse_layer(content, str(file), file.parent, other_names=["extends"])

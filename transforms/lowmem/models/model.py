@@ -16,6 +16,7 @@ from lowmem.models.settings import (
     AUTOMATIC,
     NOT_BY_REQUEST,
     RECIPE,
+    SHOWN,
     TRAINED,
     Layer,
     Settings,
@@ -55,18 +56,23 @@ class Model:
     stated: Layer  # by the user's model file and flags
     is_builtin: bool
     requested: Layer
+    file_name: str = ""  # of its weights and its folder, where the stock app does not use the model's name
+
+    @property
+    def stem(self) -> str:
+        return self.file_name or self.name
 
     @property
     def published_path(self) -> Path:
-        return self.weights_dir / f"{self.name}.pt"
+        return self.weights_dir / f"{self.stem}.pt"
 
     @property
     def pretrained_path(self) -> Path:
-        return self.weights_dir / f"pretrained_{self.name}.pt"
+        return self.weights_dir / f"pretrained_{self.stem}.pt"
 
     @property
     def run_dir(self) -> Path:
-        return self.weights_dir / self.name
+        return self.weights_dir / self.stem
 
     @property
     def earlier_dir(self) -> Path:
@@ -141,19 +147,23 @@ class Model:
         """The settings that Run would use now. Cheap."""
         return self._run_settings(self._carried())
 
-    def served(self) -> Served:
-        """Read the weights that Run uses. There is no Run without them."""
+    def served_path(self) -> Path:
+        """Of the weights that Run uses. There is no Run without them."""
         self.fetch_pretrained()
         path = self.weights_path()
         if path is None:
             raise LowmemError(
                 f"Model {self.name!r} has no weights yet. Train it first, or put weights at {self.published_path}."
             )
-        return self.served_with(read_checkpoint(path))
+        return path
+
+    def served(self) -> Served:
+        return self.served_with(read_checkpoint(self.served_path()))
 
     def served_with(self, checkpoint: Checkpoint) -> Served:
         path = checkpoint.path
-        if not (checkpoint.trained or self.is_builtin or "spacing" in definite(self.stated)):
+        has_spacing = self.is_builtin or "spacing" in definite(self.stated) or self.configured.resize
+        if not (checkpoint.trained or has_spacing):
             raise LowmemError(
                 f"{path} does not say at what spacing it was trained, and a guess would give a wrong mask. "
                 f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
@@ -165,7 +175,7 @@ class Model:
             f"{as_text(getattr(wished, name))} applies to training only."
             for name in checkpoint.trained or _MEANING
             # As text, since the order of the labels counts.
-            if name in TRAINED and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
+            if name in (*TRAINED, *SHOWN) and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
         if self.is_builtin and path == self.pretrained_path and not checkpoint.trained:
             notes += [
@@ -179,8 +189,10 @@ class Model:
         return Served(settings, checkpoint, notes)
 
     def _pretrained_applies(self) -> bool:
-        """A built-in model's pretrained weights know its own labels and no others."""
-        return not self.is_builtin or list(self.configured.labels) == list(self.inherited["labels"])
+        """A built-in model's pretrained weights know its own labels and no others, unless they are told no label."""
+        if not self.is_builtin or self.inherited.get("clicks") == "object":
+            return True
+        return list(self.configured.labels) == list(self.inherited["labels"])
 
     def _carried(self) -> Layer:
         """The settings in the served weights. What is wrong with them is reported when they are used."""

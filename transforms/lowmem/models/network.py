@@ -69,12 +69,17 @@ def _plain_arguments(spec: Mapping[str, Any]) -> dict[str, Any] | None:
 def build_network(settings: Settings) -> torch.nn.Module:
     """A network on the CPU, with initial weights that `settings.seed` decides."""
     cls = network_class(settings.network)
-    implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.classes, "img_size": settings.roi_size}
+    is_flat = settings.network.get("spatial_dims") == 2
+    size = settings.roi_size[1:] if is_flat else settings.roi_size
+    implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.classes, "img_size": size}
     spec = {name: value for name, value in implied.items() if name in inspect.signature(cls).parameters}
     spec |= settings.network | {"_target_": f"{cls.__module__}.{cls.__qualname__}"}
-    if spec.get("out_channels", settings.classes) != settings.classes:
+    if settings.click_channels and "in_channels" in spec:
+        spec["in_channels"] = settings.inputs
+    has_one_logit = settings.is_cropped and spec.get("out_channels") == 1
+    if spec.get("out_channels", settings.classes) != settings.classes and not has_one_logit:
         raise LowmemError(
-            f"network: out_channels is {spec['out_channels']}, but {len(settings.labels)} labels and the background "
+            f"network: out_channels is {spec['out_channels']}, but {settings.classes - 1} labels and the background "
             f"need {settings.classes}. Leave it out to have it filled in."
         )
     try:
@@ -87,7 +92,28 @@ def build_network(settings: Settings) -> torch.nn.Module:
     except Exception as error:  # a network's constructor can raise anything
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
     prefer_onednn(network)
+    # Hooks leave the keys of the weights alone.
+    if is_flat:
+        network.register_forward_pre_hook(_to_slices)
+        network.register_forward_hook(_from_slices)
+    if has_one_logit:
+        network.register_forward_hook(_with_background)
     return network
+
+
+def _to_slices(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    if inputs[0].shape[2] != 1:
+        raise LowmemError("A network with spatial_dims 2 needs a 'roi_size' that starts with 1, as in 1,256,256.")
+    return inputs[0].squeeze(2)
+
+
+def _from_slices(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+    return output.unsqueeze(2)
+
+
+def _with_background(_: torch.nn.Module, __: object, logit: torch.Tensor) -> torch.Tensor:
+    """The softmax of these two is the sigmoid of the one."""
+    return torch.cat([torch.zeros_like(logit), logit], dim=1)
 
 
 def blank_network(settings: Settings) -> torch.nn.Module:

@@ -30,15 +30,25 @@ class Settings(BaseModel):
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
     modality: Annotated[str, BeforeValidator(values.modality)] = ""
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
-    blending: Literal["gaussian", "constant"] = "gaussian"
+    blending: Literal["gaussian", "constant", "none"] = "gaussian"
     padding: Literal["edge", "zero"] = "edge"
     largest_cc: bool = False
     speed: Annotated[str, BeforeValidator(values.speed)] = "normal"
+
+    clicks: Annotated[str, BeforeValidator(values.clicks)] = "none"
+    click_sigma: Annotated[float, Field(gt=0, le=32)] = 2.0
+    click_shape: Literal["gaussian", "ball"] = "gaussian"
+    axes: Literal["ras", "file", "slices"] = "ras"
+    resize: bool = False
+    crop: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(values.triple)] = (0, 0, 0)
+    restoring: Literal["logits", "nearest"] = "logits"
+    merged: str = ""
 
     weights: Path | None = None
     use_pretrained_model: bool = True
     pretrained_path: str = "https://github.com/Project-MONAI/MONAILabel/releases/download/pretrained"
     pretrained_file: str = ""
+    preload: bool = False
 
     device: Annotated[str, BeforeValidator(values.device)] = "auto"
     all_in_gpu: _Switch = False
@@ -67,8 +77,33 @@ class Settings(BaseModel):
     tracking_uri: Annotated[str, BeforeValidator(values.tracking_uri)] = ""
 
     @property
+    def is_cropped(self) -> bool:
+        """Whether the network sees a crop around the clicks, in which it tells one object from the rest."""
+        return self.clicks in ("object", "centre")
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether a crop or the whole scan is made to fit one window."""
+        return self.resize or self.is_cropped
+
+    @property
+    def stretches_labels(self) -> bool:
+        """Whether the argmax, and `largest_cc` with it, is taken on the network's grid and not on the scan's."""
+        return self.is_cropped or (self.restoring == "nearest" and not self.resize)
+
+    @property
     def classes(self) -> int:
-        return len(self.labels) + 1
+        """Of the network, with the background."""
+        return 2 if self.is_cropped else len(self.labels) + 1
+
+    @property
+    def click_channels(self) -> int:
+        return {"none": 0, "centre": 1}.get(self.clicks, self.classes)
+
+    @property
+    def inputs(self) -> int:
+        """The network's channels: the scan's, then those of the clicks."""
+        return self.channels + self.click_channels
 
     @property
     def channels(self) -> int:
@@ -85,6 +120,8 @@ class Settings(BaseModel):
 NAMES = tuple(Settings.model_fields)
 # What gives weights their meaning. Our checkpoints carry these.
 TRAINED = ("labels", "spacing", "roi_size", "intensity", "network")
+# So does how the network is shown a scan and clicks. It is stored only where it is not the default.
+SHOWN = ("clicks", "click_sigma", "click_shape", "axes", "resize", "crop")
 # Checkpoints carry these too, for a later Train that is left to choose them.
 RECIPE = ("batch_size", "learning_rate")
 # What a run's report and trackers show of it.
@@ -113,6 +150,8 @@ NOT_BY_REQUEST = (
     "cache_dir",
     "cache_limit",
     "tracking_uri",
+    "merged",
+    *SHOWN,
 )
 
 
@@ -189,7 +228,19 @@ def resolve(*layers: Layer) -> Settings:
     layer = merge(*map(definite, layers))
     if "_target_" not in layer.get("network", {}):
         layer = merge({"network": Settings().network}, layer)
+    if layer.get("clicks") == "labels":  # so that a click costs only the windows that hold it
+        layer = {"blending": "none"} | layer
     return Settings(**layer)
+
+
+def unusual(settings: Settings) -> Layer:
+    """Those of `SHOWN` that do not have their default, as JSON."""
+    return settings.model_dump(mode="json", include=set(SHOWN), exclude_defaults=True)
+
+
+def with_usual(stored: Layer) -> Layer:
+    """The way back from `unusual`."""
+    return {name: Settings.model_fields[name].default for name in SHOWN} | stored
 
 
 def as_text(value: Any) -> str:

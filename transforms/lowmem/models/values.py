@@ -12,6 +12,8 @@ from lowmem.volumes.labels import name_key
 
 RECIPES = ("radiology", "zscore", "none")
 SPEEDS = ("normal", "fast")
+WINDOW_WORDS = ("percentiles", "unclipped", "smooth", "stretch")  # in the order in which they apply
+CLICKS = ("none", "labels", "object", "centre")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # masks are uint8
 _BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
@@ -52,14 +54,26 @@ def intensity(value: Any) -> str | tuple[float, float]:
     if isinstance(value, str) and value.strip().lower() in RECIPES:
         return value.strip().lower()
     items = _items(value)
-    is_stretched = len(items) == 3 and str(items[2]).lower() == "stretch"
+    words = {str(item).lower() for item in items[2:]}
     try:
-        low, high = map(float, items[:2] if is_stretched else items)
+        low, high = map(float, items[:2])
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
         raise ValueError(f"choose from {', '.join(RECIPES)}, or give a window from low to high, as in -175,250")
-    return f"{low},{high},stretch" if is_stretched else (low, high)
+    if not words <= set(WINDOW_WORDS):
+        raise ValueError(f"a window from low to high can only be followed by {', '.join(WINDOW_WORDS)}")
+    if "percentiles" in words and not 0 <= low < high <= 100:
+        raise ValueError("percentiles lie from 0 to 100")
+    return ",".join([str(low), str(high), *(word for word in WINDOW_WORDS if word in words)]) if words else (low, high)
+
+
+def clicks(value: Any) -> str:
+    name = str(value).strip().lower()
+    name = {"true": "labels", "false": "none", "center": "centre"}.get(name, name)
+    if name not in CLICKS:
+        raise ValueError(f"choose from {', '.join(CLICKS)}")
+    return name
 
 
 def labels(value: Any) -> dict[str, int]:

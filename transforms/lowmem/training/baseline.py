@@ -10,15 +10,16 @@ import torch
 from lowmem.errors import DiskError, LowmemError, OutOfRoomError
 from lowmem.inference.predict import load_network
 from lowmem.models.model import Model, Served
-from lowmem.models.settings import TRAINED, Settings
+from lowmem.models.settings import SHOWN, TRAINED, Settings
 from lowmem.team import LostRankError, Team
 from lowmem.training.dataset import CachedCase
 from lowmem.training.validation import Scores
+from lowmem.transforms.model_input import ModelInput
 from lowmem.volumes.labels import class_named
 
 logger = logging.getLogger(__name__)
 
-# Weights for another list of labels are not what the user wants, so new ones may fall this much short of them.
+# Weights for other labels or clicks are not what the user wants, so new ones may fall this much short of them.
 _OTHER_LABELS_ALLOWANCE = 0.05
 Scorer = Callable[[list[CachedCase], torch.nn.Module, Settings], Scores]
 
@@ -40,6 +41,8 @@ def served_baseline(
     theirs = [class_named(name, served.settings.labels) for name in settings.labels]
     cases = [replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()}) for case in held_out]
     try:
+        if any(getattr(served.settings, name) != getattr(settings, name) for name in SHOWN):
+            cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
         scores = score(cases, load_network(served), served.settings)
     except (OutOfRoomError, DiskError, LostRankError):  # no fault of theirs, so no reason to replace them
         raise
@@ -52,7 +55,7 @@ def served_baseline(
         return Baseline()
     dice = fmean(scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
-    has_other_labels = sorted(theirs) != list(range(1, served.settings.classes))
+    has_other_labels = sorted(theirs) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
     return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0), scores)
 
 
@@ -65,7 +68,8 @@ def _served(model: Model, settings: Settings) -> Served | None:
     except LowmemError as error:
         _warn(error)
         return None
-    return served if served.settings.channels == settings.channels else None
+    is_alike = (served.settings.channels, served.settings.is_cropped) == (settings.channels, settings.is_cropped)
+    return served if is_alike else None
 
 
 def _warn(error: LowmemError) -> None:

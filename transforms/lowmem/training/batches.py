@@ -2,62 +2,34 @@
 
 import itertools
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from lowmem.memory.placement import CPU, Placement
+from lowmem.memory.placement import CPU
 from lowmem.models.settings import Settings
 from lowmem.prefetch import prefetch
 from lowmem.team import ALONE, Team
+from lowmem.training.batch import DRAWS, Batch, augment
+from lowmem.training.clicking import first_clicks
 from lowmem.training.dataset import CachedCase
 from lowmem.training.patches import PatchSampler, read_patch
-from lowmem.training.warping import WARPED_SHARE, draw_warp, read_warped
+from lowmem.training.warping import WARPED_SHARE, draw_warp, read_warped, warped
+from lowmem.transforms.clicks import NO_CLICKS, Clicks
+from lowmem.transforms.resized import Resized
 
-DRAWS = 3  # for each patch: contrast, brightness and gamma
 _GAMMA_SHARE, _NOISE_SHARE = 0.3, 0.15
 _MOST_NOISE = 0.1  # of the patch's deviation
-
-
-@dataclass(frozen=True)
-class Batch:
-    images: torch.Tensor  # (B, C, R, A, S)
-    classes: torch.Tensor  # (B, 1, R, A, S)
-    draws: torch.Tensor | None  # (DRAWS, B), from -1 to 1: the change of intensities, if it is yet to be applied
-    seed: int  # for the network's dropout
-
-    def part(self, part: slice, placement: Placement) -> tuple[torch.Tensor, torch.Tensor]:
-        """Some augmented images and their classes, on the network's device."""
-        images = self.images[part]
-        if self.draws is not None:
-            images = augment(images.to(placement.work), self.draws[:, part])
-        return images.to(placement.network), self.classes[part].to(placement.network)
-
-
-def augment(images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Vary gamma, contrast and brightness, by amounts that follow each channel's own spread, on the images' device."""
-    contrast, brightness, gamma = draws.to(images.device)[..., None, None, None, None]
-    space = (2, 3, 4)
-    deviation, mean = torch.std_mean(images, dim=space, keepdim=True)
-    bent = images - images.amin(dim=space, keepdim=True)
-    bent.div_(bent.amax(dim=space, keepdim=True).clamp_(min=1e-20))
-    bent.lerp_(bent.square(), 0.4 * gamma)  # a gamma of about 0.7 to 1.35, for a tenth of the cost of a power
-    new_deviation, new_mean = torch.std_mean(bent, dim=space, keepdim=True)
-    gain = deviation * (1 + 0.15 * contrast) / new_deviation.clamp_(min=1e-20)
-    return bent.sub_(new_mean).mul_(gain).add_(mean + deviation * (0.1 * brightness))
+_Drawn = tuple[CachedCase, int, torch.Tensor, torch.Tensor]  # the class of a crop's object or 0, the image, the classes
 
 
 def draw_patch(
     sampler: PatchSampler, settings: Settings, random: np.random.Generator
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """An image, its classes, and the draws for `augment`."""
-    case, box = sampler.choose(random)
-    if settings.augment and random.random() < WARPED_SHARE:
-        image, classes = read_warped(case, box, draw_warp(settings.roi_size, settings.spacing, random))
-    else:
-        image, classes = read_patch(case, box)
-    if axes := [1 + "RAS".index(axis) for axis in settings.mirror if random.random() < 0.5]:
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Clicks]:
+    """An image, its classes, the draws for `augment`, and the clicks to start with."""
+    case, number, image, classes = (_resized if settings.is_resized else _window)(sampler, settings, random)
+    letters = ["RAS"[axis] for axis, _ in case.image.turn.axes]
+    if axes := [1 + letters.index(axis) for axis in settings.mirror if random.random() < 0.5]:
         image, classes = image.flip(axes), classes.flip(axes)
     if settings.augment and random.random() < _NOISE_SHARE:
         noise = torch.from_numpy(random.standard_normal(image.shape, np.float32))
@@ -65,7 +37,32 @@ def draw_patch(
             noise, image.std(dim=(1, 2, 3), keepdim=True, correction=0), value=random.uniform(0, _MOST_NOISE)
         )
     draws = random.uniform(-1, 1, DRAWS) * [1, 1, random.random() < _GAMMA_SHARE]
-    return image, classes, torch.from_numpy(draws.astype(np.float32))
+    clicks = first_clicks(classes[0].numpy() > 0, number, settings, random) if settings.is_cropped else NO_CLICKS
+    return image, classes, torch.from_numpy(draws.astype(np.float32)), clicks
+
+
+def _window(sampler: PatchSampler, settings: Settings, random: np.random.Generator) -> _Drawn:
+    case, box = sampler.choose(random)
+    if settings.augment and random.random() < WARPED_SHARE:
+        return case, 0, *read_warped(case, box, draw_warp(settings.roi_size, case.image.spacing_mm, random))
+    return case, 0, *read_patch(case, box)
+
+
+def _resized(sampler: PatchSampler, settings: Settings, random: np.random.Generator) -> _Drawn:
+    """What Run would show the network: a whole scan, or the crop that a click on some label would give."""
+    if settings.is_cropped:
+        case, number, voxel = sampler.labelled_voxel(random)
+        if settings.clicks == "centre":
+            voxel = case.image.turn.points_from_ras(case.points_of(number).mean(axis=0).astype(int))
+        view = Resized.around(voxel[None], case.image, settings)
+    else:
+        case, number = sampler.any_case(random), 0
+        view = Resized.of(case.image, settings)
+    found = case.to_classes(view.read_label(case.label))
+    image, classes = view.read(), torch.from_numpy((found == number).view(np.uint8) if number else found)[None]
+    if settings.augment and random.random() < WARPED_SHARE:
+        image, classes = warped(image, classes, view.shape, np.zeros(3), draw_warp(view.shape, view.spacing_mm, random))
+    return case, number, image, classes
 
 
 def batches(
@@ -80,10 +77,11 @@ def batches(
     def prepare(step: int) -> Batch:
         randoms = [np.random.default_rng([settings.seed, step, first + n]) for n in range(settings.batch_size)]
         patches = [draw_patch(sampler, settings, random) for random in randoms]
-        images, classes, draws = map(torch.stack, zip(*patches, strict=True))
+        *tensors, clicks = zip(*patches, strict=True)
+        images, classes, draws = map(torch.stack, tensors)
         seed = int(randoms[0].integers(2**62))
         if settings.augment and work != CPU:
-            return Batch(images, classes, draws.T, seed)
-        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed)
+            return Batch(images, classes, draws.T, seed, clicks)
+        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed, clicks)
 
     return prefetch(prepare, itertools.count(first_step), settings.workers)

@@ -40,6 +40,11 @@ class CachedCase:
         table[list(self.class_of)] = list(self.class_of.values())
         return table.take(codes)
 
+    def points_of(self, number: int) -> np.ndarray:
+        """An (N, 3) sample of a class's voxels, in RAS order. Where segments overlap, of its largest part."""
+        codes = (code for code, own in self.class_of.items() if own == number)
+        return self.label.points(max(codes, key=self.label.voxel_counts.__getitem__))
+
 
 def cache_case(case: Case, settings: Settings) -> CachedCase:
     """Without `labels`, the file's values are the classes."""
@@ -99,7 +104,7 @@ def _fill(
     for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
         try:
             if found := known.get(case.name):
-                admit_grid(case.scan, found.image.scan.geometry, settings)
+                admit_grid(case.scan, found.image.scan.file or found.image.scan.geometry, settings)
                 cached.append(replace(found, image=ModelInput.of(found.image.scan, settings)))
             else:
                 cached.append(_cache_case(case, admitted(case, settings), settings, cache))

@@ -24,7 +24,7 @@ from lowmem.training.cases import Case
 from lowmem.training.dataset import CachedCase, cache_cases
 from lowmem.training.surface import LONGEST_REACH, reach_of, surface_dice
 from lowmem.training.survey import admitted_scans
-from lowmem.training.validation import Scores, averaged, dice_of
+from lowmem.training.validation import Scores, averaged, clicked_dice, dice_of
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry, tiles
 
@@ -73,6 +73,8 @@ def _case_scores(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Dice and surface Dice. A surface needs its neighbours, so the mask goes to disk first."""
     settings, geometry = job.planner.settings, case.label.geometry
+    if settings.is_cropped:
+        return clicked_dice(case, network, settings, job.ladder), {}
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
         with mask_slabs(case.image.scan, plain, network, job, cache) as slabs:

@@ -11,14 +11,15 @@ from lowmem.memory.precision import autocast
 from lowmem.models.head import Head, headless
 from lowmem.models.network import output_of
 from lowmem.models.recompute import chains_of, recomputing, trial_statistics
-from lowmem.training.batches import Batch
+from lowmem.models.settings import Settings
+from lowmem.training.batch import Batch
 from lowmem.training.loss import class_sums, loss_of
 
 
 def backpropagate(
     network: torch.nn.Module,
     head: str | None,
-    classes: int,
+    settings: Settings,
     batch: Batch,
     placement: Placement,
     scale: float = 1.0,
@@ -33,14 +34,14 @@ def backpropagate(
     casts = partial(autocast, placement.network, placement.precision)
 
     def sums_of(start: int) -> torch.Tensor:
-        images, truth = batch.part(slice(start, start + placement.batch), placement)
+        images, truth = batch.part(slice(start, start + placement.batch), placement, settings)
         last = None if head is None else Head.of(network, head)
         with ExitStack() as stack:
             if placement.checkpointing and torch.is_grad_enabled():
                 stack.enter_context(recomputing(chains_of(network), casts))
             for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
                 stack.enter_context(context)
-            output = output_of(network, images, last.weight.shape[1] if last else classes)
+            output = output_of(network, images, last.weight.shape[1] if last else settings.classes)
         return class_sums(output, truth, last)
 
     starts = range(0, len(batch.images), placement.batch)

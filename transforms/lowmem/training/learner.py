@@ -14,7 +14,8 @@ from lowmem.models.copies import copy_to
 from lowmem.models.recompute import trial_statistics
 from lowmem.models.settings import Settings
 from lowmem.team import ALONE, Team
-from lowmem.training.batches import Batch
+from lowmem.training.batch import Batch
+from lowmem.training.clicking import corrected
 from lowmem.training.gradients import backpropagate
 from lowmem.training.loss import NOT_FINITE
 from lowmem.training.optimizer import Optimizer
@@ -64,6 +65,7 @@ class Learner:
     def step(self, batch: Batch, learning_rate: float, placement: Placement) -> float:
         """Return the loss."""
         self.move_to(placement.network)
+        batch = corrected(batch, self.network, self._settings, placement)
         self.network.train()
         while (loss := self._try_step(batch, learning_rate, placement)) is None:
             logger.debug("The gradients overflowed fp16. Trying a loss scale of %g.", self._loss_scale)
@@ -76,10 +78,10 @@ class Learner:
 
     def _try_step(self, batch: Batch, learning_rate: float, placement: Placement) -> float | None:
         scale = self._loss_scale if (scaled := placement.precision == "fp16") else 1.0
-        network, classes = self.network, self._settings.classes
+        network, settings = self.network, self._settings
         try:
             with trial_statistics(network) as keep_statistics:
-                loss = backpropagate(network, self._head, classes, batch, placement, scale, self._others)
+                loss = backpropagate(network, self._head, settings, batch, placement, scale, self._others)
                 gradients = [each.grad for each in network.parameters() if each.grad is not None]
                 for gradient in gradients if scaled else ():
                     gradient.div_(scale)

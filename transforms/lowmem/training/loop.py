@@ -8,7 +8,7 @@ from lowmem.memory.ladder import Ladder
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
 from lowmem.team import Team
-from lowmem.training.batches import Batch
+from lowmem.training.batch import Batch
 from lowmem.training.history import Epoch, History
 from lowmem.training.learner import Learner
 

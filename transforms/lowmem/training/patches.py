@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lowmem.training.dataset import CachedCase
+from lowmem.transforms.axes import Turned
 from lowmem.transforms.resample import read_nearest
 from lowmem.volumes.geometry import Box, Size
 
@@ -28,15 +29,23 @@ class PatchSampler:
     def choose(self, random: np.random.Generator) -> tuple[CachedCase, Box]:
         """A box on the model's grid: around a voxel of a class, all classes alike, or else anywhere."""
         if self._holders and random.random() < FOREGROUND_SHARE:
-            holders = self._holders[random.integers(len(self._holders))]
-            case, codes = holders[random.integers(len(holders))]
-            counts = np.array([case.label.voxel_counts[code] for code in codes])
-            code = codes[0] if len(codes) == 1 else random.choice(codes, p=counts / counts.sum())
-            anchor = (random.choice(case.label.points(code)) - case.image.grid.origin) / case.image.grid.steps
+            case, _, voxel = self.labelled_voxel(random)
+            anchor = (voxel - case.image.grid.origin) / case.image.grid.steps
         else:
-            case = self._cases[random.integers(len(self._cases))]
+            case = self.any_case(random)
             anchor = random.uniform(0, case.image.grid.shape)
         return case, patch_around(anchor, case.image.grid.shape, self._size, random)
+
+    def any_case(self, random: np.random.Generator) -> CachedCase:
+        return self._cases[random.integers(len(self._cases))]
+
+    def labelled_voxel(self, random: np.random.Generator) -> tuple[CachedCase, int, np.ndarray]:
+        """A class, all alike, and one of its voxels on the scan's grid, in the model's order of axes."""
+        holders = self._holders[random.integers(len(self._holders))]
+        case, codes = holders[random.integers(len(holders))]
+        counts = np.array([case.label.voxel_counts[code] for code in codes])
+        code = codes[0] if len(codes) == 1 else random.choice(codes, p=counts / counts.sum())
+        return case, case.class_of[code], case.image.turn.points_from_ras(random.choice(case.label.points(code)))
 
 
 def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.Generator) -> Box:
@@ -49,5 +58,5 @@ def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.
 
 def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
     """A float32 (C, R, A, S) image and its uint8 (1, R, A, S) classes, on the CPU."""
-    classes = case.to_classes(read_nearest(case.label, case.image.grid, box))
+    classes = case.to_classes(read_nearest(Turned(case.label, case.image.turn), case.image.grid, box))
     return case.image.read(box), torch.from_numpy(classes)[None]

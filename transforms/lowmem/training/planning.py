@@ -16,15 +16,16 @@ from lowmem.memory.placement import CPU, Placement
 from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
 from lowmem.models.recompute import trial_statistics
 from lowmem.models.settings import Settings, as_text
-from lowmem.training.batches import DRAWS, Batch
+from lowmem.training.batch import DRAWS, Batch
 from lowmem.training.gradients import backpropagate
 from lowmem.training.optimizer import kernels_of, update_for
 from lowmem.training.warping import largest_read
-from lowmem.transforms.model_input import read_bytes
+from lowmem.transforms.clicks import NO_CLICKS
 from lowmem.units import MIB
 from lowmem.volumes.geometry import Geometry
 
 _DRIFT_BYTES = 256 * MIB  # by which other programs may grow during training without crowding a Run out
+_CLICKING_BYTES = 40  # for each voxel of a patch in which clicks are placed
 
 
 class TrainPlanner(Planner):
@@ -84,16 +85,18 @@ class TrainPlanner(Planner):
         stages = {
             "weights": weights,
             "optimizer": self._state_bytes + outline.trainable_bytes,
-            "data": placement.batch * patch,
+            "data": placement.batch * (patch + 4 * settings.click_channels * voxels),
             "logits": 2 * 4 * placement.batch * voxels * outline.channels_before(outline.training_head),
         }
-        read = largest_read(settings.roi_size, settings.spacing) if settings.augment else settings.roi_size
+        is_wider = settings.augment and not settings.is_resized
+        read = largest_read(settings.roi_size, settings.spacing) if is_wider else settings.roi_size
         readers = max(settings.workers, 1) * (
-            read_bytes(self._run.steps, read)
+            self._run.reading_bytes(read)
             + 8 * (settings.channels - 1) * math.prod(read)
             + 16 * settings.channels * settings.batch_size * voxels
         )
         data = max(self._run.caching_bytes, readers + 2 * settings.batch_size * patch)
+        data += (4 * settings.click_channels + _CLICKING_BYTES) * voxels if settings.click_channels else 0
         if placement.network == CPU:
             gpu, ram = {}, with_activations(peak.on_cpu + self._state_bytes, **stages)
         else:
@@ -184,9 +187,9 @@ class TrainPlanner(Planner):
         images = torch.zeros(()).expand(count, self.settings.channels, *self.settings.roi_size)
         classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
         draws = torch.zeros((DRAWS, count)) if placement.work != CPU and self.settings.augment else None
-        batch = Batch(images, classes, draws, seed=0)
+        batch = Batch(images, classes, draws, seed=0, clicks=(NO_CLICKS,) * count)
         with trial_statistics(network):
-            backpropagate(network.train(), self.outline.training_head, self.settings.classes, batch, placement)
+            backpropagate(network.train(), self.outline.training_head, self.settings, batch, placement)
         if kernels := kernels_of(network):
             largest = max(kernels, key=torch.numel).detach()
             update_for(largest, largest)

@@ -14,13 +14,13 @@ from lowmem.earlier import keep_copy
 from lowmem.errors import DiskError
 from lowmem.models.model import Model
 from lowmem.models.network import is_plain_monai
-from lowmem.models.settings import TRAINED, Settings, as_text, parse_layer
+from lowmem.models.settings import SHOWN, TRAINED, Settings, as_text, parse_layer, unusual, with_usual
 from lowmem.training.history import History
 from lowmem.training.publishing import has_published
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # as for weights: 1 unless a setting in `SHOWN` is unusual
 _SCHEDULE = ("max_epochs", "steps_per_epoch", "max_minutes", "learning_rate", "batch_size", "seed", "val_split")
 _KEPT = (*TRAINED, *_SCHEDULE)
 
@@ -44,7 +44,8 @@ def served_digest(model: Model) -> str:
 def write_state(model: Model, settings: Settings, history: History, learner: dict[str, Any], served: str) -> None:
     """`served` is the `served_digest` from before the run published anything."""
     kept = settings.model_dump(mode="json", include={*_KEPT, "pretrained"})
-    state = {"format": FORMAT, "settings": kept, "history": history.model_dump_json(), "learner": learner}
+    state: dict[str, Any] = {"format": FORMAT if unusual(settings) else 1, "settings": kept | unusual(settings)}
+    state |= {"history": history.model_dump_json(), "learner": learner}
     try:
         with atomic_write(resume_path(model)) as file:
             torch.save(state | {"served": served}, file)
@@ -65,11 +66,11 @@ def interrupted_run(model: Model, settings: Settings) -> Interrupted | None:
         if state["format"] > FORMAT:
             raise ValueError(f"format {state['format']} is from a newer radiology_lowmem")
         stored, history = (
-            parse_layer(state["settings"], str(path), path.parent),
+            with_usual(parse_layer(state["settings"], str(path), path.parent)),
             History.model_validate_json(state["history"]),
         )
         settings = settings.model_copy(update={name: stored[name] for name in model.automatic if name in stored})
-        changed = [name for name in _KEPT if as_text(getattr(settings, name)) != as_text(stored[name])]
+        changed = [name for name in (*_KEPT, *SHOWN) if as_text(getattr(settings, name)) != as_text(stored[name])]
         changed += ["pretrained"] * (stored["pretrained"] and not settings.pretrained)
         if "network" in model.automatic and not is_plain_monai(settings.network):
             changed.append("network")

@@ -7,8 +7,6 @@ from functools import partial
 import torch
 
 from lowmem.cache.keys import digest
-from lowmem.inference.shortcuts import overlap_of
-from lowmem.inference.windows import WindowPlan
 from lowmem.memory.job import Job
 from lowmem.memory.ladder import Ladder
 from lowmem.models.experience import Experience
@@ -28,7 +26,7 @@ from lowmem.training.records.gallery import Gallery
 from lowmem.training.records.journal import Journal
 from lowmem.training.resuming import served_digest, write_state
 from lowmem.training.stats import Stats
-from lowmem.training.validation import Scores, rehearse, score
+from lowmem.training.validation import Scores, passes_for, rehearse, score
 
 logger = logging.getLogger(__name__)
 
@@ -157,8 +155,7 @@ class TrainingRun:
         since = epochs - self._history.validated
         if settings.val_interval:
             return since >= settings.val_interval
-        shapes = (case.image.grid.shape for case in self._split.held_out)
-        windows = sum(len(WindowPlan.over(shape, settings.roi_size, overlap_of(settings))) for shape in shapes)
+        windows = sum(passes_for(case, settings) for case in self._split.held_out)
         cost = windows / self._team.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)  # epochs
         if settings.max_minutes and total_epochs - epochs < 2 * cost:  # it would use up the schedule's fall
             return False

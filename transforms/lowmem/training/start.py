@@ -35,11 +35,13 @@ def starting_network(model: Model, settings: Settings) -> torch.nn.Module:
     checkpoint, state = read_checkpoint(path), network.state_dict()
     possible = _possible_labels(model, checkpoint, settings)
     if possible != [list(settings.labels)]:  # finding the class axes builds a second network
-        axes = _class_axes(settings, state)
+        axes = _growing_axes(settings, state, settings.classes)
         for labels in possible:
             if moved := _with_classes_moved(checkpoint, labels, settings, state, axes):
                 checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
                 break
+    if settings.clicks == "labels":
+        checkpoint = _with_clicks_moved(checkpoint, possible, settings, state)
     misfits = set(checkpoint.misfits(network))
     fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
     network.load_state_dict(fitting, strict=False)
@@ -87,15 +89,38 @@ def _with_classes_moved(
     return moved
 
 
-def _class_axes(settings: Settings, state: dict[str, torch.Tensor]) -> dict[str, list[int]]:
-    """Those that grow by one when the network is built for one more label."""
+def _with_clicks_moved(
+    checkpoint: Checkpoint, possible: list[list[str]], settings: Settings, state: dict[str, torch.Tensor]
+) -> Checkpoint:
+    """With its first layers' channels in the order of today's labels. Clicks that it has not learnt have no effect."""
+    moved, channels = {}, settings.channels
+    for name, (dim, *_) in _growing_axes(settings, state, settings.inputs).items():
+        old, new = checkpoint.state.get(name), torch.zeros_like(state[name]).movedim(dim, 0)
+        if old is None or dim != 1 or old.ndim != new.ndim or old.movedim(dim, 0).shape[1:] != new.shape[1:]:
+            continue
+        old = old.movedim(dim, 0)
+        labels = next((each for each in possible if len(old) == channels + len(each) + 1), None)
+        if labels or len(old) == channels:
+            new[:channels] = old[:channels]
+            for place, label in enumerate(settings.labels if labels else (), start=channels):
+                if source := class_named(label, labels or ()):
+                    new[place] = old[channels + source - 1]
+            new[-1] = old[-1] if labels else 0
+            moved[name] = new.movedim(0, dim)
+    return replace(checkpoint, state={**checkpoint.state, **moved})
+
+
+def _growing_axes(settings: Settings, state: dict[str, torch.Tensor], size: int) -> dict[str, list[int]]:
+    """Those of this size that grow by one when the network is built for one more label."""
+    if settings.is_cropped:
+        return {}
     network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
     wider = blank_network(settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network}))
     axes = {
         name: [
             dim
             for dim, sizes in enumerate(zip(state[name].shape, tensor.shape, strict=True))
-            if sizes == (settings.classes, settings.classes + 1)
+            if sizes == (size, size + 1)
         ]
         for name, tensor in wider.state_dict().items()
         if name in state and state[name].ndim == tensor.ndim

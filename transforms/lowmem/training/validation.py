@@ -13,13 +13,16 @@ import torch
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import predict
 from lowmem.inference.restore import Block
+from lowmem.inference.sights import windows_over
 from lowmem.memory.ladder import Ladder
 from lowmem.models.settings import Settings
+from lowmem.pictures import middle_of
 from lowmem.progress import with_progress
 from lowmem.team import ALONE, Team
 from lowmem.training.dataset import CachedCase
 from lowmem.training.records.gallery import Gallery
-from lowmem.volumes.geometry import slices, tiles
+from lowmem.transforms.clicks import NO_CLICKS, Clicks
+from lowmem.volumes.geometry import Box, slices, tiles, whole, with_span
 
 _TILE = (128, 128, 128)
 
@@ -53,6 +56,42 @@ def dice_of(case: CachedCase, blocks: Iterable[Block], settings: Settings) -> di
     }
 
 
+def clicked_dice(case: CachedCase, network: torch.nn.Module, settings: Settings, ladder: Ladder) -> dict[str, float]:
+    """Of a model that crops: for each label, after one click in its middle. A model of slices gets that one slice."""
+    dice = {}
+    for number, clicks in _middles(case, settings):
+        shared = found = 0
+        with closing(predict(case.image.scan, network, settings, ladder, clicks=clicks)) as blocks:
+            for block in blocks:
+                found += np.count_nonzero(block.classes)
+                shared += np.count_nonzero(block.classes[case.to_classes(case.label.read(block.box)) == number])
+        if settings.crop[0] == 1:
+            axis, _ = case.image.turn.axes[0]
+            plane: Box = with_span(whole(case.label.geometry.shape), axis, range(at := clicks.voxels[0, axis], at + 1))
+            true = np.count_nonzero(case.to_classes(case.label.read(plane)) == number)
+        else:
+            true = sum(case.label.voxel_counts[code] for code, own in case.class_of.items() if own == number)
+        dice[list(settings.labels)[number - 1]] = 2 * shared / (true + found)
+    return dice
+
+
+def _middles(case: CachedCase, settings: Settings) -> list[tuple[int, Clicks]]:
+    return [
+        (
+            number,
+            Clicks(np.array([number if settings.clicks == "centre" else 1]), middle_of(case.points_of(number))[None]),
+        )
+        for number in sorted(set(case.class_of.values()) - {0})
+    ]
+
+
+def passes_for(case: CachedCase, settings: Settings) -> int:
+    """The forward passes that scoring it takes."""
+    return (
+        len(set(case.class_of.values())) if settings.is_cropped else len(windows_over(case.image.grid.shape, settings))
+    )
+
+
 def _confusion(case: CachedCase, blocks: Iterable[Block], classes: int) -> np.ndarray:
     """Voxel counts by true and found class, without those that both call background."""
     confusion = np.zeros((classes, classes), np.int64)
@@ -67,8 +106,13 @@ def _confusion(case: CachedCase, blocks: Iterable[Block], classes: int) -> np.nd
 def rehearse(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Settings, ladder: Ladder) -> None:
     """Validate the first windows of the largest case, so that what would fail hours into training fails now."""
     case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
-    with closing(predict(case.image.scan, network, settings, ladder)) as blocks:
-        _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), settings.classes)
+    clicks = next((clicks for _, clicks in _middles(case, settings)), NO_CLICKS) if settings.is_cropped else NO_CLICKS
+    with closing(predict(case.image.scan, network, _uncleaned(settings), ladder, clicks=clicks)) as blocks:
+        _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), len(settings.labels) + 1)
+
+
+def _uncleaned(settings: Settings) -> Settings:
+    return settings.model_copy(update={"largest_cc": False})
 
 
 def score(
@@ -80,9 +124,12 @@ def score(
     gallery: Gallery | None = None,
 ) -> Scores:
     """Each rank scores its part of `cases`. All get the same scores, or the same error."""
-    own, by_case, fault = team.part_of(cases), {}, None
+    own, by_case, fault, settings = team.part_of(cases), {}, None, _uncleaned(settings)
     try:
         for case in with_progress(own, len(own), "Scoring"):
+            if settings.is_cropped:
+                by_case[case.name] = clicked_dice(case, network, settings, ladder)
+                continue
             with closing(predict(case.image.scan, network, settings, ladder)) as blocks:
                 by_case[case.name] = dice_of(case, gallery.watching(case, blocks) if gallery else blocks, settings)
             if gallery:

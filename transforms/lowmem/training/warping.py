@@ -52,11 +52,17 @@ def read_warped(case: CachedCase, box: Box, patch_to_model: np.ndarray) -> tuple
     reach = np.abs(patch_to_model) @ ((size - 1) / 2)
     low, high = np.clip([np.floor(centre - reach), np.ceil(centre + reach)], 0, last).astype(int)
     image, classes = read_patch(case, tuple(map(range, low, high + 1)))
+    return warped(image, classes, tuple(size.tolist()), centre - (low + high) / 2, patch_to_model)
 
-    # `grid_sample` wants places from -1 to 1 across what was read, with the last axis first.
-    half = (high - low + 1) / 2
+
+def warped(
+    image: torch.Tensor, classes: torch.Tensor, size: Size, shift: np.ndarray, patch_to_model: np.ndarray
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A patch of `size` whose centre lies `shift` voxels from that of `image`. Beyond that, its edge is repeated."""
+    # `grid_sample` wants places from -1 to 1 across the image, with the last axis first.
+    half = np.array(image.shape[1:]) / 2
     steps = torch.from_numpy((patch_to_model / half[:, None])[::-1].T.astype(np.float32))
-    first = torch.from_numpy(((centre - (low + high) / 2) / half)[::-1].astype(np.float32))
+    first = torch.from_numpy((shift / half)[::-1].astype(np.float32))
     r, a, s = ((torch.arange(side) - (side - 1) / 2)[:, None] * step for side, step in zip(size, steps, strict=True))
     places = ((first + r[:, None] + a)[:, :, None] + s)[None]
 

@@ -1,4 +1,4 @@
-"""The model's grid over a scan: the scan's own RAS-ordered axes, at the model's spacing."""
+"""The model's grid over a scan: the scan's own axes in the model's order, at the model's spacing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,19 @@ from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
 from monai.networks.utils import to_norm_affine
 
 from lowmem.errors import LowmemError
+from lowmem.models.settings import Settings
+from lowmem.transforms.axes import Turn
 from lowmem.volumes.geometry import Geometry, Size
 from lowmem.volumes.limits import LONGEST_SIDE, MOST_VOXELS
 
 _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
+
+
+def layout_of(file: Geometry, settings: Settings) -> tuple[Geometry, tuple[float, ...]]:
+    """The scan with its axes in the model's order, and the spacing of the model's grid along them."""
+    scan = Turn.of(file, settings.axes).geometry(file.in_ras_order())
+    kept = 3 if settings.resize else settings.axes == "slices"
+    return scan, (*scan.spacing_mm[:kept].tolist(), *settings.spacing[kept:])
 
 
 def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Size:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from monai.networks.layers import gaussian_1d
 
+from lowmem.transforms.percentiles import percentiles
+
 _STOCK_SIGMA = 0.4
 
 
@@ -22,6 +24,7 @@ class Intensity:
     sigma: float = 0.0  # of the smoothing, in model voxels
     gain: float = 1.0
     offset: float = 0.0
+    first: bool = False  # whether the scan's own voxels are standardised, before they are resampled
 
     def standardise(self, voxels: torch.Tensor) -> torch.Tensor:
         """In place."""
@@ -38,8 +41,15 @@ class Intensity:
         return voxels.mul_(self.gain).add_(self.offset)
 
 
-def fit_intensity(recipe: str | tuple[float, float], scan: Callable[[Intensity], Iterable[torch.Tensor]]) -> Intensity:
-    """The numbers of `recipe` for one scan. `scan(steps)` makes a pass over it, in tiles, with `steps` applied."""
+def fit_intensity(
+    recipe: str | tuple[float, float],
+    scan: Callable[[Intensity], Iterable[torch.Tensor]],
+    own_voxels: Callable[[], Iterable[np.ndarray]],
+) -> Intensity:
+    """The numbers of `recipe` for one scan.
+
+    `scan(steps)` makes a pass over the model's grid, in tiles, with `steps` applied, `own_voxels()` over the scan's.
+    """
     if isinstance(recipe, tuple):
         low, high = recipe
         return Intensity(mean=low, deviation=high - low, clip=True)
@@ -48,9 +58,13 @@ def fit_intensity(recipe: str | tuple[float, float], scan: Callable[[Intensity],
     if recipe == "zscore":
         return Intensity(*_mean_and_deviation(scan(Intensity()), skip_zeros=False))
 
-    if recipe != "radiology":  # a window, whose range in this scan is then stretched
-        low, high = map(float, recipe.split(",")[:2])
-        return _stretched(fit_intensity((low, high), scan), scan)
+    if recipe != "radiology":  # a window, and words
+        low, high = map(float, (words := recipe.split(","))[:2])
+        if "percentiles" in words:
+            low, high = percentiles(own_voxels, (low, high))
+        steps = Intensity(low, high - low or 1.0, clip="unclipped" not in words, first="percentiles" in words)
+        steps = replace(steps, sigma=_STOCK_SIGMA * ("smooth" in words))
+        return _stretched(steps, scan) if "stretch" in words else steps
 
     # The stock recipe: z-score the non-zero voxels, smooth, and stretch the range onto -1..1.
     mean, deviation = _mean_and_deviation(scan(Intensity()), skip_zeros=True)

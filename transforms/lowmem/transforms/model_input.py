@@ -14,11 +14,12 @@ from lowmem.errors import LowmemError
 from lowmem.memory.placement import CPU
 from lowmem.models.settings import Settings
 from lowmem.progress import with_progress
-from lowmem.transforms.grid import ModelGrid, checked_shape
+from lowmem.transforms.axes import Turn, Turned
+from lowmem.transforms.grid import ModelGrid, checked_shape, layout_of
 from lowmem.transforms.intensity import Intensity, fit_intensity
 from lowmem.transforms.resample import read_linear, read_linear_bytes
 from lowmem.transforms.separable import apply_taps, kernel_taps
-from lowmem.volumes.geometry import Box, Size, tiles
+from lowmem.volumes.geometry import Box, Geometry, Size, tiles
 
 _TILE = (96, 96, 96)  # for passes over a whole scan on the CPU. On a card they keep to the window.
 
@@ -28,33 +29,49 @@ class ModelInput:
     """Holds no voxels: each region is computed from the cache when it is read."""
 
     scan: Entry
+    turn: Turn
     spacing_mm: tuple[float, ...]
     intensities: tuple[Intensity, ...]  # each channel is normalised by itself
 
     @classmethod
     def of(cls, scan: Entry, settings: Settings, device: torch.device = CPU) -> "ModelInput":
         """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
-        checked_shape(scan.source, scan.geometry, settings.spacing)
-        plain = cls(scan, settings.spacing, ())
+        assert scan.file, "only a scan that was found by its file has the file's axes"
+        geometry, spacing = layout_of(scan.file, settings)
+        checked_shape(scan.source, geometry, spacing)
+        plain = cls(scan, turn := Turn.of(scan.file, settings.axes), spacing, ())
 
         def whole_scan(channel: int, steps: Intensity) -> Iterator[torch.Tensor]:
             boxes = list(tiles(plain.grid.shape, _TILE if device == CPU else settings.roi_size))
             for box in with_progress(boxes, len(boxes), f"Measuring the intensities of {scan.source.name}"):
                 yield plain._read_channel(channel, steps, box, device)
 
+        def own_voxels(channel: int) -> Iterator[np.ndarray]:
+            for box in tiles(scan.geometry.shape, _TILE):
+                yield scan.read(box, channel).astype(np.float32) * np.float32(scan.slope) + np.float32(scan.intercept)
+
         def fit() -> list[dict[str, Any]]:
-            fitted = [asdict(fit_intensity(settings.intensity, partial(whole_scan, n))) for n in range(scan.channels)]
+            fitted = [
+                asdict(fit_intensity(settings.intensity, partial(whole_scan, n), partial(own_voxels, n)))
+                for n in range(scan.channels)
+            ]
             if not all(math.isfinite(number) for numbers in fitted for number in numbers.values()):
                 raise LowmemError(f"The values of {scan.source} are too large to compute with. Check its slope.")
             return fitted
 
-        numbers = scan.remember(f"intensity {settings.intensity} at {settings.spacing} mm", fit)
+        along = "" if turn.changes_nothing else f" along {turn.axes}"
+        numbers = scan.remember(f"intensity {settings.intensity} at {spacing} mm{along}", fit)
         return replace(plain, intensities=tuple(Intensity(**each) for each in numbers))
+
+    @property
+    def geometry(self) -> Geometry:
+        """The scan's, in the model's order of axes."""
+        return self.turn.geometry(self.scan.geometry)
 
     @cached_property
     def grid(self) -> ModelGrid:
         """Made on first use, so that a Train on many scans starts sooner."""
-        return ModelGrid.over(self.scan.geometry, self.spacing_mm)
+        return ModelGrid.over(self.geometry, self.spacing_mm)
 
     def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
         """A float32 (C, R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
@@ -75,8 +92,9 @@ class ModelInput:
             kernel_taps(np.clip(span, 0, size - 1), size, kernel)
             for span, size in zip(box, self.grid.shape, strict=True)
         ]
-        voxels = read_linear(self.scan, self.grid, tuple(along.needed for along in taps), device, channel)
-        return steps.rescale(apply_taps(steps.standardise(voxels), taps)).contiguous()
+        needed, first = tuple(along.needed for along in taps), steps.standardise if steps.first else None
+        voxels = read_linear(Turned(self.scan, self.turn), self.grid, needed, device, channel, first)
+        return steps.rescale(apply_taps(voxels if first else steps.standardise(voxels), taps)).contiguous()
 
 
 def read_bytes(steps: np.ndarray, size: Size = _TILE) -> int:

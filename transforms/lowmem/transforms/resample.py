@@ -1,6 +1,7 @@
 """Read a region of a cached volume on the model's grid."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -42,15 +43,22 @@ def read_linear_bytes(steps: np.ndarray, size: Size) -> int:
     return math.ceil(16 * layer) + 8 * math.prod(size) * (planes < size[0])
 
 
-def read_linear(scan: Voxels, grid: ModelGrid, box: Box, device: torch.device, channel: int = 0) -> torch.Tensor:
-    """The scan's intensities as float32. `box` lies inside the grid."""
+def read_linear(
+    scan: Voxels,
+    grid: ModelGrid,
+    box: Box,
+    device: torch.device,
+    channel: int = 0,
+    first: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """The scan's intensities as float32. `box` lies inside the grid. `first` is applied to the scan's own voxels."""
     layers = []
     for layer in _layers(grid, box):
         taps = [interpolation_taps(grid.model_to_scan[axis][span], axis) for axis, span in enumerate(layer)]
         voxels = torch.from_numpy(scan.read(tuple(along.needed for along in taps), channel)).to(device).float()
         if (scan.slope, scan.intercept) != (1, 0):
             voxels = voxels.mul_(scan.slope).add_(scan.intercept)
-        layers.append(apply_taps(voxels, taps))
+        layers.append(apply_taps(first(voxels) if first else voxels, taps))
     return layers[0] if len(layers) == 1 else torch.cat(layers)
 
 

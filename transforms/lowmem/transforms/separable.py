@@ -21,6 +21,22 @@ class Taps:
     def needed(self) -> range:
         return range(self.indices.min(), self.indices.max() + 1)
 
+    def part(self, outputs: range) -> "Taps":
+        return Taps(self.indices[outputs.start : outputs.stop], self.weights[outputs.start : outputs.stop])
+
+    @property
+    def changes_nothing(self) -> bool:
+        is_single = (self.weights[:, 0] == 1).all() and not self.weights[:, 1:].any()
+        return bool(is_single and np.array_equal(self.indices[:, 0], self.needed))
+
+
+def area_taps(span: range, size: int) -> Taps:
+    """`span` resized to `size` as in torch's `area` mode: the plain mean of all the voxels that each new one meets."""
+    bounds = np.arange(size + 1) * len(span)
+    starts, stops = bounds[:-1, None] // size, -(-bounds[1:, None] // size)
+    indices = starts + np.arange((stops - starts).max())
+    return Taps(span.start + np.minimum(indices, stops - 1), (indices < stops) / (stops - starts))
+
 
 def interpolation_taps(positions: np.ndarray, axis: int) -> Taps:
     """Linear interpolation at `positions`.
@@ -49,6 +65,8 @@ def apply_taps(voxels: torch.Tensor, taps: Sequence[Taps]) -> torch.Tensor:
     The axis that is last in memory has to be swapped out of that place, which is the costly step.
     It is not swapped back: a second call does so on its way.
     """
+    if all(along.changes_nothing for along in taps):
+        return voxels
     if voxels.stride(1) < voxels.stride(2):
         return apply_taps(voxels.transpose(1, 2), (taps[0], taps[2], taps[1])).transpose(1, 2)
     voxels = _filter_rows(voxels.flatten(1)[None], taps[0])[0].unflatten(1, voxels.shape[1:])

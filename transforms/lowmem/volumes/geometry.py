@@ -79,6 +79,11 @@ class Geometry:
         return _orientation_of(self.voxel_to_world.astype(float).tobytes())
 
     @property
+    def ras_axes(self) -> tuple[tuple[int, bool], ...]:
+        """For each axis: the RAS axis that it is nearest to, and whether it runs against that one."""
+        return tuple((int(axis), bool(sign < 0)) for axis, sign in self._orientation)
+
+    @property
     def slab_axis(self) -> int:
         """The RAS axis along which the file's slices are stacked."""
         return int(self._orientation[2, 0])

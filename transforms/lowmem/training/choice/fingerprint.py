@@ -70,10 +70,7 @@ def _boxes(cases: Sequence[CachedCase], number: int, count: int) -> Iterator[tup
     random = np.random.default_rng(number)
     for n in range(count):
         case = holders[n % len(holders)]
-        code = max(
-            (code for code in case.class_of if case.class_of[code] == number), key=case.label.voxel_counts.__getitem__
-        )
-        point, shape = random.choice(case.label.points(code)), case.label.geometry.shape
+        point, shape = random.choice(case.points_of(number)), case.label.geometry.shape
         yield (
             case,
             tuple(range(max(at - _REACH, 0), min(at + _REACH, size)) for at, size in zip(point, shape, strict=True)),

@@ -1,0 +1,155 @@
+"""Each built-in model against the stock app's own task for it, with one convolution for a network."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+
+import lowmem
+from lowmem.models.network import build_network
+from tests.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, save_nifti
+
+ORGANS = {"a": [[30, 41, 7], [33, 40, 8]], "b": [[51, 12, 15]], "background": [[9, 20, 3]]}
+ORGAN = {"a": [[30, 41, 7], [38, 33, 7]], "background": [[20, 20, 7]]}
+ON_ORGAN = {"label": "a", "foreground": ORGAN["a"], "background": ORGAN["background"]}
+LABELS, WITH_BACKGROUND = {"a": 1, "b": 2}, {"a": 1, "b": 2, "background": 0}
+WINDOWS = {"labels": LABELS, "roi_size": [32] * 3, "target_spacing": [1.3] * 3}
+
+
+@dataclass
+class Pair:
+    model: str
+    task: str
+    arguments: dict
+    settings: dict = field(default_factory=dict)
+    clicks: dict = field(default_factory=dict)
+    request: dict | None = None
+    codes: str = "RAS"
+    spacing: tuple = (0.9, 1.2, 2.5)
+    shape: tuple = (60, 52, 20)
+
+
+DEEPEDIT = {"labels": WITH_BACKGROUND, "spatial_size": [32] * 3}
+GROW_3D = {"dimension": 3, "model_size": [32, 48, 48]}
+PAIRS = {
+    "spine": Pair("localization_spine", "LocalizationSpine", WINDOWS, {"roi_size": 32}, codes="PIR"),
+    "vertebrae": Pair("localization_vertebra", "LocalizationVertebra", WINDOWS, {"roi_size": 32}, codes="LPS"),
+    "deepedit": Pair("deepedit", "DeepEdit", DEEPEDIT, {"roi_size": 32}, ORGANS),
+    "deepedit_seg": Pair(
+        "deepedit_seg", "DeepEdit", DEEPEDIT | {"type": "segmentation"}, {"roi_size": 32}, codes="ASL"
+    ),
+    "deepgrow_2d": Pair("deepgrow_2d", "Deepgrow", {}, {}, ORGAN, ON_ORGAN | {"slice": 7}, codes="LPS"),
+    "deepgrow_2d, cropped": Pair(
+        "deepgrow_2d", "Deepgrow", {}, {}, ORGAN, ON_ORGAN | {"slice": 7}, spacing=(6.1, 7.3, 2.0)
+    ),
+    "deepgrow_3d": Pair("deepgrow_3d", "Deepgrow", GROW_3D, {"roi_size": "32,48,48"}, ORGAN, ON_ORGAN),
+    "deepgrow_3d, clicks far apart": Pair(
+        "deepgrow_3d",
+        "Deepgrow",
+        GROW_3D | {"spatial_size": [48, 48]},
+        {"roi_size": "32,48,48", "crop": "0,48,48"},
+        ORGAN,
+        ON_ORGAN,
+        shape=(80, 70, 40),
+    ),
+    # The stock task puts its crop in the right place only at 1 mm.
+    "vertebra": Pair(
+        "segmentation_vertebra",
+        "SegmentationVertebra",
+        {"labels": LABELS, "roi_size": [128, 128, 96]},
+        {},
+        {"b": [[52, 50, 35]]},
+        {"label": "b", "foreground": [[52, 50, 35]]},
+        codes="LPS",
+        spacing=(1, 1, 1),
+        shape=(104, 100, 70),
+    ),
+    "sw_fastedit": Pair(
+        "sw_fastedit",
+        "SWFastEdit",
+        {"labels": ["tumor", "background"], "label_names": {"tumor": 0, "background": 1}},
+        {"labels": "tumor"},
+        {"tumor": ORGAN["a"], "background": ORGAN["background"]},
+        spacing=(1.7, 2.4, 3.0),
+    ),
+}
+
+
+def prepared(folder, pair):
+    """Its model and its scan. Every class covers some of the scan, and a click decides what lies around it."""
+    flat = {"spatial_dims": 2} if pair.model == "deepgrow_2d" else {}
+    network = CONVOLUTION | flat | ({"out_channels": 1} if "deepgrow" in pair.model else {})
+    settings = {"labels": "a,b", "network": network, "cache_dir": folder / "cache", "device": "cpu"} | pair.settings
+    model = lowmem.load_model(pair.model, settings, folder)
+    voxels = blobs(pair.shape) * (12 if "spine" in pair.model or "vertebra" in pair.model else 2)
+    scan = save_nifti(
+        folder / "ct.nii", voxels + 208 * ("deepgrow" in pair.model), affine_for(pair.codes, pair.spacing)
+    )
+
+    state = build_network(model.configured).state_dict()
+    weight, middle = state["conv.weight"], (1,) * (state["conv.weight"].ndim - 2)
+    weight *= 0.05
+    slopes = torch.tensor([0.0, 1.0, -1.0])
+    slopes = slopes[1:2] if len(weight) == 1 else slopes[: len(weight)]
+    weight[(slice(None), 0, *middle)] += slopes
+    level = 0.5 if model.configured.clicks == "labels" else 0.0 if "deepgrow" in pair.model else -0.2
+    state["conv.bias"][:] = -weight[:, 0].flatten(1).sum(1) * level - 0.1 * slopes.abs()
+    for channel in range(model.configured.click_channels if model.configured.clicks != "centre" else 0):
+        winner = (channel + 1) % model.configured.classes
+        weight[(0 if len(weight) == 1 else winner, 1 + channel, *middle)] += -3 if len(weight) == 1 and channel else 3
+    model.weights_dir.mkdir()
+    torch.save({"net": state} if pair.model == "sw_fastedit" else state, model.published_path)
+    torch.save(state, folder / "bare.pt")
+    return model, scan
+
+
+def voxels_of(path):
+    return np.asanyarray(nib.load(path).dataobj)
+
+
+def mask_of(scan, model, clicks):
+    return voxels_of(lowmem.segment(scan, model, scan.with_name("ours.nii"), clicks=clicks).path)
+
+
+def test_the_masks_are_those_of_the_stock_tasks(tmp_path):
+    jobs, ours = [], {}
+    for number, (name, pair) in enumerate(PAIRS.items()):
+        model, scan = prepared(folder := tmp_path / str(number), pair)
+        ours[name] = mask_of(scan, model, pair.clicks)
+        request = {"image": str(scan), **(pair.request or pair.clicks)}
+        files = {"weights": str(folder / "bare.pt"), "mask": str(folder / "stock.nii")}
+        jobs.append({"task": pair.task, "arguments": pair.arguments, "request": request, **files})
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    command = [sys.executable, "-O", "-m", "tests.stock_side", tmp_path / "jobs.json"]
+    stock = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert stock.returncode == 0, stock.stderr[-3000:]
+
+    differing = {}
+    for (name, mask), job in zip(ours.items(), jobs, strict=True):
+        expected = voxels_of(job["mask"])
+        expected = expected > 0 if name == "vertebra" else expected  # ours goes into the selected segment
+        assert 200 < np.count_nonzero(expected) < 0.9 * expected.size, name
+        differing[name] = np.count_nonzero(mask != expected) / np.count_nonzero(expected)
+    # Of the labelled voxels. A click's ball has the network's spacing here, and the scan's in the stock task.
+    assert differing.pop("sw_fastedit") < 0.01
+    assert max(differing.values()) < 0.001, differing
+
+
+@pytest.mark.parametrize("name", ["deepedit", "sw_fastedit", "deepgrow_2d", "deepgrow_3d"])
+def test_a_click_lands_on_its_voxel_in_every_orientation(tmp_path, name):
+    model, _ = prepared(tmp_path, pair := PAIRS[name])
+    label, flat = (
+        next(iter(model.configured.labels)),
+        np.full((44, 40, 36), 140 if "deepgrow" in name else 30, np.int16),
+    )
+    flat[:3, :3, :3] = 500
+    for codes in ORIENTATIONS[:: 1 if name == "deepedit" else 5]:
+        scan = save_nifti(tmp_path / f"{codes}.nii", flat, affine_for(codes, pair.spacing))
+        found = np.argwhere(mask_of(scan, model, {label: [[31, 14, 24]]})[5:, 5:, 5:] == 1) + 5
+        assert np.abs(found.mean(axis=0) - [31, 14, 24]).max() < 1.3, codes

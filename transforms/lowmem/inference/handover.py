@@ -1,0 +1,59 @@
+"""What a stage of a pipeline takes from the mask of the stage before it: a box, centres, or clicks in each slice."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from lowmem.inference.centroids import Centroids
+from lowmem.transforms.axes import Turn
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.geometry import Box
+
+FEWEST_FOR_A_CENTRE = 1000  # voxels of a label
+_FEWEST_IN_A_SLICE = 10
+_VOXELS_A_CLICK, _MOST_MORE_CLICKS = 1000, 10
+
+
+class Found:
+    """A mask's file, read a slice at a time. What it gives is in RAS order."""
+
+    def __init__(self, path: Path) -> None:
+        self._mask = open_volume(path)
+        self._turn = Turn.of(self._mask.geometry, "file")
+
+    def bounds(self) -> Box | None:
+        """None if it is empty."""
+        is_used = [np.zeros(size, bool) for size in self._mask.geometry.shape]
+        for number, plane in enumerate(self._slices()):
+            is_used[0] |= plane.any(axis=1)
+            is_used[1] |= plane.any(axis=0)
+            is_used[2][number] = plane.any()
+        places = [np.flatnonzero(along).tolist() for along in is_used]
+        return self._turn.box_to_ras(tuple(range(each[0], each[-1] + 1) for each in places)) if all(places) else None
+
+    def centres(self) -> dict[int, np.ndarray]:
+        """By value, of the labels that are no mere specks."""
+        centroids = Centroids()
+        for _ in centroids.watching(plane[..., None] for plane in self._slices()):
+            pass
+        found = centroids.by_class(FEWEST_FOR_A_CENTRE)
+        return {value: self._turn.points_to_ras(np.array(centre)) for value, centre in found.items()}
+
+    def seeds(self) -> np.ndarray:
+        """(N, 3). In each slice's largest part: its deepest voxel, and a few more the larger it is."""
+        seeds, random = [], np.random.default_rng(0)
+        for number, plane in enumerate(self._slices()):
+            if not plane.any():
+                continue
+            parts, _ = ndimage.label(plane)
+            largest = parts == 1 + np.bincount(parts.ravel())[1:].argmax()
+            if len(inside := np.argwhere(largest)) >= _FEWEST_IN_A_SLICE:
+                deepest = inside[ndimage.distance_transform_cdt(largest)[largest].argmax()]
+                more = random.choice(inside, min(len(inside) // _VOXELS_A_CLICK, _MOST_MORE_CLICKS))
+                seeds += [[*voxel, number] for voxel in (deepest, *more)]
+        return self._turn.points_to_ras(np.array(seeds, int).reshape(-1, 3))
+
+    def _slices(self) -> Iterator[np.ndarray]:
+        return (slab[..., 0] for _, _, slab in self._mask.read_slabs([1] * self._mask.geometry.shape[2]))

@@ -1,0 +1,50 @@
+"""Networks that stay in RAM between Runs: those with `preload`, and one with clicks until another model is run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from lowmem.inference.predict import load_network
+from lowmem.models.checkpoint import version_of
+from lowmem.models.model import Model, Served
+from lowmem.models.settings import SHOWN, TRAINED
+
+
+@dataclass(frozen=True)
+class _Kept:
+    served: Served  # whose tensors are the network's own
+    network: torch.nn.Module
+
+
+_kept: dict[Path, _Kept] = {}
+
+
+def served_now(model: Model) -> Served:
+    """`model.served()`, without reading weights that are kept and unchanged."""
+    path = model.weights_path()
+    for other, kept in list(_kept.items()):
+        if other != path and not (kept.served.settings.preload and other.is_file()):
+            _kept.pop(other, None)
+    if path and (own := _kept.get(path)) and own.served.checkpoint.version == version_of(path):
+        return model.served_with(own.served.checkpoint)
+    return model.served()
+
+
+def network_of(served: Served) -> torch.nn.Module:
+    """On the CPU. It must not be altered."""
+    checkpoint, settings = served.checkpoint, served.settings
+    if (kept := _kept.get(checkpoint.path)) and identity_of(kept.served) == identity_of(served):
+        return kept.network
+    _kept.pop(checkpoint.path, None)
+    network = load_network(served)
+    if settings.preload or settings.click_channels:
+        own = replace(served, checkpoint=replace(checkpoint, state=network.state_dict()))
+        _kept[checkpoint.path] = _Kept(own, network)
+    return network
+
+
+def identity_of(served: Served, *also: str) -> str:
+    """Differs wherever the weights do, what gives them their meaning, or the settings `also`."""
+    settings = served.settings.model_dump_json(include={*TRAINED, *SHOWN, *also})
+    return f"{served.checkpoint.path} {served.checkpoint.version} {settings}"

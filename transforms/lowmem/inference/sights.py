@@ -1,0 +1,89 @@
+"""What a network is shown of a scan: windows over the model's grid, all of the scan resized, or crops around clicks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from monai.data.utils import compute_importance_map
+
+from lowmem.inference.blending import Cell
+from lowmem.inference.runner import Runner
+from lowmem.inference.shortcuts import air_level, overlap_of
+from lowmem.inference.stream import Stream
+from lowmem.inference.windows import WindowPlan
+from lowmem.memory.placement import Placement
+from lowmem.models.head import Head
+from lowmem.models.settings import Settings
+from lowmem.transforms.clicks import NO_CLICKS, Clicks, with_clicks
+from lowmem.transforms.model_input import ModelInput
+from lowmem.transforms.resized import Resized
+from lowmem.volumes.geometry import Box, Size
+
+T = TypeVar("T")
+
+
+def windows_over(shape: Size, settings: Settings, region: Box | None = None) -> WindowPlan:
+    """Those of a Run on a grid of `shape`, or on only `region` of it."""
+    window, overlap = settings.roi_size, overlap_of(settings)
+    if settings.is_resized:
+        return WindowPlan.tiling(window, window, 0)
+    if region and settings.speed == "fast" and settings.blending != "none":
+        return WindowPlan.around(region, shape, window, overlap)
+    windows = (WindowPlan.tiling if settings.blending == "none" else WindowPlan.over)(shape, window, overlap)
+    return windows.within(region) if region else windows
+
+
+@dataclass(frozen=True)
+class Sight:
+    settings: Settings
+    windows: WindowPlan
+    read: Callable[[Box, torch.device], torch.Tensor]
+    clicks: Clicks  # on the grid of the windows
+    air_level: float | None = None
+
+    @classmethod
+    def of(
+        cls, image: ModelInput, settings: Settings, clicks: Clicks = NO_CLICKS, region: Box | None = None
+    ) -> "Sight":
+        """Of all the scan, or only what `region` of the model's grid needs. `clicks` are on the scan's voxels."""
+        if settings.is_resized:
+            return cls.of_resized(Resized.of(image, settings), settings, clicks)
+        grid = image.grid
+        places = np.stack([grid.scan_to_model(axis)[along] for axis, along in enumerate(clicks.voxels.T)], axis=1)
+        read = image.read_with_zeros if settings.padding == "zero" else image.read
+        windows = windows_over(grid.shape, settings, region)
+        return cls(settings, windows, read, clicks.at(np.rint(places).astype(int)), air_level(image, settings))
+
+    @classmethod
+    def of_resized(cls, view: Resized, settings: Settings, clicks: Clicks) -> "Sight":
+        windows = windows_over(view.shape, settings)
+        return cls(settings, windows, lambda _, device: view.read(device), clicks.at(view.place(clicks.voxels)))
+
+    def stream(self, runner: Callable[[Placement], Runner], finish: Callable[[Cell, Head | None], T]) -> Stream[T]:
+        settings, windows = self.settings, self.windows
+        return Stream(
+            windows,
+            None if windows.owned else compute_importance_map(windows.window, settings.blending),
+            self.read,
+            runner,
+            finish,
+            settings.workers,
+            self.air_level,
+            lambda window, box: with_clicks(window, self.clicks.within(box), settings),
+        )
+
+
+def crops(image: ModelInput, settings: Settings, clicks: Clicks) -> Iterator[tuple[int, Resized, Clicks]]:
+    """For each pass of a model that crops: the class that it looks for, its crop, and its clicks."""
+    if settings.clicks == "centre":
+        for number in np.unique(clicks.classes).tolist():
+            last = clicks[clicks.classes == number][-1:]
+            yield number, Resized.around(last.voxels, image, settings), last
+    elif settings.crop[0] == 1:  # slice by slice, all with the same outline
+        for at in np.unique(clicks.voxels[clicks.classes > 0, 0]).tolist():
+            in_slice = np.where([True, False, False], at, clicks.voxels)
+            yield 1, Resized.around(in_slice, image, settings), clicks[clicks.voxels[:, 0] == at]
+    elif len(clicks):
+        yield 1, Resized.around(clicks.voxels, image, settings), clicks
