@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 from monai.losses import DiceCELoss
+from monai.networks import nets
 
 from lowmem.memory.estimate import outline_of
 from lowmem.memory.ledger import LiveBytes
 from lowmem.memory.placement import CPU, Placement
+from lowmem.models import joins
 from lowmem.models.head import Head
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
@@ -22,6 +24,7 @@ NETWORKS = {
     "SegResNet": {"init_filters": 8, "blocks_down": [1, 2], "blocks_up": [1], "dropout_prob": 0.2},
     "DynUNet": DYNUNET | {"res_block": True, "dropout": 0.1, "norm_name": "batch"},
     "UNet": {"channels": [4, 8, 8], "strides": [2, 2], "num_res_units": 2, "norm": "batch", "dropout": 0.1},
+    "BasicUNet": {"features": [4, 4, 4, 8, 8, 4], "dropout": 0.1},
     "UNETR": {"feature_size": 4, "hidden_size": 16, "mlp_dim": 16, "num_heads": 2, "dropout_rate": 0.1},
     "SwinUNETR": {"feature_size": 12, "window_size": 3, "dropout_path_rate": 0.2, "drop_rate": 0.1},
 }
@@ -85,7 +88,7 @@ def test_the_logits_of_a_whole_patch_never_exist(monkeypatch):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_checkpointing_saves_memory_and_changes_no_gradient_statistic_or_key(name):
-    size = (32, 32, 64) if "UNETR" in name else (16, 16, 16)
+    size = (32, 32, 64) if "UNETR" in name or name == "BasicUNet" else (16, 16, 16)
     settings = Settings(labels="a,b", network={"_target_": name} | NETWORKS[name], roi_size=size)
     plain, batch, outline = build_network(settings).train(), seeded_batch(1, size, 3), outline_of(settings)
     networks, peaks = [copy.deepcopy(plain), copy.deepcopy(plain)], []
@@ -105,6 +108,37 @@ def test_checkpointing_saves_memory_and_changes_no_gradient_statistic_or_key(nam
         assert not any("forward" in vars(module) for module in network.modules())
     assert_same_gradients(*networks, 1e-6)
     assert peaks[1] < 0.9 * peaks[0]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("name", "arguments", "size"),
+    [
+        ("DynUNet", DYNUNET | {"res_block": True}, (44, 8, 12)),
+        ("DynUNet", DYNUNET | {"kernel_size": [[1, 3, 3], 3, 3], "strides": [1, [1, 2, 2], 2]}, (18, 8, 12)),
+        ("BasicUNet", {"features": [4, 8, 4, 4, 4, 4]}, (38, 16, 32)),  # whose odd levels are padded, and joined whole
+    ],
+)
+def test_joining_in_slabs_gives_monais_logits_and_gradients(monkeypatch, name, arguments, size, checkpointing):
+    if name == "DynUNet":
+        arguments = arguments | {"upsample_kernel_size": arguments["strides"][1:]}
+    settings = Settings(labels="a,b", network={"_target_": name} | arguments, roi_size=size)
+    network, batch = build_network(settings).double(), seeded_batch(2, size, 3)
+    batch, plain = replace(batch, images=batch.images.double()), getattr(nets, name)(3, 1, 3, **arguments).double()
+    plain.load_state_dict(network.state_dict())
+    monai_loss(logits := plain(batch.images), batch.classes).backward()
+
+    peaks = []
+    for fewest in (2**40, 1):
+        monkeypatch.setattr(joins, "_FEWEST_VALUES", fewest)
+        with torch.no_grad(), LiveBytes("cpu") as live:
+            output = network(batch.images)
+        peaks.append(live.ledger.peak_bytes)
+        torch.testing.assert_close(output, logits)
+    assert peaks[1] < 0.85 * peaks[0]
+    placement = Placement(CPU, CPU, 2, checkpointing=checkpointing)
+    backpropagate(network, outline_of(settings).training_head, settings, batch, placement)
+    assert_same_gradients(network, plain, 1e-6)
 
 
 @pytest.mark.parametrize("micro_batch", [1, 2, 3])

@@ -15,6 +15,7 @@ from lowmem.errors import LowmemError
 from lowmem.memory.exhaustion import is_out_of_memory, is_out_of_ram
 from lowmem.models.copies import META, copy_to
 from lowmem.models.cpu import prefer_onednn
+from lowmem.models.joins import join_in_slabs
 from lowmem.models.settings import Settings, as_text, nearest
 
 
@@ -92,6 +93,7 @@ def build_network(settings: Settings) -> torch.nn.Module:
     except Exception as error:  # a network's constructor can raise anything
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}") from error
     prefer_onednn(network)
+    join_in_slabs(network)
     # Hooks leave the keys of the weights alone.
     if is_flat:
         network.register_forward_pre_hook(_to_slices)

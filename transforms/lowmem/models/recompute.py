@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from monai.networks import blocks
 from monai.networks.blocks import segresnet_block
-from monai.networks.nets import SegResNet, swin_unetr
+from monai.networks.nets import SegResNet, basic_unet, swin_unetr
 from torch.utils.checkpoint import checkpoint
 
 from lowmem.models.head import forwarding
@@ -16,12 +16,13 @@ from lowmem.models.head import forwarding
 Chain = tuple[torch.nn.Module, ...]  # modules of which each feeds the next and nothing else
 Casts = Callable[[], AbstractContextManager[Any]]
 
-# The blocks of SegResNet, DynUNet, UNet, UNETR and SwinUNETR. None of them changes its input in place.
+# The blocks of SegResNet, DynUNet, UNet, BasicUNet, UNETR and SwinUNETR. None of them changes its input in place.
 _BLOCKS = (
     segresnet_block.ResBlock,
     blocks.UnetBasicBlock,
     blocks.UnetResBlock,
     blocks.ResidualUnit,
+    basic_unet.TwoConv,
     blocks.TransformerBlock,
     swin_unetr.BasicLayer,
     swin_unetr.SwinTransformerBlock,
@@ -44,9 +45,18 @@ def _inner_chains(module: Any) -> list[Chain]:
     """Stretches that are checkpointed once more, since their block alone is too large while it is computed again."""
     if isinstance(module, swin_unetr.BasicLayer):
         return chains_of(module.blocks)
+    if isinstance(module, basic_unet.TwoConv):
+        return [(module[0],)]
     if isinstance(module, blocks.UnetResBlock) and module.downsample:
         return [(module.conv3, module.norm3)]
     return []
+
+
+def _ending_out_of_place(block: Any) -> AbstractContextManager[None]:
+    """An instance norm returns a view, and the backward pass of a change to a view takes two copies of it."""
+    if isinstance(block, basic_unet.TwoConv) and type(last := block[-1][-1][-1]) is torch.nn.LeakyReLU:
+        return forwarding(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
+    return nullcontext()
 
 
 @contextmanager
@@ -64,7 +74,7 @@ def _checkpointed(chain: Chain, casts: Casts) -> Callable[..., Any]:
     first, *rest = (module.forward for module in chain)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        with recomputing(_inner_chains(chain[-1]), casts):
+        with recomputing(_inner_chains(chain[-1]), casts), _ending_out_of_place(chain[-1]):
             result = first(*args, **kwargs)
             for step in rest:
                 result = step(result)

@@ -1,0 +1,88 @@
+"""Where a U-Net joins its enlarged features to a skip connection, convolve the two in slabs.
+
+Whole, they are the largest tensors of a DynUNet or a BasicUNet. Neither the result nor the keys of the weights change.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from monai.networks.blocks import Convolution, UnetUpBlock
+from monai.networks.nets.basic_unet import UpCat
+from torch.utils.checkpoint import checkpoint
+
+from lowmem.volumes.geometry import spans
+
+_FEWEST_VALUES = 2**24  # of a skip connection that is worth it
+_SLABS = 8
+
+
+def join_in_slabs(network: torch.nn.Module) -> None:
+    module: Any
+    for module in network.modules():
+        if type(module) is UnetUpBlock and _is_local(module.transp_conv, module.conv_block.conv1):
+            module.__class__, module.conv_block.conv1.__class__ = _UnetUpBlock, _Convolution
+        elif type(module) is UpCat and _is_local(module.upsample, module.convs.conv_0):
+            module.__class__, module.convs.conv_0.__class__ = _UpCat, _Convolution
+
+
+def _is_local(enlarge: torch.nn.Sequential, block: Convolution) -> bool:
+    """Whether each coarse plane is enlarged by itself, and a fine one needs no more than its two neighbours."""
+    up, convolution = enlarge[0], block[0]
+    return (
+        (len(enlarge), type(up), type(convolution)) == (1, torch.nn.ConvTranspose3d, torch.nn.Conv3d)
+        and (up.kernel_size, up.padding, up.output_padding) == (up.stride, (0, 0, 0), (0, 0, 0))
+        and (convolution.kernel_size, convolution.padding) in (((3, 3, 3), (1, 1, 1)), ((1, 3, 3), (0, 1, 1)))
+    )
+
+
+class _Join(NamedTuple):
+    """Stands in for the joined tensor until the first convolution. Checkpointing sees the tensors in a tuple."""
+
+    coarse: torch.Tensor
+    skip: torch.Tensor
+    joined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def pays(self, stride: tuple[int, ...]) -> bool:
+        is_even = self.skip.shape[2:] == tuple(n * step for n, step in zip(self.coarse.shape[2:], stride, strict=True))
+        return is_even and self.skip.numel() >= _FEWEST_VALUES
+
+    def through(self, convolution: torch.nn.Module) -> torch.Tensor:
+        planes = self.coarse.shape[2]
+        zoom, slabs = self.skip.shape[2] // planes, []
+
+        def convolved(coarse: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+            return convolution(self.joined(coarse, skip))
+
+        for span in spans(planes, -(-planes // _SLABS)):
+            start, stop = max(span.start - 1, 0), min(span.stop + 1, planes)
+            parts = self.coarse[:, :, start:stop], self.skip[:, :, start * zoom : stop * zoom]
+            slab = checkpoint(convolved, *parts, use_reentrant=False) if torch.is_grad_enabled() else convolved(*parts)
+            slabs.append(slab.narrow(2, (span.start - start) * zoom, len(span) * zoom))
+        return torch.cat(slabs, dim=2)
+
+
+class _Convolution(Convolution):
+    def forward(self, features: Any) -> torch.Tensor:
+        for layer in self:
+            features = features.through(layer) if isinstance(features, _Join) else layer(features)
+        return features
+
+
+class _UnetUpBlock(UnetUpBlock):
+    def forward(self, inp: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+        join = _Join(inp, skip, lambda coarse, skip: torch.cat([self.transp_conv(coarse), skip], dim=1))
+        return self.conv_block(join) if join.pays(self.transp_conv[0].stride) else super().forward(inp, skip)
+
+
+class _UpCat(UpCat):
+    def forward(self, x: torch.Tensor, x_e: Any) -> torch.Tensor:
+        join = _Join(x, x_e, lambda coarse, skip: torch.cat([skip, self.upsample(coarse)], dim=1))
+        if x_e is None or not join.pays(self.upsample[0].stride):
+            return super().forward(x, x_e)
+        if torch.is_grad_enabled():
+            return self.convs(join)
+        features: Any = join
+        for layer in (self.convs[0], *self.convs[1]):  # whose container would hold on to its input
+            features = layer(features)
+        return features
