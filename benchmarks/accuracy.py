@@ -15,6 +15,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import yaml
+from scipy import ndimage
 
 import lowmem
 from benchmarks import apps
@@ -25,6 +26,7 @@ from lowmem.training.cases import Case
 from lowmem.units import size_text
 
 _POLL_SECONDS = 5  # as Slicer
+_CLICKS = (0, 1, 3, 5)
 
 
 def decathlon_labels(folder: Path) -> dict[str, int]:
@@ -52,6 +54,28 @@ def dice_on(unseen: Sequence[Case], labels: dict[str, int], server: Server, **op
     per_label = ", ".join(f"{name} {fmean(values):.3f}" for name, values in dice.items())
     mean = fmean(map(fmean, dice.values()))
     return f"  {len(unseen)} unseen cases: Dice {mean:.4f} ({per_label}), {fmean(seconds):.2f} s a Run"
+
+
+def clicked_dice_on(unseen: Sequence[Case], labels: dict[str, int], server: Server) -> str:
+    """Each click goes to the voxel that lies deepest in what the last mask has wrong."""
+    names, dice = ["background", *labels], np.zeros((len(unseen), max(_CLICKS) + 1))
+    for row, case in zip(dice, unseen, strict=True):
+        values = np.rint(nib.Nifti1Image.from_filename(case.label).get_fdata())
+        truth = sum((values == value) * number for number, value in enumerate(labels.values(), start=1))
+        clicks: dict[str, list[list[int]]] = {name: [] for name in names}
+        for count in range(len(row)):
+            path, _ = server.client.infer(apps.MODEL, case.name, {"result_extension": ".nii.gz"} | clicks)
+            mask = np.asanyarray(nib.Nifti1Image.from_filename(path).dataobj)
+            pairs = [(mask == number, truth == number) for number in np.unique(truth)[1:]]
+            row[count] = fmean(2 * (found & true).sum() / (found.sum() + true.sum()) for found, true in pairs)
+            # Of equally deep ones, that with the most errors around it.
+            depth = (
+                ndimage.distance_transform_edt(mask != truth) + ndimage.gaussian_filter(1.0 * (mask != truth), 2) / 4
+            )
+            voxel = np.unravel_index(depth.argmax(), depth.shape)
+            clicks[names[np.asarray(truth)[voxel]]].append(list(map(int, voxel)))
+    means = ", ".join(f"{count}: {dice[:, count].mean():.4f}" for count in _CLICKS)
+    return f"  Dice by clicks, {means}; {np.sum(dice[:, -1] > dice[:, 0])} of {len(dice)} cases gain"
 
 
 def train_ours(server: Server, keep: Path | None) -> None:
@@ -93,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--labelled", type=int, help="cases whose labels it gets; default: all the others")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a further setting of ours")
     parser.add_argument("--fast", action="store_true", help="then Run with each `speed`, from a warm cache")
+    parser.add_argument("--clicks", action="store_true", help="train with clicks=labels, and score simulated clicks")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="for a copy of the weights and the report")
     parser.add_argument(
         "--stock",
@@ -123,6 +148,7 @@ def main() -> None:
     content |= dict(setting.split("=", 1) for setting in args.set) | (
         {"max_minutes": args.minutes} if args.minutes else {}
     )
+    content |= {"clicks": "labels"} if args.clicks else {}
     with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-") as name:
         studies, file = Path(name) / "studies", Path(name) / "model.yaml"
         (studies / "labels" / "final").mkdir(parents=True)
@@ -137,6 +163,8 @@ def main() -> None:
         with apps.ours(file, studies) as server:
             train_ours(server, args.keep)
             print(dice_on(unseen, labels, server), flush=True)
+            if args.clicks:
+                print(clicked_dice_on(unseen, labels, server), flush=True)
             for speed in ("normal", "fast") if args.fast else ():
                 print(f"speed={speed}:\n{dice_on(unseen, labels, server, speed=speed)}", flush=True)
         for network, spacing, window in args.stock:

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from monai import transforms
@@ -23,7 +24,7 @@ from monai.losses import DiceCELoss
 import lowmem
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.counting import counting
-from benchmarks.models import write_model
+from benchmarks.models import NETWORKS, write_model
 from lowmem.inference.windows import WindowPlan
 from lowmem.memory.card import CONTEXT_BYTES, Card, find_card, release_cache
 from lowmem.memory.exhaustion import is_out_of_memory
@@ -34,7 +35,7 @@ from lowmem.transforms.grid import ModelGrid
 from lowmem.units import GIB
 from lowmem.volumes.files import open_volume
 
-# The network, its classes, its window, and the budget in GiB that we are given.
+# The network or a built-in model, its classes, its window, and the budget in GiB that we are given.
 JOBS = {
     "run-13": ("stock", 13, 96, 2),
     "run-105": ("stock", 105, 96, 2),
@@ -42,6 +43,7 @@ JOBS = {
     "train-105": ("stock", 105, 96, 2),
     "train-128": ("stock", 13, 128, 4),
     "train-swin": ("swin", 13, 96, 4),
+    "train-deepedit": ("deepedit", 8, 128, 4),
 }
 Work = Callable[[], dict[str, Any] | None]  # gives our report on memory
 
@@ -72,10 +74,11 @@ def bare_passes(scan: Path, settings: Settings, device: torch.device) -> None:
 
 def plain_train(settings: Settings, device: torch.device) -> None:
     """On one patch of noise, so its time leaves out the data."""
-    network = build_network(settings).to(device)
+    with patch("lowmem.models.network.join_in_slabs"):
+        network = build_network(settings).to(device)
     optimizer, loss = torch.optim.AdamW(network.parameters()), DiceCELoss(to_onehot_y=True, softmax=True)
-    shape = (1, 1, *settings.roi_size)
-    images, classes = torch.randn(shape).to(device), torch.randint(settings.classes, shape).to(device)
+    images = torch.randn(1, settings.inputs, *settings.roi_size).to(device)
+    classes = torch.randint(settings.classes, (1, 1, *settings.roi_size)).to(device)
     for _ in range(settings.steps_per_epoch):
         loss(network(images), classes).backward()
         optimizer.step()
@@ -84,13 +87,14 @@ def plain_train(settings: Settings, device: torch.device) -> None:
 
 def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
     network, classes, side, budget = JOBS[job]
-    file = write_model(folder, network, classes, args.spacing)
+    file = write_model(folder, network, classes, args.spacing) if network in NETWORKS else network
     given = {
         "roi_size": side,
         "device": "cuda",
         "precision": args.precision,
         "max_epochs": 1,
         "steps_per_epoch": args.steps,
+        "use_pretrained_model": False,
     }
     settings = lowmem.load_model(file, given, folder).configured
 
@@ -164,7 +168,7 @@ def main() -> None:
         print(f"{card.name}, capped at {args.card:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm")
         for job in args.jobs:
             for name, work in contenders(job, folder, scan, card, args):
-                print(f"{job:<11}{name:<18}{measure(work, card, not args.simulated)}", flush=True)
+                print(f"{job:<16}{name:<18}{measure(work, card, not args.simulated)}", flush=True)
 
 
 if __name__ == "__main__":

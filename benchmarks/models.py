@@ -1,6 +1,7 @@
 """Model files with seeded weights, for both apps to run."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -23,16 +24,21 @@ NETWORKS: dict[str, dict] = {
 }
 
 
-def write_model(folder: Path, network: str, classes: int, spacing_mm: float, weights: bool = True) -> Path:
-    """Write `bench.yaml`, with the stock app's window, overlap and intensity recipe."""
+def probe_state(settings: Settings) -> dict[str, torch.Tensor]:
+    """level·x - level²/2 is largest for the level nearest to x, so the masks have real borders."""
+    levels = torch.linspace(-1, 1, settings.classes)
+    weight = torch.zeros((settings.classes, settings.inputs, *[1] * settings.network.get("spatial_dims", 3)))
+    weight.flatten(1)[:, 0] = 50 * levels
+    return {"conv.weight": weight, "conv.bias": -25 * levels.square()}
+
+
+def write_model(folder: Path, network: str, classes: int, spacing_mm: float, weights: bool = True, **more: Any) -> Path:
+    """Write `bench.yaml`, with the stock app's window, overlap and intensity recipe, and `more` settings."""
     spec = NETWORKS[network] | {"spatial_dims": 3, "in_channels": 1, "out_channels": classes}
-    model = {"labels": [f"label_{n}" for n in range(1, classes)], "spacing": spacing_mm, "network": spec}
+    model = {"labels": [f"label_{n}" for n in range(1, classes)], "spacing": spacing_mm, "network": spec} | more
     if weights:
-        state = build_network(Settings.model_validate(model)).state_dict()
-        if network == "probe":
-            # level·x - level²/2 is largest for the level nearest to x, so the masks have real borders.
-            levels = torch.linspace(-1, 1, classes)
-            state = {"conv.weight": 50 * levels.view(-1, 1, 1, 1, 1), "conv.bias": -25 * levels.square()}
+        settings = Settings.model_validate(model)
+        state = probe_state(settings) if network == "probe" else build_network(settings).state_dict()
         torch.save(state, folder / "bench.pt")
         model["weights"] = "bench.pt"
     path = folder / "bench.yaml"

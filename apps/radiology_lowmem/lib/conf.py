@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from lowmem import LowmemError, load_model
 from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.checkpoint import trained_settings
-from lowmem.models.files import BUILTIN, known_files, model_name
+from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
 from lowmem.models.loading import WITHOUT_CLICKS, file_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
@@ -100,7 +100,7 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
 def pipelines_of(conf: Mapping[str, str], models: Mapping[str, Model], app_dir: Path) -> dict[str, Pipeline]:
     """Those that are listed and, as in the stock app, the built-in ones whose stages are all served."""
     pipelines = {}
-    for source in [*(file.stem for file in sorted(BUILTIN.iterdir())), *_listed(conf, app_dir)]:
+    for source in [*builtin_files(), *_listed(conf, app_dir)]:
         file, name = pipeline_file(source, app_dir), model_name(source)
         if file and name not in models and all(model_name(stage) in models for stage in file.stages):
             pipelines[name] = Pipeline.of(name, file, lambda stage: models[model_name(stage)])
@@ -126,14 +126,20 @@ def _listed(conf: Mapping[str, str], app_dir: Path) -> list[str]:
 
 def _sources(listed: list[str], app_dir: Path) -> dict[str, str]:
     """The name or file of each model, by its name. A pipeline stands for its stages."""
-    sources: dict[str, str] = {}
-    for item in listed:
+    stages = []
+    for item in _by_name(listed).values():
         if item == f"{_DEEPEDIT}{WITHOUT_CLICKS}" and file_of(item, app_dir) == BUILTIN / "deepedit.yaml":
             item = _DEEPEDIT
-        for source in file.stages if (file := pipeline_file(item, app_dir)) else [item]:
-            name = model_name(source)
-            if sources.setdefault(name, source) != source:
-                raise LowmemError(f"--conf models: {sources[name]} and {source} are both called {name!r}. Rename one.")
-    if not sources:
+        stages += file.stages if (file := pipeline_file(item, app_dir)) else [item]
+    if not stages:
         raise LowmemError(f"--conf models is empty. Choose from: {', '.join(known_files(app_dir))}.")
-    return sources
+    return _by_name(stages)
+
+
+def _by_name(sources: list[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for source in sources:
+        name = model_name(source)
+        if named.setdefault(name, source) != source:
+            raise LowmemError(f"--conf models: {named[name]} and {source} are both called {name!r}. Rename one.")
+    return named

@@ -19,11 +19,16 @@ def model_name(name_or_file: str) -> str:
     return Path(name_or_file).stem if name_or_file.lower().endswith(_SUFFIXES) else name_or_file
 
 
+def builtin_files() -> dict[str, Path]:
+    """By name, with the server's default first."""
+    files = sorted(BUILTIN.glob("*.yaml"), key=lambda file: (not file.stem.startswith("segmentation"), file.stem))
+    return {file.stem: file for file in files}
+
+
 def known_files(app_dir: Path) -> dict[str, Path]:
-    """Of models and pipelines, by name: the built-in ones and those in the app's `models` folder, which come first."""
-    builtin = sorted(BUILTIN.iterdir(), key=lambda file: (not file.stem.startswith("segmentation"), file.stem))
-    files = [*builtin, *sorted((app_dir / "models").glob("[!.]*"))]
-    return {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
+    """Of models and pipelines, by name: the built-in ones and those in the app's `models` folder, which prevail."""
+    files = sorted((app_dir / "models").glob("[!.]*"))
+    return builtin_files() | {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
 
 
 def find_file(name_or_file: str, app_dir: Path) -> Path | None:

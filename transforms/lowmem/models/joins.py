@@ -20,9 +20,10 @@ _SLABS = 8
 def join_in_slabs(network: torch.nn.Module) -> None:
     module: Any
     for module in network.modules():
-        if type(module) is UnetUpBlock and _is_local(module.transp_conv, module.conv_block.conv1):
+        kind = type(module)
+        if kind is UnetUpBlock and _is_local(module.transp_conv, module.conv_block.conv1):
             module.__class__, module.conv_block.conv1.__class__ = _UnetUpBlock, _Convolution
-        elif type(module) is UpCat and _is_local(module.upsample, module.convs.conv_0):
+        elif kind is UpCat and _is_local(module.upsample, module.convs.conv_0):
             module.__class__, module.convs.conv_0.__class__ = _UpCat, _Convolution
 
 
@@ -76,6 +77,9 @@ class _UnetUpBlock(UnetUpBlock):
 
 
 class _UpCat(UpCat):
+    upsample: Any
+    convs: Any
+
     def forward(self, x: torch.Tensor, x_e: Any) -> torch.Tensor:
         join = _Join(x, x_e, lambda coarse, skip: torch.cat([skip, self.upsample(coarse)], dim=1))
         if x_e is None or not join.pays(self.upsample[0].stride):

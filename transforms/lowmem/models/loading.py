@@ -8,7 +8,7 @@ from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import trained_settings
-from lowmem.models.files import BUILTIN, find_file, known_files, model_name, read_file
+from lowmem.models.files import BUILTIN, builtin_files, find_file, known_files, model_name, read_file
 from lowmem.models.model import Model
 from lowmem.models.network import network_class
 from lowmem.models.settings import AUTO, AUTOMATIC, Layer, merge, nearest, parse_layer, with_usual
@@ -70,6 +70,10 @@ def _is_trained_as_new_name(name: str, app_dir: Path) -> bool:
     return False
 
 
+def no_model(pipeline: str, stages: object) -> LowmemError:
+    return LowmemError(f"{pipeline} is a pipeline, which can only segment. Name one of its stages instead: {stages}.")
+
+
 def _check(model: Model) -> None:
     weights, settings = model.configured.weights, model.training_settings()
     if weights and not weights.is_file() and not model.published_path.is_file():
@@ -101,7 +105,7 @@ def _builtin(file: Path) -> Layer:
 
 
 def _inherit(base: str, source: str) -> Layer:
-    builtin = {file.stem: file for file in sorted(BUILTIN.glob("*.yaml"))}
+    builtin = {name: file for name, file in builtin_files().items() if not name.endswith("_pipeline")}
     if base not in builtin:
         raise LowmemError(f"{source}: extends cannot be {base!r}. The built-in models are: {', '.join(builtin)}.")
     layer = _builtin(builtin[base])
@@ -112,8 +116,6 @@ def _read_model_file(file: Path) -> tuple[Any, Layer]:
     """What the file extends, and its own settings."""
     content = read_file(file)
     if "stages" in content:
-        raise LowmemError(
-            f"{file.stem} is a pipeline, which can only segment. Name one of its stages instead: {content['stages']}."
-        )
+        raise no_model(file.stem, content["stages"])
     base = content.pop("extends", None)
     return base, parse_layer(content, str(file), file.parent, other_names=["extends"])

@@ -178,11 +178,12 @@ class Model:
             if name in (*TRAINED, *SHOWN) and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
         if self.is_builtin and path == self.pretrained_path and not checkpoint.trained:
+            stock = resolve(self.inherited)
             notes += [
-                f"The stock weights were trained with {name} {as_text(self.inherited[name])}, but {path.name} runs "
+                f"The stock weights were trained with {name} {as_text(getattr(stock, name))}, but {path.name} runs "
                 f"with the stated {as_text(getattr(settings, name))}. Check the mask."
                 for name in _MEANING
-                if getattr(settings, name) != self.inherited[name]
+                if getattr(settings, name) != getattr(stock, name)
             ]
         if settings.weights and settings.weights != path:
             notes.append(f"The published weights {path} are used, not {settings.weights}.")

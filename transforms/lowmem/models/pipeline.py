@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lowmem.errors import LowmemError
 from lowmem.models.files import read_file
-from lowmem.models.loading import file_of, load_model
+from lowmem.models.loading import file_of, load_model, no_model
 from lowmem.models.model import Model
 
 
@@ -35,6 +35,11 @@ class Pipeline:
 
     def with_request(self, request: Mapping[str, Any]) -> "Pipeline":
         return replace(self, stages=tuple(stage.with_request(request) for stage in self.stages))
+
+
+def refuse_pipeline(model: Model | Pipeline) -> None:
+    if isinstance(model, Pipeline):
+        raise no_model(model.name, model.file.stages)
 
 
 def pipeline_file(name_or_file: str, app_dir: Path) -> PipelineFile | None:

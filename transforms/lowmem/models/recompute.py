@@ -54,7 +54,7 @@ def _inner_chains(module: Any) -> list[Chain]:
 
 def _ending_out_of_place(block: Any) -> AbstractContextManager[None]:
     """An instance norm returns a view, and the backward pass of a change to a view takes two copies of it."""
-    if isinstance(block, basic_unet.TwoConv) and type(last := block[-1][-1][-1]) is torch.nn.LeakyReLU:
+    if isinstance(block, basic_unet.TwoConv) and type(last := list(block.modules())[-1]) is torch.nn.LeakyReLU:
         return forwarding(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
     return nullcontext()
 

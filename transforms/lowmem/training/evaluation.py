@@ -19,6 +19,7 @@ from lowmem.inference.predict import load_network
 from lowmem.inference.restore import Block
 from lowmem.memory.job import Job, start_job
 from lowmem.models.model import Model
+from lowmem.models.pipeline import refuse_pipeline
 from lowmem.progress import with_progress
 from lowmem.training.cases import Case
 from lowmem.training.dataset import CachedCase, cache_cases
@@ -38,6 +39,7 @@ def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None 
 
     `tolerance_mm` is that of surface Dice. The default is the longest side of the model's voxel.
     """
+    refuse_pipeline(model)
     if tolerance_mm is not None and not 0 < tolerance_mm < math.inf:
         raise LowmemError(f"The tolerance cannot be {tolerance_mm}: give millimetres above 0.")
     served = model.served()

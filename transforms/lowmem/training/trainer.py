@@ -14,6 +14,7 @@ from lowmem.memory.job import Job, start_job
 from lowmem.memory.placement import CPU
 from lowmem.models.model import Model
 from lowmem.models.network import build_network
+from lowmem.models.pipeline import refuse_pipeline
 from lowmem.models.settings import RECORDED, Settings
 from lowmem.progress import clock
 from lowmem.team import Team, joined_team
@@ -57,6 +58,7 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
 
     A run that was cut short is resumed. Under `torchrun`, every rank calls this and gets the same result.
     """
+    refuse_pipeline(model)
     if (cards := cards_to_use(model.configured)) > 1:
         on_any_card = replace(model, requested=model.requested | {"device": "auto"})
         return launch(partial(_train_in_team, on_any_card, list(cases)), cards)
