@@ -5,15 +5,19 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.networks.nets import SegResNet
 
 import lowmem
+from lowmem.inference.predict import load_network
+from lowmem.models.files import builtin_files
 from lowmem.models.network import build_network
-from tests.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, save_nifti
+from tests.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, documented_code, save_nifti
 
 ORGANS = {"a": [[30, 41, 7], [33, 40, 8]], "b": [[51, 12, 15]], "background": [[9, 20, 3]]}
 ORGAN = {"a": [[30, 41, 7], [38, 33, 7]], "background": [[20, 20, 7]]}
@@ -153,3 +157,22 @@ def test_a_click_lands_on_its_voxel_in_every_orientation(tmp_path, name):
         scan = save_nifti(tmp_path / f"{codes}.nii", flat, affine_for(codes, pair.spacing))
         found = np.argwhere(mask_of(scan, model, {label: [[31, 14, 24]]})[5:, 5:, 5:] == 1) + 5
         assert np.abs(found.mean(axis=0) - [31, 14, 24]).max() < 1.3, codes
+
+
+@torch.no_grad()
+def test_the_documented_model_file_serves_the_weights_of_the_documented_stock_config(tmp_path, pytestconfig):
+    page, config = pytestconfig.rootpath / "docs" / "moving.md", SimpleNamespace()
+    exec(documented_code(page)[0], {"self": config, "SegResNet": SegResNet})
+    for folder in ("model", "models"):
+        (tmp_path / folder).mkdir()
+    torch.save(config.network.state_dict(), tmp_path / "model" / "segmentation_custom.pt")
+    (tmp_path / "models" / "segmentation_custom.yaml").write_text(documented_code(page, "yaml")[0])
+    served = lowmem.load_model("segmentation_custom", app_dir=tmp_path).served()
+    own, window = served.settings, torch.randn((1, 1, 16, 16, 16))
+    assert (own.labels, own.spacing, own.roi_size) == (config.labels, config.target_spacing, config.roi_size)
+    torch.testing.assert_close(load_network(served).eval()(window), config.network.eval()(window), atol=1e-4, rtol=0)
+
+
+def test_the_table_of_models_has_every_built_in_one(pytestconfig):
+    text = (pytestconfig.rootpath / "docs" / "models.md").read_text(encoding="utf-8")
+    assert [name for name in builtin_files() if f"\n| `{name}`" not in text] == []
