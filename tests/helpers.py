@@ -159,5 +159,14 @@ def dice(first, second):
     return 2 * np.sum(first & second) / (first.sum() + second.sum())
 
 
+def layers_of(network):
+    """As text: the shapes of its weights, and the plain attributes of each of its modules."""
+    layers = {name: str(tensor.shape) for name, tensor in network.state_dict().items()}
+    for name, module in network.named_modules():
+        plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | tuple)}
+        layers[name] = "" if module is network else str(sorted(plain.items()))
+    return layers
+
+
 def documented_code(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)

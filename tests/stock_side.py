@@ -1,23 +1,51 @@
-"""Run the stock app's own inference tasks. Its `lib` has the name of ours, so this is a process of its own.
+"""Run the stock app's own inference tasks, and describe its models.
 
+Its `lib` has the name of ours, so this is a process of its own.
 Start it with `python -O`: `sw_fastedit` asserts that its tensors are on a GPU, but works without one.
 """
 
+import importlib
 import json
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+from monai.networks import nets
 from monai.networks.blocks import Convolution
+from monailabel.interfaces.config import TaskConfig
 
 from benchmarks.apps import STOCK_APP
+from tests.helpers import layers_of
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(STOCK_APP))
+from lib.configs import deepedit  # noqa: E402
+
 from lib import infers  # noqa: E402
 
-for job in json.loads(Path(sys.argv[1]).read_text()):
+
+def described(name, conf):
+    """With the name that current MONAI has for an argument of UNETR."""
+    deepedit.UNETR = lambda pos_embed, **arguments: nets.UNETR(proj_type=pos_embed, **arguments)
+    module = importlib.import_module(f"lib.configs.{name}")
+    (kind,) = (each for each in TaskConfig.__subclasses__() if each.__module__ == module.__name__)
+    with torch.device("meta"), patch.object(module, "download_file") as download:
+        (config := kind()).init(name, "model", conf, None)
+    labels = config.labels if isinstance(config.labels, dict) else dict.fromkeys(config.labels)
+    return {
+        "layers": layers_of(config.network),
+        "labels": [label for label in labels if label != "background"],
+        "url": download.call_args[0][0],
+        "files": [Path(path).name for path in config.path],
+    }
+
+
+jobs = json.loads(Path(sys.argv[1]).read_text())
+models = {name: described(*each) for name, each in jobs["models"].items()}
+Path(sys.argv[1]).with_name("models.json").write_text(json.dumps(models))
+for job in jobs["runs"]:
     outputs, inputs, *kernel = (state := torch.load(job["weights"]))["conv.weight"].shape
     network = Convolution(len(kernel), inputs, outputs, kernel_size=kernel[0], conv_only=True)
     network.load_state_dict(state)

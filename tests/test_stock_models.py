@@ -16,14 +16,16 @@ from monai.networks.nets import SegResNet
 import lowmem
 from lowmem.inference.predict import load_network
 from lowmem.models.files import builtin_files
-from lowmem.models.network import build_network
-from tests.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, documented_code, save_nifti
+from lowmem.models.network import blank_network, build_network
+from tests.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, documented_code, layers_of, save_nifti
 
 ORGANS = {"a": [[30, 41, 7], [33, 40, 8]], "b": [[51, 12, 15]], "background": [[9, 20, 3]]}
 ORGAN = {"a": [[30, 41, 7], [38, 33, 7]], "background": [[20, 20, 7]]}
 ON_ORGAN = {"label": "a", "foreground": ORGAN["a"], "background": ORGAN["background"]}
 LABELS, WITH_BACKGROUND = {"a": 1, "b": 2}, {"a": 1, "b": 2, "background": 0}
 WINDOWS = {"labels": LABELS, "roi_size": [32] * 3, "target_spacing": [1.3] * 3}
+STOCK_CONFIGS = {name: (name, {}) for name in builtin_files() if not name.endswith("_pipeline")}
+STOCK_CONFIGS["deepedit_unetr"] = ("deepedit", {"network": "unetr"})
 
 
 @dataclass
@@ -121,20 +123,35 @@ def mask_of(scan, model, clicks):
     return voxels_of(lowmem.segment(scan, model, scan.with_name("ours.nii"), clicks=clicks).path)
 
 
-def test_the_masks_are_those_of_the_stock_tasks(tmp_path):
-    jobs, ours = [], {}
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    """Our masks by name, the stock tasks' jobs, and the stock models' descriptions."""
+    tmp_path, jobs, ours = tmp_path_factory.mktemp("stock"), [], {}
     for number, (name, pair) in enumerate(PAIRS.items()):
         model, scan = prepared(folder := tmp_path / str(number), pair)
         ours[name] = mask_of(scan, model, pair.clicks)
         request = {"image": str(scan), **(pair.request or pair.clicks)}
         files = {"weights": str(folder / "bare.pt"), "mask": str(folder / "stock.nii")}
         jobs.append({"task": pair.task, "arguments": pair.arguments, "request": request, **files})
-    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    (tmp_path / "jobs.json").write_text(json.dumps({"runs": jobs, "models": STOCK_CONFIGS}))
     command = [sys.executable, "-O", "-m", "tests.stock_side", tmp_path / "jobs.json"]
     stock = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     assert stock.returncode == 0, stock.stderr[-3000:]
+    return ours, jobs, json.loads((tmp_path / "models.json").read_text())
 
-    differing = {}
+
+@pytest.mark.parametrize("name", STOCK_CONFIGS)
+def test_the_network_the_labels_and_the_files_are_those_of_the_stock_config(compared, tmp_path, name):
+    model, stock = lowmem.load_model(name, app_dir=tmp_path), compared[2][name]
+    settings = model.configured
+    assert layers_of(blank_network(settings)) == stock["layers"]
+    assert list(settings.labels) == stock["labels"]
+    assert f"{settings.pretrained_path}/{settings.pretrained_file}" == stock["url"]
+    assert [model.pretrained_path.name, model.published_path.name] == stock["files"]
+
+
+def test_the_masks_are_those_of_the_stock_tasks(compared):
+    ours, jobs, differing = *compared[:2], {}
     for (name, mask), job in zip(ours.items(), jobs, strict=True):
         expected = voxels_of(job["mask"])
         expected = expected > 0 if name == "vertebra" else expected  # ours goes into the selected segment

@@ -21,4 +21,5 @@ network:
   strides: [1, 2, 2, 2, 2, [2, 2, 1]]
   upsample_kernel_size: [2, 2, 2, 2, [2, 2, 1]]
   res_block: true
+  norm_name: instance
 pretrained_file: radiology_deepedit_dynunet_multilabel.pt

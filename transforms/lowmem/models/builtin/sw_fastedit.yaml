@@ -16,4 +16,5 @@ network:
   strides: [1, 2, 2, 2, 2, [2, 2, 1]]
   upsample_kernel_size: [2, 2, 2, 2, [2, 2, 1]]
   res_block: true
+  norm_name: instance
 pretrained_file: radiology_segmentation_sw_fastedit_pet.pt
