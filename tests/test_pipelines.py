@@ -8,7 +8,7 @@ from scipy import ndimage
 import lowmem
 from lowmem.cli import main
 from tests import balls
-from tests.helpers import dice, read_with_itk, save_nifti
+from tests.helpers import affine_for, dice, read_with_itk, save_nifti
 
 POINTWISE = balls.SETTINGS["network"]
 SETTINGS = {"labels": "liver,spleen", "network": POINTWISE, "intensity": "-100,200", "device": "cpu"}
@@ -52,6 +52,16 @@ def test_each_label_found_inside_the_first_mask_is_segmented_from_its_centre(tmp
     np.testing.assert_array_equal(mask, mask_of(scan, vertebrae.stages[2], clicks={"liver": [centre]}))
     assert dice(mask == 1, np.isin(truth, [1, 3])) > 0.8
     assert lowmem.segment(scan, vertebrae, "mask.nii").labels == {"liver": 1, "spleen": 2}
+
+
+@pytest.mark.parametrize(("codes", "thickness", "slices"), [("LPS", 2.5, 100), ("RAI", 5.0, 60)])
+def test_a_vertebra_lies_on_its_slices_where_they_are_thick(tmp_path, vertebrae, codes, thickness, slices):
+    voxels, first = np.zeros((32, 32, slices), np.int16), slices - int(32 / thickness)
+    voxels[8:22, 8:22, first : first + 5] = 110
+    scan = save_nifti(tmp_path / "ct.nii", voxels, affine_for(codes, (1, 1, thickness)))
+    model = lowmem.load_model("segmentation_vertebra", SETTINGS | {"roi_size": 32, "crop": 32}, tmp_path)
+    found = np.argwhere(mask_of(scan, model, clicks={"liver": [[16, 16, first + 2]]}))
+    assert found.mean(axis=0).tolist() == pytest.approx([14.5, 14.5, first + 2], abs=0.01)
 
 
 def test_a_stage_that_finds_nothing_or_lacks_weights_gives_no_mask(tmp_path, vertebrae):

@@ -51,10 +51,9 @@ class Sight:
         if settings.is_resized:
             return cls.of_resized(Resized.of(image, settings), settings, clicks)
         grid = image.grid
-        places = np.stack([grid.scan_to_model(axis)[along] for axis, along in enumerate(clicks.voxels.T)], axis=1)
         read = image.read_with_zeros if settings.padding == "zero" else image.read
         windows = windows_over(grid.shape, settings, region)
-        return cls(settings, windows, read, clicks.at(np.rint(places).astype(int)), air_level(image, settings))
+        return cls(settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings))
 
     @classmethod
     def of_resized(cls, view: Resized, settings: Settings, clicks: Clicks) -> "Sight":

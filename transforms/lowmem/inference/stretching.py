@@ -34,11 +34,11 @@ class Nearest:
     sources: tuple[np.ndarray, ...]  # along each axis, for the voxels of `box`
 
     @classmethod
-    def of(cls, grid: ModelGrid, crop: Box, shape: Size) -> "Nearest":
-        """For a network that has seen `crop` of the grid at the size `shape`."""
+    def of(cls, grid: ModelGrid, crop: Box, shape: Size, is_exact: bool = False) -> "Nearest":
+        """For a network that has seen `crop` of the grid at the size `shape`. `is_exact` is as in `Resized`."""
         box, sources = [], []
-        for scan_size, grid_size, span, size in zip(grid.scan_shape, grid.shape, crop, shape, strict=True):
-            on_grid = _nearest(grid_size, scan_size)
+        for axis, (span, size) in enumerate(zip(crop, shape, strict=True)):
+            on_grid = grid.nearest_along(axis) if is_exact else _nearest(grid.shape[axis], grid.scan_shape[axis])
             start, stop = np.searchsorted(on_grid, [span.start, span.stop]).tolist()
             box.append(range(start, stop))
             sources.append(_nearest(size, len(span))[on_grid[start:stop] - span.start])

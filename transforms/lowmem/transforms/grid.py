@@ -75,6 +75,14 @@ class ModelGrid:
         positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
         return np.clip(positions, 0, self.shape[axis] - 1)
 
+    def nearest_along(self, axis: int) -> np.ndarray:
+        """The model voxel that is nearest to every scan voxel along `axis`."""
+        return np.rint(self.scan_to_model(axis)).astype(int)
+
+    def nearest_to(self, voxels: np.ndarray) -> np.ndarray:
+        """The same for (N, 3) voxels of the scan."""
+        return np.stack([self.nearest_along(axis)[along] for axis, along in enumerate(voxels.T)], axis=1)
+
 
 def _squared(scan: Geometry) -> np.ndarray:
     """The scan's matrix with its axes at right angles, so that each can be resampled by itself.

@@ -25,6 +25,9 @@ class Resized:
     image: ModelInput
     crop: Box  # of the model's grid
     shape: Size
+    # The stock app scales a voxel's index by the ratio of the grids' sizes, which is off by up to a slice. It places
+    # a vertebra only at 1 mm, where that is exact, so there is nothing to agree with at other spacings.
+    is_exact: bool = False
 
     @classmethod
     def of(cls, image: ModelInput, settings: Settings) -> "Resized":
@@ -33,13 +36,14 @@ class Resized:
     @classmethod
     def around(cls, voxels: np.ndarray, image: ModelInput, settings: Settings) -> "Resized":
         """The `crop` about these (N, 3) voxels of the scan, or their bounds with a margin where that is too small."""
-        shape, sides, places = np.array(image.grid.shape), np.array(settings.crop), _on_grid(voxels, image.grid)
+        shape, sides, is_exact = np.array(image.grid.shape), np.array(settings.crop), settings.clicks == "centre"
+        places = _on_grid(voxels, image.grid, is_exact)
         margins = _MARGIN * (settings.clicks == "object") * (sides != 1)
         starts, stops = np.maximum(places.min(axis=0) - margins, 0), np.minimum(places.max(axis=0) + margins + 1, shape)
         if ((stops - starts < sides) | (sides <= 1)).all():
             starts = np.maximum((starts + stops) // 2 - sides // 2, 0) * (sides > 0)
             stops = np.where(sides, np.minimum(starts + sides, shape), shape)
-        return cls(image, tuple(map(range, starts.tolist(), stops.tolist())), settings.roi_size)
+        return cls(image, tuple(map(range, starts.tolist(), stops.tolist())), settings.roi_size, is_exact)
 
     @property
     def spacing_mm(self) -> tuple[float, ...]:
@@ -51,7 +55,7 @@ class Resized:
 
     def place(self, voxels: np.ndarray) -> np.ndarray:
         """From (N, 3) voxels of the scan to the window's."""
-        in_crop = _on_grid(voxels, self.image.grid) - [span.start for span in self.crop]
+        in_crop = _on_grid(voxels, self.image.grid, self.is_exact) - [span.start for span in self.crop]
         return np.floor(in_crop * self._zooms).astype(int)
 
     def read(self, device: torch.device = CPU) -> torch.Tensor:
@@ -89,5 +93,5 @@ class Resized:
         return window
 
 
-def _on_grid(voxels: np.ndarray, grid: ModelGrid) -> np.ndarray:
-    return (voxels * np.divide(grid.shape, grid.scan_shape)).astype(int)
+def _on_grid(voxels: np.ndarray, grid: ModelGrid, is_exact: bool) -> np.ndarray:
+    return grid.nearest_to(voxels) if is_exact else (voxels * np.divide(grid.shape, grid.scan_shape)).astype(int)
