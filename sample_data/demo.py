@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import lowmem
+from lowmem.inference.preview import write_preview
 from lowmem.memory.peak import PeakMemory, TreeMemory
 from sample_data.phantom import write_studies
 
@@ -69,6 +70,7 @@ def train_and_segment(folder: Path) -> None:
         scores = lowmem.evaluate(model, cases)
     print(f"\nUnseen phantom: {scores}")
     print(f"Its mask: {mask.path}")
+    print(f"A picture of it: {write_preview(cases[0].scan, mask, model.configured)}")
     print(f"Peak memory: {memory.gib_above_idle:.2f} GiB above idle ({memory.peak_bytes / 2**30:.2f} GiB in all)")
     print(f"Time: {time.monotonic() - start:.0f} s", flush=True)
 

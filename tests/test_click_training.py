@@ -101,6 +101,45 @@ def test_a_click_teaches_which_of_two_like_objects_is_meant(tmp_path):
         assert not mask[..., [0, 1, 3, 4]].any()
 
 
+def test_an_object_needs_no_label_to_be_learnt_and_scored(tmp_path):
+    model, cases = small(tmp_path, "deepgrow_3d", labels="kidney:9,spleen:2"), ball_cases(tmp_path)
+    cached, skipped = cache_cases(cases, model.training_settings())
+    assert (cached[0].class_of, cached[0].notes, skipped) == ({2: 2, 1: 3, 3: 4}, (), {})
+    for _ in range(2):  # the second has a baseline
+        assert lowmem.train(model, cases).dice is not None
+    declared = lowmem.evaluate(small(tmp_path, "deepgrow_3d", labels="kidney:1,spleen:3"), cases[:1]).by_label
+    scores = lowmem.evaluate(model, cases[:1]).by_label
+    assert list(scores) == ["spleen", "other objects"]
+    assert scores["other objects"] == pytest.approx((declared["kidney"] + declared["spleen"]) / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [("localization_spine", {"axes": "ras"}), ("segmentation_spleen", {"roi_size": 16, "intensity": "zscore"})],
+)
+def test_a_built_in_model_stays_itself_whatever_it_was_trained_with(tmp_path, name, given):
+    given = given | {"labels": "liver", "network": TINY_NETWORK, "roi_size": 16, "steps_per_epoch": 1, "max_epochs": 1}
+    model = lowmem.load_model(name, given | {"use_pretrained_model": False, "device": "cpu"}, tmp_path)
+    lowmem.train(model, ball_cases(tmp_path, ["LPS"]))
+    again = lowmem.load_model(name, given, tmp_path).served().settings
+    assert (again.largest_cc, again.merged, again.blending) == (
+        True,
+        model.configured.merged,
+        model.configured.blending,
+    )
+
+
+def test_weights_without_a_record_run_and_set_the_bar_after_clicks_are_added(tmp_path, caplog):
+    plain, cases = make_model(tmp_path, **balls.SETTINGS), ball_cases(tmp_path)
+    balls.publish_knowing_weights(plain)
+    torch.save(torch.load(plain.published_path)["model"], plain.published_path)
+    clicked = make_model(tmp_path, **balls.SETTINGS, clicks="labels", pretrained=False, max_epochs=1, steps_per_epoch=1)
+    results = [lowmem.segment(cases[0].scan, model, f"{n}.nii") for n, model in enumerate((plain, clicked))]
+    np.testing.assert_array_equal(*(read_with_itk(result.path)[0] for result in results))
+    assert "with clicks none" in " ".join(results[1].notes)
+    assert not lowmem.train(clicked, cases).published
+
+
 @torch.no_grad()
 def test_click_channels_follow_their_labels_and_new_ones_start_without_effect(tmp_path):
     def start(**settings):

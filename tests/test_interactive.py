@@ -8,7 +8,7 @@ import requests
 import torch
 
 import lowmem
-from benchmarks.server import copy_app, serving
+from benchmarks.server import APP, copy_app, serving
 from lowmem.models.network import build_network
 from tests.helpers import CONVOLUTION, affine_for, blobs, read_with_itk, save_nifti
 
@@ -145,6 +145,40 @@ def test_clicks_that_cannot_work_are_refused_with_the_reason(server):
     ]:
         reply = ask(server, name, **params)
         assert (reply.status_code, reason in reply.text) == (400, True), reply.text
+
+
+def test_training_all_models_passes_over_those_that_are_refused(server, folder):
+    assert requests.post(f"{server.url}/train/", json={}).status_code == 400
+    label = save_nifti(folder / "lesion.nii.gz", (blobs((28, 24, 18), 1) > 0).astype(np.uint8), affine_for("LPS"))
+    reply = server.client.save_label("scan1", str(label), params={"label_info": [{"name": "lesion", "idx": 1}]})
+    assert "learnt only by deepgrow_2d, deepgrow_3d" in str(reply)
+    params = {"max_epochs": 1, "steps_per_epoch": 1, "deepgrow_2d": {"all_in_gpu": "never"}}
+    replies = requests.post(f"{server.url}/train/", json=params).json()
+    server.client.train_stop()
+    assert [name for name, each in replies.items() if each["result"]] == ["deepgrow_3d"]
+    assert "none of the model's labels" in replies["deepedit"]["detail"]
+
+
+def test_flags_for_all_leave_the_other_stock_networks_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(APP)
+    from lib.conf import models_from_conf
+
+    models = models_from_conf({"models": "all", "spacing": "auto", "roi_size": "64", "max_epochs": "2"}, tmp_path)
+    assert [name for name, model in models.items() if "spacing" in model.automatic] == list(STOCK_TYPES)[:2]
+    assert (models["deepgrow_2d"].configured.roi_size, models["deepgrow_2d"].configured.max_epochs) == (
+        (1, 256, 256),
+        2,
+    )
+    assert models_from_conf({"models": "deepedit", "roi_size": "64"}, tmp_path)["deepedit"].configured.roi_size[0] == 64
+
+
+@pytest.mark.parametrize(("base", "stem"), [("deepedit", "own_dynunet"), ("deepedit_unetr", "own_unetr")])
+def test_a_users_own_deepedit_finds_the_weights_that_the_stock_app_published(tmp_path, base, stem):
+    (file := tmp_path / "own.yaml").write_text(f"extends: {base}\nlabels: {{spleen: 1, background: 0}}")
+    (tmp_path / "model").mkdir()
+    for expected in (stem, "own"):
+        torch.save({}, weights := tmp_path / "model" / f"{expected}.pt")
+        assert lowmem.load_model(file, app_dir=tmp_path).weights_path() == weights
 
 
 def test_a_batch_stores_deepedits_masks_with_their_names(server, folder, models):

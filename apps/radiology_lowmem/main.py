@@ -156,7 +156,8 @@ class RadiologyLowmem(MONAILabelApp):
         super().on_save_label(image_id, label_id)
         if not isinstance(studies := self.datastore(), Studies):
             return {}
-        warnings = submit_warnings(studies, image_id, self._labels_to_train())
+        taking_any = [name for name, model in self._models.items() if model.training_settings().clicks == "object"]
+        warnings = submit_warnings(studies, image_id, self._labels_to_train(), taking_any)
         for warning in warnings:
             logger.warning("%s: %s", image_id, warning)
         return {"warnings": warnings} if warnings else {}

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ValidationError
 
 from lowmem import LowmemError, load_model
 from lowmem.inference.uncertainty import MOST_SAMPLES
-from lowmem.models.checkpoint import trained_settings
+from lowmem.models.checkpoint import blank_checkpoint
 from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
 from lowmem.models.loading import WITHOUT_CLICKS, file_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
-from lowmem.models.settings import Layer, merge, nearest, parse_layer, setting_name
+from lowmem.models.settings import SHOWN, TRAINED, Layer, merge, nearest, parse_layer, setting_name
 
 logger = logging.getLogger(__name__)
 
@@ -89,9 +89,10 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
     for_all = parse_layer(shared, "--conf", Path.cwd(), other_names=_APP_FLAGS + _IDLE_FLAGS)
     models = {}
     for name, source in sources.items():
-        flags = for_all
-        if "labels" in for_all and "segmentation" in sources and _keeps_its_labels(source, for_all, app_dir):
-            flags = {key: value for key, value in for_all.items() if key != "labels"}
+        kept = _kept_beside_segmentation(source, for_all, app_dir) if "segmentation" in sources else []
+        if kept:
+            logger.info("%s keeps its own %s. To change that, use --conf %s.%s.", name, ", ".join(kept), name, kept[0])
+        flags = {key: value for key, value in for_all.items() if key not in kept}
         model = load_model(source, merge(flags, parse_layer(own[name], f"--conf {name}", Path.cwd())), app_dir)
         models[name] = replace(model, name=name, file_name=model.stem)
     return models
@@ -107,14 +108,19 @@ def pipelines_of(conf: Mapping[str, str], models: Mapping[str, Model], app_dir: 
     return pipelines
 
 
-def _keeps_its_labels(source: str, flags: Layer, app_dir: Path) -> bool:
-    """In the stock app, the flag `labels` is for `segmentation` alone. But no model loses labels that it has learnt."""
+def _kept_beside_segmentation(source: str, flags: Layer, app_dir: Path) -> list[str]:
+    """The `flags` for all that pass a built-in model by, since they would take the meaning from its stock weights.
+
+    In the stock app, too, `labels` is for `segmentation` alone. But no model loses labels that it has learnt.
+    """
     file = file_of(source, app_dir)
     if file is None or file.parent != BUILTIN or source == "segmentation":
-        return False
+        return []
+    own = {"labels"} if source == "segmentation_spleen" else {*TRAINED, *SHOWN}
     with suppress(LowmemError, OSError):
-        return list(trained_settings(app_dir / "model" / f"{source}.pt").get("labels", ())) != list(flags["labels"])
-    return True
+        learnt = blank_checkpoint(app_dir / "model" / f"{source}.pt").trained.get("labels", ())
+        own -= {"labels"} if list(learnt) == list(flags.get("labels", ())) else set()
+    return [key for key in flags if key in own]
 
 
 def _listed(conf: Mapping[str, str], app_dir: Path) -> list[str]:

@@ -11,8 +11,10 @@ from lowmem.volumes.files import open_volume
 from lowmem.volumes.labels import class_named, is_anatomy, listing
 
 
-def submit_warnings(studies: Studies, name: str, labels: Collection[str]) -> list[str]:
-    """The label is stored whatever they say, so that no work is lost."""
+def submit_warnings(
+    studies: Studies, name: str, labels: Collection[str], taking_any: Collection[str] = ()
+) -> list[str]:
+    """The label is stored whatever they say, so that no work is lost. Models `taking_any` object need no labels."""
     if not (path := studies.get_label_uri(name, FINAL)):
         return []
     try:
@@ -22,4 +24,5 @@ def submit_warnings(studies: Studies, name: str, labels: Collection[str]) -> lis
         return [f"Train will skip this label. {error}"]
     names = label.segment_names or submitted_names(studies.get_label_info(name, FINAL))
     unknown = [each for each in names.values() if is_anatomy(each) and not class_named(each, labels)]
-    return [f"No model has the label {listing(unknown)}, so Train counts it as background."] * bool(unknown)
+    fate = f"it is learnt only by {listing(taking_any)}" if taking_any else "Train counts it as background"
+    return [f"No model has the label {listing(unknown)}, so {fate}."] * bool(unknown)

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from fastapi import HTTPException
+from monailabel.endpoints import train
 from monailabel.interfaces.utils.app import app_instance
 from monailabel.utils.async_tasks.task import AsyncTask
 from monailabel.utils.async_tasks.utils import processes, tasks
@@ -34,6 +36,23 @@ def watch_train_tasks() -> None:
         return status(*args, **kwargs)
 
     AsyncTask.run, AsyncTask.status = staticmethod(checked_run), staticmethod(explained_status)
+    train.run = _train_all
+
+
+def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> dict[str, Any]:
+    """OHIF's Train. A model that is refused, as for lack of its labels, does not hold up the others."""
+    replies, refusals = {}, []
+    for model in app_instance().info()["trainers"]:
+        request = {"model": model} | ((params or {}).get(model) or {})
+        try:
+            task, detail = AsyncTask.run("train", request, params, run_sync, enqueue=True)
+        except HTTPException as refusal:
+            refusals.append(refusal)
+            task, detail = None, refusal.detail
+        replies[model] = {"result": task, "detail": detail}
+    if refusals and len(refusals) == len(replies):
+        raise refusals[0]
+    return replies
 
 
 def latest_task(model: str) -> dict[str, Any]:

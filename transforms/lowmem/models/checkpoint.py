@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Checkpoint:
     experience: Experience | None = None
     run: str = ""  # the name of the training run that made it
     version: str = ""  # of the very file that was read
+    is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
 
     def misfits(self, network: torch.nn.Module) -> list[str]:
         """The tensors that only one side has, or that differ in shape."""
@@ -73,7 +74,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
     trained_layer = definite(parse_layer(trained, str(path), path.parent))
     trained_layer = trained_layer and with_usual(trained_layer)
-    return Checkpoint(path, state, trained_layer, experience, str(record.get("run", "")), version)
+    run, is_of_builtin = str(record.get("run", "")), record.get("builtin") is True
+    return Checkpoint(path, state, trained_layer, experience, run, version, is_of_builtin)
 
 
 def _version(status: os.stat_result) -> str:
@@ -84,18 +86,24 @@ def version_of(path: Path) -> str:
     return _version(path.stat())
 
 
-def trained_settings(path: Path) -> Layer:
-    """`read_checkpoint(path).trained`, cheap enough for every poll of a client."""
-    return _trained_settings(path, version_of(path))
+def blank_checkpoint(path: Path) -> Checkpoint:
+    """One whose tensors have shapes but no values. It is cheap enough for every poll of a client."""
+    return _blank_checkpoint(path, version_of(path))
 
 
 @functools.lru_cache(maxsize=64)
-def _trained_settings(path: Path, version: str) -> Layer:
-    return read_checkpoint(path).trained
+def _blank_checkpoint(path: Path, version: str) -> Checkpoint:
+    checkpoint = read_checkpoint(path)
+    return replace(checkpoint, state={name: tensor.to("meta") for name, tensor in checkpoint.state.items()})
 
 
 def write_checkpoint(
-    path: Path, network: torch.nn.Module, settings: Settings, experience: Experience | None = None, run: str = ""
+    path: Path,
+    network: torch.nn.Module,
+    settings: Settings,
+    experience: Experience | None = None,
+    run: str = "",
+    is_of_builtin: bool = False,
 ) -> None:
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
@@ -104,6 +112,8 @@ def write_checkpoint(
     record: dict[str, Any] = {"format": FORMAT if shown else 1, "settings": carried | shown}
     if run:
         record["run"] = run
+    if is_of_builtin:
+        record["builtin"] = True
     if experience:
         record["experience"] = experience.model_dump(mode="json")
     with atomic_write(path) as file:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.models.checkpoint import trained_settings
+from lowmem.models.checkpoint import blank_checkpoint
 from lowmem.models.files import BUILTIN, builtin_files, find_file, known_files, model_name, read_file
 from lowmem.models.model import Model
 from lowmem.models.network import network_class
 from lowmem.models.settings import AUTO, AUTOMATIC, Layer, merge, nearest, parse_layer, with_usual
 
 _DEFAULT_BASE = "segmentation"
-_STOCK_FILE_NAMES = {"deepedit": "deepedit_dynunet"}
+_STOCK_SUFFIXES = {"deepedit": "_dynunet", "deepedit_unetr": "_unetr"}  # which the stock app adds to a model's name
 WITHOUT_CLICKS = "_seg"  # after the name of a model with clicks for its labels
 
 
@@ -34,19 +34,21 @@ def load_model(name_or_file: str | Path, settings: Mapping[str, Any] | None = No
 
     is_builtin = file is not None and file.parent == BUILTIN
     own: Layer = {}
+    file_name = ""
     if file is None:
         _check_new_name(name, list(known_files(app_dir)), flags)
         inherited = _inherit(_DEFAULT_BASE, name)
     elif is_builtin:
         inherited = _builtin(file)
+        if suffix := _STOCK_SUFFIXES.get(file.stem):
+            file_name = f"deepedit{suffix}"
     else:
         base, own = _read_model_file(file)
         if base is not None:
-            inherited = _inherit(str(base), str(file))
+            inherited, file_name = _inherit(str(base), str(file)), _moved_weights(name, str(base), app_dir)
         else:  # whoever names a network has made it for a window and a spacing
             inherited = dict.fromkeys(AUTOMATIC, AUTO) if merge(own, flags).get("network", AUTO) == AUTO else {}
 
-    file_name = _STOCK_FILE_NAMES.get(file.stem, "") if file and is_builtin else ""
     model = Model(name, app_dir / "model", inherited, merge(own, flags), is_builtin, {}, file_name)
     _check(model)
     return model
@@ -63,11 +65,21 @@ def file_of(name_or_file: str, app_dir: Path) -> Path | None:
 def _is_trained_as_new_name(name: str, app_dir: Path) -> bool:
     """Whether Train has published weights under this name before it was a built-in one. They keep their meaning."""
     with suppress(LowmemError, OSError):
-        if name != _DEFAULT_BASE and (trained := trained_settings(app_dir / "model" / f"{name}.pt")):
+        weights = None if name == _DEFAULT_BASE else blank_checkpoint(app_dir / "model" / f"{name}.pt")
+        if weights and (trained := weights.trained) and not weights.is_of_builtin:
             if name == "segmentation_spleen":  # which is shown its scans in the usual way too
-                return "'UNet'" not in str(trained.get("network")) and "stretch" not in str(trained.get("intensity"))
+                own = _builtin(BUILTIN / f"{name}.yaml")
+                return all(trained.get(key) != own[key] for key in ("intensity", "roi_size")) and (
+                    trained.get("network", {}).get("_target_") != own["network"]["_target_"]
+                )
             return with_usual({}).items() <= trained.items()
     return False
+
+
+def _moved_weights(name: str, base: str, app_dir: Path) -> str:
+    """The name under which the stock app has published a user's own DeepEdit, if there are no other weights."""
+    stock, folder = name + _STOCK_SUFFIXES.get(base, ""), app_dir / "model"
+    return stock if (folder / f"{stock}.pt").is_file() and not (folder / f"{name}.pt").is_file() else ""
 
 
 def no_model(pipeline: str, stages: object) -> LowmemError:

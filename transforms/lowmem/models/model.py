@@ -1,16 +1,17 @@
 """A model: its settings from every source, and which weights it is served with."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lowmem.cache.entry import Entry
 from lowmem.errors import LowmemError
-from lowmem.models.checkpoint import Checkpoint, read_checkpoint, trained_settings
+from lowmem.models.checkpoint import Checkpoint, blank_checkpoint, read_checkpoint
 from lowmem.models.download import download
 from lowmem.models.experience import Experience
-from lowmem.models.network import is_plain_monai
+from lowmem.models.network import blank_network, is_plain_monai
 from lowmem.models.settings import (
     AUTO,
     AUTOMATIC,
@@ -134,7 +135,8 @@ class Model:
         The values of those that are yet `to_choose` only stand in.
         """
         automatic = self.automatic
-        carried = _without(self._carried(), set(RECIPE) - set(automatic))
+        weights = self._blank_weights()
+        carried = _without(weights.trained if weights else {}, set(RECIPE) - set(automatic))
         kept = [name for name in automatic if name in carried]
         settings = resolve(
             self.inherited | carried, _without(self.stated, kept), _without(self.requested, kept), _TRAINS_PADDING
@@ -145,7 +147,7 @@ class Model:
 
     def run_settings(self) -> Settings:
         """The settings that Run would use now. Cheap."""
-        return self._run_settings(self._carried())
+        return self._run_settings(self._blank_weights())
 
     def served_path(self) -> Path:
         """Of the weights that Run uses. There is no Run without them."""
@@ -169,11 +171,11 @@ class Model:
                 f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
                 "The stock segmentation model uses 1.5."
             )
-        settings, wished = self._run_settings(self._trusted(checkpoint.trained)), self.training_settings()
+        settings, wished = self._run_settings(self._trusted(checkpoint)), self.training_settings()
         notes = [
             f"{path.name} was trained with {name} {as_text(getattr(settings, name))}, which Run keeps to; "
             f"{as_text(getattr(wished, name))} applies to training only."
-            for name in checkpoint.trained or _MEANING
+            for name in checkpoint.trained or (*_MEANING, "clicks")
             # As text, since the order of the labels counts.
             if name in (*TRAINED, *SHOWN) and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
@@ -195,15 +197,16 @@ class Model:
             return True
         return list(self.configured.labels) == list(self.inherited["labels"])
 
-    def _carried(self) -> Layer:
-        """The settings in the served weights. What is wrong with them is reported when they are used."""
+    def _blank_weights(self) -> Checkpoint | None:
+        """The served ones. What is wrong with them is reported when they are used."""
         path = self.weights_path()
         try:
-            return self._trusted(trained_settings(path)) if path else {}
+            return self._trusted(blank_checkpoint(path)) if path else None
         except (LowmemError, OSError):
-            return {}
+            return None
 
-    def _run_settings(self, carried: Layer) -> Settings:
+    def _run_settings(self, weights: Checkpoint | None) -> Settings:
+        carried = weights.trained if weights else {}
         layer = merge(*map(definite, (self.inherited, self.stated, _without(self.requested, _MEANING)))) | carried
         # Names and their order belong to the weights; the values that they have in files do not.
         if "labels" in self.stated and list(self.stated["labels"]) == list(layer["labels"]):
@@ -211,11 +214,17 @@ class Model:
         # A built-in model's modality is that of its own labels.
         if "modality" not in self.stated and not self._pretrained_applies():
             layer.pop("modality", None)
+        # Weights without a record show by their shapes that `clicks` was added after they were trained.
+        if weights and not carried and self.stated.get("clicks") == "labels":
+            plain = resolve(layer | {"clicks": "none"})
+            with suppress(LowmemError):
+                if not weights.misfits(blank_network(plain)):
+                    return plain
         return resolve(layer, _TRAINS_PADDING if carried else {})
 
-    def _trusted(self, carried: Layer) -> Layer:
+    def _trusted(self, weights: Checkpoint) -> Checkpoint:
         # Weights are passed around. Only the user's own model file or flags may name other code.
-        network = carried.get("network")
+        network = weights.trained.get("network")
         stated = self.configured.network
         if network and isinstance(channels := network.get("in_channels"), int):  # which Train may have filled in
             stated = stated | {"in_channels": channels}
@@ -224,7 +233,7 @@ class Model:
                 f"{self.weights_path()} asks for the network {network}, which is not plain MONAI. "
                 "If you trust it, state the same 'network' in the model file."
             )
-        return carried
+        return weights
 
 
 def _without(layer: Layer, names: Collection[str]) -> Layer:

@@ -38,8 +38,10 @@ def served_baseline(
     served = team.leaders(lambda: _served(model, settings)) if held_out else None
     if served is None:
         return Baseline()
+    if takes_any := settings.clicks == "object":  # it is told no label, so it lacks none
+        served = replace(served, settings=served.settings.model_copy(update={"labels": settings.labels}))
     theirs = [class_named(name, served.settings.labels) for name in settings.labels]
-    cases = [replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()}) for case in held_out]
+    cases = held_out if takes_any else [_renumbered(case, theirs) for case in held_out]
     try:
         if any(getattr(served.settings, name) != getattr(settings, name) for name in SHOWN):
             cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
@@ -53,10 +55,15 @@ def served_baseline(
     present = {n for case in held_out for n in case.class_of.values()}
     if not present:
         return Baseline()
-    dice = fmean(scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
+    own = (scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
+    dice = fmean(scores.by_label.values() if takes_any else own)
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
     has_other_labels = sorted(theirs) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
     return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0), scores)
+
+
+def _renumbered(case: CachedCase, theirs: list[int]) -> CachedCase:
+    return replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()})
 
 
 def _served(model: Model, settings: Settings) -> Served | None:
@@ -68,8 +75,8 @@ def _served(model: Model, settings: Settings) -> Served | None:
     except LowmemError as error:
         _warn(error)
         return None
-    is_alike = (served.settings.channels, served.settings.is_cropped) == (settings.channels, settings.is_cropped)
-    return served if is_alike else None
+    kinds = {(each.channels, each.is_cropped and each.clicks) for each in (served.settings, settings)}
+    return served if len(kinds) == 1 else None
 
 
 def _warn(error: LowmemError) -> None:

@@ -55,7 +55,7 @@ def cache_case(case: Case, settings: Settings) -> CachedCase:
 
 
 def _cache_case(case: Case, file: Volume, settings: Settings, cache: Cache) -> CachedCase:
-    truth = read_truth(case, file, settings.labels, cache)
+    truth = read_truth(case, file, settings.labels, cache, settings.clicks == "object")
     scan = cache.scan_of(file)
     notes = (*scan.notes, *truth.notes)
     return CachedCase(case.name, ModelInput.of(scan, settings), truth.label, truth.class_of, notes)

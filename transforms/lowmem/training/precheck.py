@@ -48,7 +48,7 @@ def _find_one_label(cases: Sequence[Case], settings: Settings) -> None:
     for case in with_progress(cases, len(cases), "Looking for a usable label"):
         try:
             scan = admitted(case, settings)
-            if read_truth(case, scan, settings.labels, cache).class_of:
+            if read_truth(case, scan, settings.labels, cache, settings.clicks == "object").class_of:
                 return
             faults[case.name] = f"{case.label} is empty."
         except DiskError:

@@ -40,7 +40,7 @@ class Publisher:
         Without a score there is nothing to compare. The best weights of a run that falls short are kept aside.
         """
         model, history = self._model, self._history
-        content = network, self._settings, self._experience, history.run
+        content = network, self._settings, self._experience, history.run, model.is_builtin
         if dice is None or self._bar is None or dice >= self._bar:
             if file_signature(model.published_path) != self._own_signature:  # also if put there meanwhile
                 keep_served_weights(model)

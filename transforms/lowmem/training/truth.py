@@ -27,15 +27,15 @@ class Truth:
     notes: list[str]
 
 
-def read_truth(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
-    """Without `labels`, the file's values are the classes."""
+def read_truth(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool = False) -> Truth:
+    """Without `labels`, the file's values are the classes. `takes_any` is as in `classes_by_code`."""
     # A Submit at any moment must not pair one version's voxels with another's names.
     for _ in range(3):
         case = case.as_submitted_now()
         signature = file_signature(case.label)
         outcome: Truth | LowmemError
         try:
-            outcome = _read(case, scan, labels, cache)
+            outcome = _read(case, scan, labels, cache, takes_any)
         except DiskError:
             raise
         except LowmemError as error:
@@ -47,12 +47,12 @@ def read_truth(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache
     raise LowmemError(f"{case.label} keeps changing while it is read. Try again once it has been written.")
 
 
-def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache) -> Truth:
+def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool) -> Truth:
     file = open_volume(case.label)
     is_on_grid = shares_grid(file, scan)
     label = cache.label(case.label)
     if labels:
-        class_of, notes = classes_by_code(file, label.census, _names(case, file, label, labels), labels)
+        class_of, notes = classes_by_code(file, label.census, _names(case, file, label, labels), labels, takes_any)
     elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
         found = "several channels" if file.channels > 1 else f"the value {largest}"
         raise LowmemError(

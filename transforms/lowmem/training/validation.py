@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from lowmem.transforms.clicks import NO_CLICKS, Clicks
 from lowmem.volumes.geometry import Box, slices, tiles, whole, with_span
 
 _TILE = (128, 128, 128)
+OTHER_OBJECTS = "other objects"  # what a model that is told no label is scored on beside its `labels`
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def dice_of(case: CachedCase, blocks: Iterable[Block], settings: Settings) -> di
 
 def clicked_dice(case: CachedCase, network: torch.nn.Module, settings: Settings, ladder: Ladder) -> dict[str, float]:
     """Of a model that crops: for each label, after one click in its middle. A model of slices gets that one slice."""
-    dice = {}
+    names, dice = dict(enumerate(settings.labels, start=1)), defaultdict(list)
     for number, clicks in _middles(case, settings):
         shared = found = 0
         with closing(predict(case.image.scan, network, settings, ladder, clicks=clicks)) as blocks:
@@ -71,8 +73,8 @@ def clicked_dice(case: CachedCase, network: torch.nn.Module, settings: Settings,
             true = np.count_nonzero(case.to_classes(case.label.read(plane)) == number)
         else:
             true = sum(case.label.voxel_counts[code] for code, own in case.class_of.items() if own == number)
-        dice[list(settings.labels)[number - 1]] = 2 * shared / (true + found)
-    return dice
+        dice[names.get(number, OTHER_OBJECTS)].append(2 * shared / (true + found))
+    return {name: fmean(values) for name, values in dice.items()}
 
 
 def _middles(case: CachedCase, settings: Settings) -> list[tuple[int, Clicks]]:
@@ -108,7 +110,8 @@ def rehearse(cases: Sequence[CachedCase], network: torch.nn.Module, settings: Se
     case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
     clicks = next((clicks for _, clicks in _middles(case, settings)), NO_CLICKS) if settings.is_cropped else NO_CLICKS
     with closing(predict(case.image.scan, network, _uncleaned(settings), ladder, clicks=clicks)) as blocks:
-        _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), len(settings.labels) + 1)
+        classes = max([len(settings.labels), *case.class_of.values()]) + 1
+        _confusion(case, itertools.islice(blocks, ladder.plan.placement.batch), classes)
 
 
 def _uncleaned(settings: Settings) -> Settings:
@@ -148,7 +151,7 @@ def score(
 def averaged(by_case: dict[str, dict[str, float]], settings: Settings) -> Scores:
     by_label = {
         label: fmean(values)
-        for label in settings.labels
+        for label in (*settings.labels, OTHER_OBJECTS)
         if (values := [dice[label] for dice in by_case.values() if label in dice])
     }
     return Scores(by_case, by_label, fmean(by_label.values()) if by_label else None, skipped={})

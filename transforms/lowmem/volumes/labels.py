@@ -14,6 +14,7 @@ from lowmem.volumes.volume import Part, Volume
 _NO_ANATOMY = ("background", "background_scribbles", "foreground_scribbles")
 # A file with this many unknown values, in which most neighbours differ, is a picture.
 _MANY_VALUES, _ROUGH = 16, 0.5
+_CLASSES = 256  # of uint8
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,23 @@ def listing(items: Collection[str], most: int = 12) -> str:
 
 
 def classes_by_code(
-    label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int]
+    label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int], takes_any: bool = False
 ) -> tuple[dict[int, int], list[str]]:
     """A class, counted from 1 in `declared` order, for each code that has one; and what the user should be told.
 
     Whatever the model has no class for is background. Where segments overlap, the smallest one gets the voxel,
-    so that a lesion is not lost in its organ, whatever their order.
+    so that a lesion is not lost in its organ, whatever their order. For a model that `takes_any` object, the other
+    segments get the classes after the declared ones.
     """
     sizes = census.part_sizes()
     names = _names(label, census, submitted, declared)
     class_of = {part: number for part in sizes if part in names and (number := class_named(names[part], declared))}
+    others = [part for part in sorted(sizes) if part not in class_of and is_anatomy(names.get(part, ""))]
+    if takes_any and not _is_picture(census, others):
+        class_of |= dict(zip(others, range(len(declared) + 1, _CLASSES), strict=False))
+        names = {part: str(part[1]) for part in others if part in class_of} | names
     unknown = [
-        f"{part[1]} ({names[part]})" if part in names else str(part[1])
-        for part in sorted(sizes)
-        if part not in class_of and is_anatomy(names.get(part, ""))
+        f"{part[1]} ({names[part]})" if part in names else str(part[1]) for part in others if part not in class_of
     ]
     notes = [_about_unknown(label, census, unknown, declared, bool(class_of))] if unknown else []
 
@@ -88,10 +92,14 @@ def classes_by_code(
     return classes, notes
 
 
+def _is_picture(census: Census, unknown: Collection[object]) -> bool:
+    return len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH
+
+
 def _about_unknown(
     label: Volume, census: Census, unknown: list[str], declared: Mapping[str, int], any_known: bool
 ) -> str:
-    is_picture = len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH
+    is_picture = _is_picture(census, unknown)
     found = f"{label.path} holds the value{'s' * (len(unknown) > 1)} {listing(unknown, 12 if is_picture else 256)}"
     if is_picture:
         raise LowmemError(f"{found}, which change from voxel to voxel. It looks like a scan, not like a label.")
