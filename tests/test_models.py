@@ -263,6 +263,8 @@ def test_the_builtin_model_downloads_and_loads_stock_weights(tmp_path, download_
     assert served.checkpoint.path == tmp_path / "model" / "pretrained_segmentation.pt"
     window = torch.randn(1, 1, 16, 16, 16)
     torch.testing.assert_close(load_network(served).eval()(window), stock.eval()(window), atol=1e-4, rtol=1e-4)
+    own = load_network(served).state_dict()
+    assert all(tensor.data_ptr() == own[name].data_ptr() for name, tensor in served.checkpoint.state.items())
 
     assert load_model("segmentation", {"labels": [f"own_{n}" for n in range(25)]}).weights_path() is None
     assert load_model("segmentation", {"use_pretrained_model": False}).weights_path() == served.checkpoint.path

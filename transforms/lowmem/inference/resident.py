@@ -1,6 +1,6 @@
 """Networks that stay in RAM between Runs: those with `preload`, and one with clicks until another model is run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from lowmem.models.settings import SHOWN, TRAINED
 
 @dataclass(frozen=True)
 class _Kept:
-    served: Served  # whose tensors are the network's own
+    served: Served
     network: torch.nn.Module
 
 
@@ -39,8 +39,7 @@ def network_of(served: Served) -> torch.nn.Module:
     _kept.pop(checkpoint.path, None)
     network = load_network(served)
     if settings.preload or settings.click_channels:
-        own = replace(served, checkpoint=replace(checkpoint, state=network.state_dict()))
-        _kept[checkpoint.path] = _Kept(own, network)
+        _kept[checkpoint.path] = _Kept(served, network)
     return network
 
 

@@ -29,7 +29,7 @@ _IDLE = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    state: Mapping[str, torch.Tensor]
+    state: dict[str, torch.Tensor]
     trained: Layer  # the settings that it was trained with; empty for foreign weights
     experience: Experience | None = None
     run: str = ""  # the name of the training run that made it
@@ -43,12 +43,14 @@ class Checkpoint:
         return [name for name in theirs | ours if ours.get(name) != theirs.get(name) and not _IDLE.match(name)]
 
     def load_into(self, network: torch.nn.Module) -> None:
+        """From then on its tensors are the network's own, so that the weights are held once."""
         if misfits := self.misfits(network):
             raise LowmemError(
                 f"{self.path} does not fit the network: {len(misfits)} tensors are missing, extra or of another "
                 f"shape, such as {misfits[0]}. Set 'network' and 'labels' to what these weights were trained with."
             )
         network.load_state_dict(self.state, strict=False)
+        self.state.update(network.state_dict())
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -62,7 +64,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             "It must be a whole state dict saved by torch.save, bare or under 'model'."
         ) from error
     state = content.get("model", content.get("net", content)) if isinstance(content, Mapping) else None
-    if not isinstance(state, Mapping) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
+    if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
         raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
     record = content.get("lowmem", {"format": FORMAT, "settings": {}})
     try:
