@@ -157,9 +157,7 @@ def test_the_masks_are_those_of_the_stock_tasks(compared):
         expected = expected > 0 if name == "vertebra" else expected  # ours goes into the selected segment
         assert 200 < np.count_nonzero(expected) < 0.9 * expected.size, name
         differing[name] = np.count_nonzero(mask != expected) / np.count_nonzero(expected)
-    # Of the labelled voxels. A click's ball has the network's spacing here, and the scan's in the stock task.
-    assert differing.pop("sw_fastedit") < 0.01
-    assert max(differing.values()) < 0.001, differing
+    assert max(differing.values()) < 0.001, differing  # of the labelled voxels
 
 
 @pytest.mark.parametrize("name", ["deepedit", "sw_fastedit", "deepgrow_2d", "deepgrow_3d"])
@@ -174,6 +172,14 @@ def test_a_click_lands_on_its_voxel_in_every_orientation(tmp_path, name):
         scan = save_nifti(tmp_path / f"{codes}.nii", flat, affine_for(codes, pair.spacing))
         found = np.argwhere(mask_of(scan, model, {label: [[31, 14, 24]]})[5:, 5:, 5:] == 1) + 5
         assert np.abs(found.mean(axis=0) - [31, 14, 24]).max() < 1.3, codes
+
+
+def test_a_ball_that_lies_between_the_networks_voxels_still_counts(tmp_path):
+    model, _ = prepared(tmp_path, PAIRS["sw_fastedit"])
+    flat = np.full((90, 90, 90), 30, np.int16)
+    flat[:9, :9, :9] = 500
+    scan = save_nifti(tmp_path / "fine.nii", flat, affine_for("RAS", (0.2, 0.2, 0.2)))
+    assert [mask_of(scan, model, {"tumor": own})[48, 48, 51] for own in ([], [[47, 47, 51]])] == [0, 1]
 
 
 @torch.no_grad()

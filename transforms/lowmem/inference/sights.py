@@ -19,6 +19,7 @@ from lowmem.models.settings import Settings
 from lowmem.transforms.clicks import NO_CLICKS, Clicks, with_clicks
 from lowmem.transforms.model_input import ModelInput
 from lowmem.transforms.resized import Resized
+from lowmem.transforms.scan_balls import ScanBalls
 from lowmem.volumes.geometry import Box, Size
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Sight:
     read: Callable[[Box, torch.device], torch.Tensor]
     clicks: Clicks  # on the grid of the windows
     air_level: float | None = None
+    balls: ScanBalls | None = None  # which are drawn in place of `clicks`
 
     @classmethod
     def of(
@@ -53,7 +55,12 @@ class Sight:
         grid = image.grid
         read = image.read_with_zeros if settings.padding == "zero" else image.read
         windows = windows_over(grid.shape, settings, region)
-        return cls(settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings))
+        # A window that owns its cell is kept under the clicks that it holds, so no others may reach into it.
+        has_balls = settings.clicks == "labels" and settings.click_shape == "scan_ball" and not windows.owned
+        balls = ScanBalls.of(clicks, grid, settings) if has_balls else None
+        return cls(
+            settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings), balls
+        )
 
     @classmethod
     def of_resized(cls, view: Resized, settings: Settings, clicks: Clicks) -> "Sight":
@@ -70,8 +77,11 @@ class Sight:
             finish,
             settings.workers,
             self.air_level,
-            lambda window, box: with_clicks(window, self.clicks.within(box), settings),
+            self.balls.added_to if self.balls else self._with_clicks,
         )
+
+    def _with_clicks(self, window: torch.Tensor, box: Box) -> torch.Tensor:
+        return with_clicks(window, self.clicks.within(box), self.settings)
 
 
 def crops(image: ModelInput, settings: Settings, clicks: Clicks) -> Iterator[tuple[int, Resized, Clicks]]:

@@ -141,6 +141,8 @@ class Model:
         settings = resolve(
             self.inherited | carried, _without(self.stated, kept), _without(self.requested, kept), _TRAINS_PADDING
         )
+        if settings.click_shape == "scan_ball":  # Train's clicks lie in a turned patch, not in the scan
+            settings = settings.model_copy(update={"click_shape": "ball"})
         if not settings.labels:
             raise LowmemError(f"Model {self.name!r} has no labels. Add a setting such as 'labels: [liver, spleen]'.")
         return settings

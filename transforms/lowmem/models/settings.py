@@ -37,7 +37,7 @@ class Settings(BaseModel):
 
     clicks: Annotated[str, BeforeValidator(values.clicks)] = "none"
     click_sigma: Annotated[float, Field(gt=0, le=32)] = 2.0
-    click_shape: Literal["gaussian", "ball"] = "gaussian"
+    click_shape: Literal["gaussian", "ball", "scan_ball"] = "gaussian"
     axes: Literal["ras", "file", "slices"] = "ras"
     resize: bool = False
     crop: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(values.triple)] = (0, 0, 0)

@@ -9,7 +9,7 @@ from monai.networks.layers import gaussian_1d
 from lowmem.models.settings import Settings
 from lowmem.volumes.geometry import Box, Size, common_part, slices, slices_within, whole
 
-_BALL_LEVEL = 0.1  # of a Gaussian's peak
+BALL_LEVEL = 0.1  # of a Gaussian's peak
 _WIDENING = 0.1  # of a centre's sigma from one label to the next, which is how the network is told the label
 
 
@@ -63,8 +63,8 @@ def click_channels(clicks: Clicks, size: Size, settings: Settings) -> torch.Tens
     if settings.clicks != "centre":
         for channel in (channels[number - 1] for number in np.unique(clicks.classes)):
             channel.div_(channel.amax())
-            if settings.click_shape == "ball":
-                channel.gt_(_BALL_LEVEL)
+            if settings.click_shape != "gaussian":
+                channel.gt_(BALL_LEVEL)
     return channels
 
 

@@ -3,7 +3,7 @@ description: Tumours in PET, corrected by clicks
 labels: [tumor]
 clicks: labels
 click_sigma: 1
-click_shape: ball
+click_shape: scan_ball
 spacing: [2.03642011, 2.03642011, 3.0]
 roi_size: 128
 overlap: 0.25
