@@ -23,12 +23,15 @@ from lowmem.models.network import build_network
 from lowmem.models.pipeline import pipeline_file
 from lowmem.models.settings import Settings
 
-# Without these replacements in its files, the stock app fails on UNETR and on its vertebra pipeline.
-_MENDS = {
-    "lib/configs/deepedit.py": ("pos_embed=", "proj_type="),
-    "lib/infers/localization_vertebra.py": ('"pred": data["pred"]}', '"pred": data["pred"], **data["result"]}'),
-    "lib/infers/vertebra_pipeline.py": ('r2["centroids"]', 'd2["centroids"]'),
-}
+# Without these replacements in its files, the stock app fails on UNETR, on its vertebra pipeline, and on a CPU.
+_MENDS = [
+    ("lib/configs/deepedit.py", "pos_embed=", "proj_type="),
+    ("lib/infers/localization_vertebra.py", '"pred": data["pred"]}', '"pred": data["pred"], **data["result"]}'),
+    ("lib/infers/vertebra_pipeline.py", 'r2["centroids"]', 'd2["centroids"]'),
+    ("lib/infers/deepgrow_pipeline.py", "(bdata, False)", '(bdata, False, "cpu")'),
+    # Current MONAI would fill this margin, beyond the scan, with what the network takes for bone.
+    ("lib/infers/localization_vertebra.py", "margin=10", "margin=10, allow_smaller=True"),
+]
 
 
 @torch.no_grad()
@@ -85,7 +88,7 @@ def measure(source: Path, name: str, stages: list[Model], studies: Path, args: a
         torch.save({"net": state} if is_under_net else state, app / "model" / stage.pretrained_path.name)
         conf |= {f"{stage.name}.network": json.dumps(probe_for(settings))} if args.probe else {}
     if source != APP:
-        for file, (old, new) in _MENDS.items():
+        for file, old, new in _MENDS:
             (app / file).write_text((app / file).read_text().replace(old, new))
         if name == "deepedit_unetr":
             conf, name = conf | {"models": "deepedit", "network": "unetr"}, "deepedit"
