@@ -93,6 +93,17 @@ def test_slices_are_refined_wherever_the_first_stage_found_the_object(tmp_path, 
     assert ndimage.label(mask)[1] == 1
 
 
+def test_a_pipelines_largest_component_is_joined_by_faces(tmp_path):
+    for name in ("rough", "fine"):
+        publish(lowmem.load_model(name, SETTINGS | {"spacing": 1, "roi_size": 16}, tmp_path), [0, 1, 0], [0.5, 0, -9])
+    (file := tmp_path / "both.yaml").write_text("stages: [rough, fine]\nlargest_cc: true")
+    is_bright = np.random.default_rng(0).random((20, 22, 40)) < 0.33
+    scan = save_nifti(tmp_path / "ct.nii", 200 * is_bright.astype(np.int16), np.eye(4))
+    mask = mask_of(scan, lowmem.load_pipeline(file, SETTINGS | {"spacing": 1, "roi_size": 16}, tmp_path))
+    parts, _ = ndimage.label(is_bright)
+    np.testing.assert_array_equal(mask, parts == 1 + np.bincount(parts.ravel())[1:].argmax())
+
+
 def test_a_users_own_pipeline_runs_from_the_command_line_and_cannot_be_trained(tmp_path, capsys):
     (tmp_path / "models").mkdir()
     (tmp_path / "both.yaml").write_text("stages: [rough, fine]")

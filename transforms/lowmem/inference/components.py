@@ -36,17 +36,20 @@ def component_scratch_bytes(shape: Size) -> int:
     return math.ceil((1.25 + 1 / _thickness(shape)) * math.prod(shape))
 
 
-def largest_components(slabs: Iterable[np.ndarray], scratch: Path) -> Generator[np.ndarray, None, None]:
-    """From consecutive (I, J, thickness) uint8 slabs to thinner ones. Voxels that share a corner are connected."""
+def largest_components(
+    slabs: Iterable[np.ndarray], scratch: Path, by_faces: bool = False
+) -> Generator[np.ndarray, None, None]:
+    """From consecutive (I, J, thickness) uint8 slabs to thinner ones. A shared corner connects, unless `by_faces`."""
+    connectivity = 1 if by_faces else 3
     with Shelf(0, scratch) as shelf:
-        census = _Census(shelf)
+        census = _Census(shelf, connectivity)
         for planes in _thin(slabs):
             census.add(planes)
         census.hand_back()
         for number in with_progress(range(census.count), census.count, "Keeping the largest components"):
             planes, is_kept = (shelf.get((name, number)).numpy() for name in ("planes", "kept"))
             if not is_kept.all():
-                planes = planes * np.append(False, is_kept)[label_components(planes)]
+                planes = planes * np.append(False, is_kept)[label_components(planes, connectivity=connectivity)]
             yield planes[1:].T
 
 
@@ -64,8 +67,9 @@ def _thin(slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 class _Census:
     """A *part* is a component within one set of planes. A *group* is all the parts so far that are connected."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: Shelf, connectivity: int) -> None:
         self.count = 0
+        self._connectivity = connectivity
         self._shelf = shelf
         # The open groups, which reach the last plane: their voxels so far, and the one of each labelled voxel there.
         self._open_sizes: np.ndarray = np.zeros(0)
@@ -73,7 +77,9 @@ class _Census:
         self._largest: dict[int, tuple[float, int, int]] = {}  # by label: the size, the set of planes and the group
 
     def add(self, planes: np.ndarray) -> None:
-        parts, part_count = label_components(planes, return_num=True) if planes.any() else (planes, 0)
+        parts, part_count = planes, 0
+        if planes.any():
+            parts, part_count = label_components(planes, return_num=True, connectivity=self._connectivity)
         is_labelled, before = planes != 0, len(self._open_sizes)
         # The open groups and the parts are the nodes of a graph, whose edges are the voxels of the shared plane.
         nodes = parts[is_labelled].astype(np.int64) + (before - 1)

@@ -38,5 +38,5 @@ def mask_slabs(
         slabs = file_slabs(blocks, file, cache.root, plan.mask_shelf_bytes, box, settings.is_cropped)
         stack.enter_context(closing(slabs))
         if planner.cleans_the_mask:
-            slabs = stack.enter_context(closing(largest_components(slabs, cache.root)))
+            slabs = stack.enter_context(closing(largest_components(slabs, cache.root, by_faces=planner.as_one)))
         yield slabs

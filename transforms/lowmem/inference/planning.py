@@ -66,6 +66,7 @@ class RunPlanner(Planner):
         # The overlap that waits spans a scan's two shorter axes.
         shape = ModelGrid.over(*max(layouts, key=lambda layout: math.prod(_sides(*layout)[:2]))).shape
         self._windows = windows_over(shape, settings)
+        self.as_one = as_one
         self.cleans_the_mask = as_one or (settings.largest_cc and not settings.stretches_labels)
         # The network's grid, if its components are found.
         self._cleaned = Geometry(tuple(map(len, self._windows.region)), np.eye(4))
