@@ -32,6 +32,17 @@ _MENDS = [
     # Current MONAI would fill this margin, beyond the scan, with what the network takes for bone.
     ("lib/infers/localization_vertebra.py", "margin=10", "margin=10, allow_smaller=True"),
 ]
+# The stock DeepGrow pipeline draws other points in each Run. With these replacements it takes ours.
+_DEEPEST = "[[np.argwhere(lab[0])[distance_transform_cdt(lab[0])[lab[0] > 0].argmax()]]]"
+_SAME_POINTS = [
+    ("lib/infers/deepgrow_pipeline.py", old, new)
+    for old, new in [
+        ("logger = ", "from scipy.ndimage import distance_transform_cdt\nlogger = "),
+        ("t._apply(lab, None)", _DEEPEST),
+        ("max_slices = label.shape[0]", "max_slices, self.random = label.shape[0], np.random.default_rng(0)"),
+        ("np.random.randint", "self.random.integers"),
+    ]
+]
 
 
 @torch.no_grad()
@@ -88,7 +99,7 @@ def measure(source: Path, name: str, stages: list[Model], studies: Path, args: a
         torch.save({"net": state} if is_under_net else state, app / "model" / stage.pretrained_path.name)
         conf |= {f"{stage.name}.network": json.dumps(probe_for(settings))} if args.probe else {}
     if source != APP:
-        for file, old, new in _MENDS:
+        for file, old, new in _MENDS + _SAME_POINTS * args.same_points:
             (app / file).write_text((app / file).read_text().replace(old, new))
         if name == "deepedit_unetr":
             conf, name = conf | {"models": "deepedit", "network": "unetr"}, "deepedit"
@@ -115,6 +126,7 @@ def main() -> None:
     parser.add_argument("--no-stock", action="store_true", help="measure our app only")
     parser.add_argument("--probe", action="store_true", help="the same, with one 1×1×1 convolution for a network")
     parser.add_argument("--middle", type=int, nargs=3, metavar="N", help="compare on only so many voxels of the scan")
+    parser.add_argument("--same-points", action="store_true", help="give the stock DeepGrow pipeline our points")
     add_scan(parser)
     add_cap(parser)
     args = parser.parse_args()

@@ -15,6 +15,7 @@ from lowmem.models.checkpoint import write_checkpoint
 from lowmem.models.network import build_network
 from lowmem.models.settings import Settings
 from lowmem.transforms.clicks import Clicks, click_channels
+from lowmem.transforms.sliced_clicks import SlicedClicks
 from tests.cards import spy
 from tests.helpers import ORIENTATIONS, TINY_NETWORK, affine_for, blobs, make_model, read_with_itk, save_nifti
 
@@ -149,6 +150,16 @@ def test_the_channels_are_monais_gaussians_with_the_background_last():
     expected[1:] /= expected[1:].amax(dim=(1, 2, 3), keepdim=True)
     settings = Settings(labels="a,b", clicks="labels", click_sigma=3)
     torch.testing.assert_close(click_channels(clicks, (12, 20, 8), settings), expected)
+
+
+def test_slice_by_slice_the_channels_are_the_planes_of_the_whole_stacks():
+    random, size = np.random.default_rng(0), (30, 14, 19)
+    settings = Settings(labels="a", clicks="object", crop=(1, 14, 19), roi_size=(1, 14, 19))
+    for count in (1, 2, 5, 40, 300):
+        clicks = Clicks(random.integers(2, size=count), random.integers(size, size=(count, 3)))
+        sliced = SlicedClicks.of(clicks, settings)
+        planes = [sliced.added_to(at, torch.zeros((0, 1, *size[1:])), ()) for at in range(size[0])]
+        torch.testing.assert_close(torch.cat(planes, dim=1), click_channels(clicks, size, settings))
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,24 @@ def test_slices_are_refined_wherever_the_first_stage_found_the_object(tmp_path, 
     assert ndimage.label(mask)[1] == 1
 
 
+def test_a_background_click_reaches_the_slices_nearby_only_in_a_pipeline(tmp_path):
+    given = SETTINGS | {"spacing": 1}
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "rough.yaml").write_text("roi_size: 16\nclicks: labels")
+    (tmp_path / "models" / "fine.yaml").write_text(
+        "clicks: object\naxes: slices\ncrop: [1, 64, 64]\nroi_size: [1, 64, 64]"
+    )
+    (file := tmp_path / "both.yaml").write_text("stages: [rough, fine]")
+    rough, fine = (pipeline := lowmem.load_pipeline(file, given, tmp_path)).stages
+    publish(rough, [0, 1, 0], [0.5, 0, -9])
+    weight = torch.tensor([[0.0, 0, 0], [0, 0, -1]]).view(2, 3, 1, 1, 1)  # all but what is near a background click
+    torch.save({"conv.weight": weight, "conv.bias": torch.tensor([0, 0.5])}, fine.published_path)
+    scan = save_nifti(tmp_path / "ct.nii", np.full((64, 64, 9), 200, np.int16), np.eye(4))
+    clicks = {"liver": [[30, 30, at] for at in range(9)], "background": [[20, 40, 4]]}
+    assert mask_of(scan, fine, clicks=clicks)[20, 40].tolist() == [1, 1, 1, 1, 0, 1, 1, 1, 1]
+    assert mask_of(scan, pipeline, clicks=clicks)[20, 40].tolist() == [1, 1, 0, 0, 0, 0, 0, 1, 1]
+
+
 def test_a_pipelines_largest_component_is_joined_by_faces(tmp_path):
     for name in ("rough", "fine"):
         publish(lowmem.load_model(name, SETTINGS | {"spacing": 1, "roi_size": 16}, tmp_path), [0, 1, 0], [0.5, 0, -9])

@@ -55,7 +55,7 @@ def _following(before: Segmentation, order: Order, volume: Volume, settings: Set
     if settings.clicks == "object":
         name = next((name for name in order.clicks if name_key(name) != BACKGROUND), names[0])
         seeds = np.concatenate([found.seeds(), *([order.clicks[name]] if name in order.clicks else [])])
-        return replace(order, clicks=order.clicks | {name: seeds}) if len(seeds) else None
+        return replace(order, clicks=order.clicks | {name: seeds}, is_seeded=True) if len(seeds) else None
     if (bounds := found.bounds()) is None:
         return None
     box = grown(bounds, _MARGIN * max(settings.spacing), volume.geometry.in_ras_order())

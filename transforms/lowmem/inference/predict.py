@@ -119,8 +119,7 @@ class _Run:
 
     def _of_crops(self, clicks: Clicks) -> Blocks:
         passes = list(crops(self.image, self.settings, clicks))
-        for number, view, own in with_progress(passes, len(passes), f"Crops of {self.image.scan.source.name}"):
-            sight = Sight.of_resized(view, self.settings, own)
+        for number, view, sight in with_progress(passes, len(passes), f"Crops of {self.image.scan.source.name}"):
             nearest = Nearest.of(self.image.grid, view.crop, view.shape, view.is_exact)
             with closing(self._stretched(sight, view.shape, nearest)) as blocks:
                 yield from (Block(block.box, block.classes * np.uint8(number)) for block in blocks)

@@ -1,7 +1,8 @@
 """What a network is shown of a scan: windows over the model's grid, all of the scan resized, or crops around clicks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from lowmem.transforms.clicks import NO_CLICKS, Clicks, with_clicks
 from lowmem.transforms.model_input import ModelInput
 from lowmem.transforms.resized import Resized
 from lowmem.transforms.scan_balls import ScanBalls
+from lowmem.transforms.sliced_clicks import SlicedClicks
 from lowmem.volumes.geometry import Box, Size
 
 T = TypeVar("T")
@@ -43,7 +45,7 @@ class Sight:
     read: Callable[[Box, torch.device], torch.Tensor]
     clicks: Clicks  # on the grid of the windows
     air_level: float | None = None
-    balls: ScanBalls | None = None  # which are drawn in place of `clicks`
+    draw: Callable[[torch.Tensor, Box], torch.Tensor] | None = None  # adds other click channels than those of `clicks`
 
     @classmethod
     def of(
@@ -57,10 +59,8 @@ class Sight:
         windows = windows_over(grid.shape, settings, region)
         # A window that owns its cell is kept under the clicks that it holds, so no others may reach into it.
         has_balls = settings.clicks == "labels" and settings.click_shape == "scan_ball" and not windows.owned
-        balls = ScanBalls.of(clicks, grid, settings) if has_balls else None
-        return cls(
-            settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings), balls
-        )
+        draw = ScanBalls.of(clicks, grid, settings).added_to if has_balls else None
+        return cls(settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings), draw)
 
     @classmethod
     def of_resized(cls, view: Resized, settings: Settings, clicks: Clicks) -> "Sight":
@@ -77,22 +77,36 @@ class Sight:
             finish,
             settings.workers,
             self.air_level,
-            self.balls.added_to if self.balls else self._with_clicks,
+            self.draw or self._with_clicks,
         )
 
     def _with_clicks(self, window: torch.Tensor, box: Box) -> torch.Tensor:
         return with_clicks(window, self.clicks.within(box), self.settings)
 
 
-def crops(image: ModelInput, settings: Settings, clicks: Clicks) -> Iterator[tuple[int, Resized, Clicks]]:
-    """For each pass of a model that crops: the class that it looks for, its crop, and its clicks."""
+def crops(image: ModelInput, settings: Settings, clicks: Clicks) -> Iterator[tuple[int, Resized, Sight]]:
+    """For each pass of a model that crops: the class that it looks for, its crop, and what it sees there."""
     if settings.clicks == "centre":
         for number in np.unique(clicks.classes).tolist():
             last = clicks[clicks.classes == number][-1:]
-            yield number, Resized.around(last.voxels, image, settings), last
-    elif settings.crop[0] == 1:  # slice by slice, all with the same outline
-        for at in np.unique(clicks.voxels[clicks.classes > 0, 0]).tolist():
-            in_slice = np.where([True, False, False], at, clicks.voxels)
-            yield 1, Resized.around(in_slice, image, settings), clicks[clicks.voxels[:, 0] == at]
+            view = Resized.around(last.voxels, image, settings)
+            yield number, view, Sight.of_resized(view, settings, last)
+    elif len(clicks) and settings.crop[0] == 1:
+        yield from _slices(image, settings, clicks)
     elif len(clicks):
-        yield 1, Resized.around(clicks.voxels, image, settings), clicks
+        view = Resized.around(clicks.voxels, image, settings)
+        yield 1, view, Sight.of_resized(view, settings, clicks)
+
+
+def _slices(image: ModelInput, settings: Settings, clicks: Clicks) -> Iterator[tuple[int, Resized, Sight]]:
+    """Those with a click inside the object, all with the same outline."""
+    is_across = np.array([True, False, False])
+
+    def view_of(at: int) -> Resized:
+        return Resized.around(np.where(is_across, at, clicks.voxels), image, settings)
+
+    placed = clicks.at(np.where(is_across, clicks.voxels, view_of(0).place(clicks.voxels)))
+    of_all = SlicedClicks.of(placed, settings) if clicks.reach_across else None
+    for at in np.unique(clicks.voxels[clicks.classes > 0, 0]).tolist():
+        view, sliced = view_of(at), of_all or SlicedClicks.of(placed[placed.voxels[:, 0] == at], settings)
+        yield 1, view, replace(Sight.of_resized(view, settings, NO_CLICKS), draw=partial(sliced.added_to, at))

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -49,6 +49,7 @@ class Order:
     clicks: NamedClicks
     declared_values: bool = False
     as_one: bool = False  # whether only the whole mask's largest components are kept, whatever the model does
+    is_seeded: bool = False  # by the stage before. As in the stock pipeline, those clicks reach across slices.
 
 
 def run_model(volume: Volume, model: Model, order: Order) -> Segmentation:
@@ -72,8 +73,8 @@ def run_model(volume: Volume, model: Model, order: Order) -> Segmentation:
         notes += [*cached.notes, *served.notes_on(cached)]
         for note in notes:
             logger.warning("%s", note)
-        memo = _memo(cached, model, served)
-        with mask_slabs(cached, geometry, network, job, cache, order.box, guidance.clicks, memo) as slabs:
+        memo, clicks = _memo(cached, model, served), replace(guidance.clicks, reach_across=order.is_seeded)
+        with mask_slabs(cached, geometry, network, job, cache, order.box, clicks, memo) as slabs:
             numbered = centroids.watching(_renumbered(slabs, np.array(guidance.numbers, np.uint8)))
             write_volume(order.output, geometry, values.dtype, _renumbered(numbered, values), volume.untilted)
         memory = job.report()

@@ -1,6 +1,6 @@
 """Clicks, and the channels in which a network sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ _WIDENING = 0.1  # of a centre's sigma from one label to the next, which is how 
 class Clicks:
     classes: np.ndarray  # (N,), with 0 for the background
     voxels: np.ndarray  # (N, 3)
+    reach_across: bool = False  # into the slices nearby, for a model that goes slice by slice
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -25,10 +26,10 @@ class Clicks:
         return Clicks(np.concatenate([self.classes, other.classes]), np.concatenate([self.voxels, other.voxels]))
 
     def __getitem__(self, which: np.ndarray | slice) -> "Clicks":
-        return Clicks(self.classes[which], self.voxels[which])
+        return replace(self, classes=self.classes[which], voxels=self.voxels[which])
 
     def at(self, voxels: np.ndarray) -> "Clicks":
-        return Clicks(self.classes, voxels)
+        return replace(self, voxels=voxels)
 
     def within(self, box: Box) -> "Clicks":
         """Those that `box` holds, counted from its corner."""
