@@ -152,10 +152,13 @@ def test_training_all_models_passes_over_those_that_are_refused(server, folder):
     label = save_nifti(folder / "lesion.nii.gz", (blobs((28, 24, 18), 1) > 0).astype(np.uint8), affine_for("LPS"))
     reply = server.client.save_label("scan1", str(label), params={"label_info": [{"name": "lesion", "idx": 1}]})
     assert "learnt only by deepgrow_2d, deepgrow_3d" in str(reply)
-    params = {"max_epochs": 1, "steps_per_epoch": 1, "deepgrow_2d": {"all_in_gpu": "never"}}
+    params = {"max_epochs": 1, "steps_per_epoch": 1}
+    mistyped = requests.post(f"{server.url}/train/", json=params | {"deepgrow_3d": {"all_in_gpu": "never"}})
+    assert mistyped.status_code == 400 and "all_in_gpu" in mistyped.text
+    assert requests.get(f"{server.url}/train/").status_code == 404  # not even deepgrow_2d, which comes first
     replies = requests.post(f"{server.url}/train/", json=params).json()
-    server.client.train_stop()
-    assert [name for name, each in replies.items() if each["result"]] == ["deepgrow_3d"]
+    assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
+    assert [name for name, each in replies.items() if each["result"]] == ["deepgrow_2d", "deepgrow_3d"]
     assert "none of the model's labels" in replies["deepedit"]["detail"]
 
 

@@ -162,6 +162,10 @@ class RadiologyLowmem(MONAILabelApp):
             logger.warning("%s: %s", image_id, warning)
         return {"warnings": warnings} if warnings else {}
 
+    def check_train_options(self, request: dict[str, Any]) -> None:
+        with refusing():
+            _named(self._trainers, request.get("model")).requested(request)
+
     def check_train(self, request: dict[str, Any]) -> None:
         """Runs in the server, just before the trainer's process is started."""
         with refusing():

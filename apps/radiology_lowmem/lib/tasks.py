@@ -40,10 +40,13 @@ def watch_train_tasks() -> None:
 
 
 def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> dict[str, Any]:
-    """OHIF's Train. A model that is refused, as for lack of its labels, does not hold up the others."""
+    """OHIF's Train. A bad option queues nothing. A model that cannot train, as for lack of labels, is passed over."""
+    app, options = app_instance(), params or {}
+    requests = {model: {"model": model} | (options.get(model) or {}) for model in app.info()["trainers"]}
+    for request in requests.values():
+        app.check_train_options(request | options)
     replies, refusals = {}, []
-    for model in app_instance().info()["trainers"]:
-        request = {"model": model} | ((params or {}).get(model) or {})
+    for model, request in requests.items():
         try:
             task, detail = AsyncTask.run("train", request, params, run_sync, enqueue=True)
         except HTTPException as refusal:

@@ -63,7 +63,7 @@ class Train(TrainTask):
 
     def check(self, request: dict[str, Any], datastore: Datastore) -> None:
         """Refuse what is sure to fail."""
-        model, starts_now = self._requested(request), not processes("train")
+        model, starts_now = self.requested(request), not processes("train")
         if not isinstance(datastore, Studies | DICOMWebDatastore):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if not datastore.get_labeled_images():
@@ -75,10 +75,10 @@ class Train(TrainTask):
             Stats(self._model, model.training_settings().max_epochs)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
-        train(self._requested(request), _cases(datastore))
+        train(self.requested(request), _cases(datastore))
         return self.stats()
 
-    def _requested(self, request: dict[str, Any]) -> Model:
+    def requested(self, request: dict[str, Any]) -> Model:
         return self._model.with_request(requested_settings(request, ignored=self._trainer_names))
 
 
