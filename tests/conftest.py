@@ -14,6 +14,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the servers that the
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    """Spare each `gc.collect()` the walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def away_from_the_users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,13 +1,13 @@
 """Run the stock app's own inference tasks, and describe its models.
 
 Its `lib` has the name of ours, so this is a process of its own.
-Start it with `python -O`: `sw_fastedit` asserts that its tensors are on a GPU, but works without one.
 """
 
 import importlib
 import json
 import shutil
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,7 +19,15 @@ from monailabel.interfaces.config import TaskConfig
 from benchmarks.apps import STOCK_APP
 from tests.helpers import layers_of
 
-sys.dont_write_bytecode = True
+
+def without_stock_asserts(loader, name, get_code=SourceFileLoader.get_code):
+    """`sw_fastedit` asserts that its tensors are on a GPU, but works without one."""
+    if name.split(".")[0] != "lib":  # `python -O` would compile every library anew
+        return get_code(loader, name)
+    return loader.source_to_code(loader.get_data(loader.path), loader.path, _optimize=1)
+
+
+SourceFileLoader.get_code = without_stock_asserts
 sys.path.insert(0, str(STOCK_APP))
 from lib.configs import deepedit  # noqa: E402
 

@@ -134,7 +134,7 @@ def compared(tmp_path_factory):
         files = {"weights": str(folder / "bare.pt"), "mask": str(folder / "stock.nii")}
         jobs.append({"task": pair.task, "arguments": pair.arguments, "request": request, **files})
     (tmp_path / "jobs.json").write_text(json.dumps({"runs": jobs, "models": STOCK_CONFIGS}))
-    command = [sys.executable, "-O", "-m", "tests.stock_side", tmp_path / "jobs.json"]
+    command = [sys.executable, "-m", "tests.stock_side", tmp_path / "jobs.json"]
     stock = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     assert stock.returncode == 0, stock.stderr[-3000:]
     return ours, jobs, json.loads((tmp_path / "models.json").read_text())
