@@ -33,17 +33,17 @@ def call(*command: str | Path) -> None:
         sys.exit(process.returncode)
 
 
-def torch_for_this_card() -> list[str]:
+def torch_for_this_gpu() -> list[str]:
     """pip's arguments, or none where there is no card or PyPI's own build suits it."""
     sys.path.insert(0, str(ROOT / "transforms"))
-    from lowmem.wheels import installed_cards, suitable_build
+    from lowmem.devices.torch_builds import installed_gpus, suitable_build
 
-    build = suitable_build(installed_cards())
+    build = suitable_build(installed_gpus())
     return build.pip_arguments if build and not build.is_on_pypi else []
 
 
 def install() -> None:
-    stamp, torch = VENV / "installed.txt", torch_for_this_card()
+    stamp, torch = VENV / "installed.txt", torch_for_this_gpu()
     wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "setup.cfg").read_bytes() + "".join(torch).encode()).hexdigest()
     if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
         return

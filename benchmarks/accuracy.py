@@ -22,8 +22,8 @@ from benchmarks import apps
 from benchmarks.models import NETWORKS
 from benchmarks.server import Server
 from benchmarks.train import train
-from lowmem.training.cases import Case
-from lowmem.units import size_text
+from lowmem.data.cases import Case
+from lowmem.utils.units import size_text
 
 _POLL_SECONDS = 5  # as Slicer
 _CLICKS = (0, 1, 3, 5)

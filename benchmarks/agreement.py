@@ -19,9 +19,9 @@ from benchmarks.models import NETWORKS, probe_state
 from benchmarks.server import APP, Server, copy_app, serving
 from lowmem.models.files import builtin_files
 from lowmem.models.model import Model
-from lowmem.models.network import build_network
 from lowmem.models.pipeline import pipeline_file
-from lowmem.models.settings import Settings
+from lowmem.networks.build import build_network
+from lowmem.settings.schema import Settings
 
 # Without these replacements in its files, the stock app fails on UNETR, on its vertebra pipeline, and on a CPU.
 _MENDS = [
@@ -48,7 +48,7 @@ _SAME_POINTS = [
 @torch.no_grad()
 def seeded_network(settings: Settings) -> torch.nn.Module:
     """With batch norms that fit its random weights. Otherwise one class would win everywhere, and any masks agree."""
-    network = build_network(settings).train()
+    network = build_network(settings, settings.seed).train()
     if norms := [each for each in network.modules() if isinstance(each, torch.nn.BatchNorm3d)]:
         for norm in norms:
             norm.momentum = 1.0

@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks.server import Server, copy_app, serving
 from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 
 STOCK_APP = Path(sys.prefix) / "monailabel" / "sample-apps" / "radiology"
 MODEL = "segmentation"  # the name that both serve

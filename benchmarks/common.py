@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 from lowmem.volumes.files import split_name
 from sample_data.phantom import REFERENCE_SHAPE, write_phantom
 

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import torch
 
-from lowmem.memory.card import Card
-from lowmem.memory.ledger import Ledger, LiveBytes
+from lowmem.devices.gpu import Gpu
+from lowmem.memory.tensor_counter import LiveBytes, TensorCounter
 
 
 @contextmanager
-def counting(card: Card) -> Iterator[Ledger]:
-    if card.device.type == "cuda":
+def counting(gpu: Gpu) -> Iterator[TensorCounter]:
+    if gpu.device.type == "cuda":
         with LiveBytes("cuda") as live:
-            yield live.ledger
+            yield live.counter
     else:
-        card.reset_peaks()
-        yield getattr(torch, card.device.type).ledger
+        gpu.reset_peaks()
+        yield getattr(torch, gpu.device.type).counter

@@ -16,7 +16,7 @@ from benchmarks.common import make_parser, workspace
 from benchmarks.models import write_model
 from benchmarks.server import Server
 from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 from sample_data.dicom import write_series
 
 

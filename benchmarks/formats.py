@@ -11,7 +11,7 @@ import SimpleITK as sitk
 import lowmem
 from benchmarks.common import make_parser, workspace
 from benchmarks.models import write_model
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 from sample_data.dicom import write_series
 
 

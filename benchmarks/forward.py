@@ -14,7 +14,7 @@ from monai.bundle import ConfigParser
 import lowmem
 from benchmarks.common import make_parser, workspace
 from benchmarks.models import NETWORKS, write_model
-from lowmem.inference.runner import Runner
+from lowmem.sliding_window.predictors import TorchPredictor
 
 _CLASSES, _PLAIN_PASSES = 26, 3
 
@@ -32,9 +32,9 @@ def plain_pass_seconds() -> float:
 
 def timed_run(scan: Path, model: Path) -> tuple[float, list[float]]:
     """With a cold cache: the seconds of all, and of each forward pass."""
-    passes, call = [], Runner.__call__
+    passes, call = [], TorchPredictor.__call__
 
-    def timed(self: Runner, windows: torch.Tensor) -> torch.Tensor:
+    def timed(self: TorchPredictor, windows: torch.Tensor) -> torch.Tensor:
         start = time.perf_counter()
         outputs = call(self, windows)
         if outputs.is_cpu:  # and not the plan's rehearsal
@@ -42,7 +42,7 @@ def timed_run(scan: Path, model: Path) -> tuple[float, list[float]]:
         return outputs
 
     loaded = lowmem.load_model(model, {"cache_dir": model.parent / "cache", "device": "cpu"}, model.parent)
-    with patch.object(Runner, "__call__", timed):
+    with patch.object(TorchPredictor, "__call__", timed):
         return lowmem.segment(scan, loaded, model.parent / "mask.nrrd").seconds, passes
 
 

@@ -25,14 +25,14 @@ import lowmem
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.counting import counting
 from benchmarks.models import NETWORKS, write_model
-from lowmem.inference.windows import WindowPlan
-from lowmem.memory.card import CONTEXT_BYTES, Card, find_card, release_cache
-from lowmem.memory.exhaustion import is_out_of_memory
-from lowmem.models.network import build_network
-from lowmem.models.settings import Settings
-from lowmem.training.cases import Case
-from lowmem.transforms.grid import ModelGrid
-from lowmem.units import GIB
+from lowmem.data.cases import Case
+from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, find_gpu, release_cache
+from lowmem.devices.out_of_memory import is_out_of_memory
+from lowmem.networks.build import build_network
+from lowmem.preprocessing.grid import ModelGrid
+from lowmem.settings.schema import Settings
+from lowmem.sliding_window.window_plans import WindowPlan
+from lowmem.utils.units import GIB
 from lowmem.volumes.files import open_volume
 
 # The network or a built-in model, its classes, its window, and the budget in GiB that we are given.
@@ -74,7 +74,7 @@ def bare_passes(scan: Path, settings: Settings, device: torch.device) -> None:
 
 def plain_train(settings: Settings, device: torch.device) -> None:
     """On one patch of noise, so its time leaves out the data."""
-    with patch("lowmem.models.network.join_in_slabs"):
+    with patch("lowmem.networks.build.join_in_slabs"):
         network = build_network(settings).to(device)
     optimizer, loss = torch.optim.AdamW(network.parameters()), DiceCELoss(to_onehot_y=True, softmax=True)
     images = torch.randn(1, settings.inputs, *settings.roi_size).to(device)
@@ -85,7 +85,7 @@ def plain_train(settings: Settings, device: torch.device) -> None:
         optimizer.zero_grad()
 
 
-def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
+def contenders(job: str, folder: Path, scan: Path, gpu: Gpu, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
     network, classes, side, budget = JOBS[job]
     file = write_model(folder, network, classes, args.spacing) if network in NETWORKS else network
     given = {
@@ -110,33 +110,33 @@ def contenders(job: str, folder: Path, scan: Path, card: Card, args: argparse.Na
     if job.startswith("run"):
         yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
         if not args.simulated:  # whose tensors cannot be MetaTensors
-            yield "plain MONAI", partial(plain_run, scan, settings, card.device)
-            yield "bare passes", partial(bare_passes, scan, settings, card.device)
+            yield "plain MONAI", partial(plain_run, scan, settings, gpu.device)
+            yield "bare passes", partial(bare_passes, scan, settings, gpu.device)
         return
     yield f"gpu_budget={budget}GiB", partial(train, {"gpu_budget": budget * GIB})
     if not args.simulated:
         yield "the whole card", partial(train, {})
-    yield "plain MONAI", partial(plain_train, settings, card.device)
+    yield "plain MONAI", partial(plain_train, settings, gpu.device)
 
 
-def measure(work: Work, card: Card, is_real: bool) -> str:
+def measure(work: Work, gpu: Gpu, is_real: bool) -> str:
     """Counting slows the work, so a real card does it twice: counted, which also warms it up, and timed."""
     gc.collect()
     try:
-        with counting(card) as ledger:
+        with counting(gpu) as counter:
             report = work()
-        live = ledger.peak_bytes
+        live = counter.peak_bytes
         text = f"{live / GIB:.3f} GiB live"
         if report:
             planned = report["planned"]["gpu_bytes"]
             text += f", {planned / GIB:.3f} planned ({planned / live - 1:+.1%})"
         if is_real:
             release_cache(collect=True)
-            card.reset_peaks()
+            gpu.reset_peaks()
             start = time.monotonic()
             report = work()
-            torch.cuda.synchronize(card.device)
-            text += f", {card.peaks()[1] / GIB:.2f} GiB reserved, {time.monotonic() - start:.1f} s"
+            torch.cuda.synchronize(gpu.device)
+            text += f", {gpu.peaks()[1] / GIB:.2f} GiB reserved, {time.monotonic() - start:.1f} s"
             if report and "data_wait_share" in report:
                 text += f", {report['data_wait_share']:.0%} waiting for data"
     except RuntimeError as error:
@@ -152,7 +152,9 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=["false", "true", "auto"], default=["false", "true", "auto"])
     parser.add_argument("--steps", type=int, default=20, help="of Train")
     parser.add_argument("--precision", default="fp32", help="ours")
-    parser.add_argument("--card", type=float, default=8, help="GiB to cap the card at, with its CUDA context")
+    parser.add_argument(
+        "--card", dest="cap_gib", type=float, default=8, help="GiB to cap the card at, with its CUDA context"
+    )
     parser.add_argument("--simulated", action="store_true", help="use a simulated card; slow")
     args = parser.parse_args()
     logging.getLogger("lowmem").setLevel(logging.ERROR)
@@ -160,15 +162,17 @@ def main() -> None:
     with ExitStack() as stack:
         if args.simulated:
             stack.enter_context(importlib.import_module("benchmarks.simulated").plugged_in())
-        if (card := find_card("auto")) is None:
+        if (gpu := find_gpu("auto")) is None:
             parser.error("there is no CUDA card. Add --simulated.")
-        allowed = min((args.card * GIB - CONTEXT_BYTES) / card.total_bytes, 1.0)
-        getattr(torch, card.device.type).set_per_process_memory_fraction(allowed, card.device)
+        allowed = min((args.cap_gib * GIB - CONTEXT_BYTES) / gpu.total_bytes, 1.0)
+        getattr(torch, gpu.device.type).set_per_process_memory_fraction(allowed, gpu.device)
         folder, scan = stack.enter_context(workspace(args))
-        print(f"{card.name}, capped at {args.card:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm")
+        print(
+            f"{gpu.name}, capped at {args.cap_gib:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm"
+        )
         for job in args.jobs:
-            for name, work in contenders(job, folder, scan, card, args):
-                print(f"{job:<16}{name:<18}{measure(work, card, not args.simulated)}", flush=True)
+            for name, work in contenders(job, folder, scan, gpu, args):
+                print(f"{job:<16}{name:<18}{measure(work, gpu, not args.simulated)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from lowmem.cache.store import Cache
 from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
-from lowmem.training.stats import read_stats
+from lowmem.reporting.stats import read_stats
 from sample_data.phantom import write_studies
 
 _PATIENCE_SECONDS = 300

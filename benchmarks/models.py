@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import yaml
 
-from lowmem.models.network import build_network
-from lowmem.models.settings import Settings
+from lowmem.networks.build import build_network
+from lowmem.settings.schema import Settings
 
 NETWORKS: dict[str, dict] = {
     # Costs next to nothing, so that a run measures the pipeline. Its activation leaves no shortcut:
@@ -38,7 +38,7 @@ def write_model(folder: Path, network: str, classes: int, spacing_mm: float, wei
     model = {"labels": [f"label_{n}" for n in range(1, classes)], "spacing": spacing_mm, "network": spec} | more
     if weights:
         settings = Settings.model_validate(model)
-        state = probe_state(settings) if network == "probe" else build_network(settings).state_dict()
+        state = probe_state(settings) if network == "probe" else build_network(settings, settings.seed).state_dict()
         torch.save(state, folder / "bench.pt")
         model["weights"] = "bench.pt"
     path = folder / "bench.yaml"

@@ -23,13 +23,13 @@ from benchmarks.apps import STOCK_APP
 from benchmarks.common import label_of, make_parser, workspace
 from benchmarks.models import write_model
 from benchmarks.peers import launch
+from lowmem.data.batches import batches
+from lowmem.data.cached_cases import cache_case
+from lowmem.data.cases import Case
+from lowmem.data.patches import PatchSampler, read_patch
 from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.models.settings import Settings
-from lowmem.training.batches import batches
-from lowmem.training.cases import Case
-from lowmem.training.dataset import cache_case
-from lowmem.training.patches import PatchSampler, read_patch
-from lowmem.units import GIB
+from lowmem.settings.schema import Settings
+from lowmem.utils.units import GIB
 
 Timing = tuple[float, float, float]  # seconds to fill the cache, its megabytes, and seconds per patch
 

@@ -18,9 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from lowmem.memory import card
-from lowmem.memory.ledger import Ledger
-from lowmem.units import GIB
+from lowmem.devices import gpu as gpu
+from lowmem.memory.tensor_counter import TensorCounter
+from lowmem.utils.units import GIB
 
 KIND = "simulated"
 _postponed: list[Exception] = []
@@ -47,17 +47,17 @@ class Driver(_DummyBackendModule):
     """Answers as `torch.cuda` does."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
+        self.counter = TensorCounter()
         self.facts = SimpleNamespace()
         self.fraction = 1.0
         self.taken_by_others = 0
 
     def allocate(self, values: torch.Tensor) -> None:
-        size, total = self.ledger.new_bytes(values), self.facts.total_memory
-        if size and self.ledger.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
+        size, total = self.counter.new_bytes(values), self.facts.total_memory
+        if size and self.counter.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
             fail(torch.OutOfMemoryError(f"The simulated card has no room for {size} more bytes."))
         else:
-            self.ledger.add(values)
+            self.counter.add(values)
 
     def get_device_properties(self, _: object = None) -> SimpleNamespace:
         return self.facts
@@ -69,7 +69,7 @@ class Driver(_DummyBackendModule):
         return [torch.float16, torch.bfloat16]
 
     def mem_get_info(self, _: object = None) -> tuple[int, int]:
-        return self.facts.total_memory - self.taken_by_others - self.ledger.live_bytes, self.facts.total_memory
+        return self.facts.total_memory - self.taken_by_others - self.counter.live_bytes, self.facts.total_memory
 
     def get_per_process_memory_fraction(self, _: object = None) -> float:
         return self.fraction
@@ -78,15 +78,15 @@ class Driver(_DummyBackendModule):
         self.fraction = fraction
 
     def memory_allocated(self, _: object = None) -> int:
-        return self.ledger.live_bytes
+        return self.counter.live_bytes
 
     def max_memory_allocated(self, _: object = None) -> int:
-        return self.ledger.peak_bytes
+        return self.counter.peak_bytes
 
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
     def reset_peak_memory_stats(self, _: object = None) -> None:
-        self.ledger.peak_bytes = self.ledger.live_bytes
+        self.counter.peak_bytes = self.counter.live_bytes
 
     def empty_cache(self) -> None:
         """There is no cache."""
@@ -150,5 +150,5 @@ def plugged_in() -> Iterator[Driver]:
     """Inside the block, `lowmem` takes this card, an 8 GiB Pascal, for `cuda`."""
     DRIVER.facts = SimpleNamespace(name="simulated card", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
     DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
-    with mock.patch.object(card, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _Socket():
+    with mock.patch.object(gpu, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _Socket():
         yield DRIVER

@@ -11,7 +11,7 @@ from benchmarks import apps
 from benchmarks.models import NETWORKS, write_model
 from benchmarks.run import run
 from lowmem.memory.peak import tree_bytes
-from lowmem.units import MIB
+from lowmem.utils.units import MIB
 from sample_data.phantom import write_phantom
 
 _SIZE = ((128, 128, 64), (1.5, 1.5, 2.0))

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import label_of, make_studies
 from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 from sample_data.phantom import write_phantom
 
 _MODEL = "{labels: [liver, spleen], max_epochs: 1, steps_per_epoch: 1, max_minutes: 1, val_split: 0.001}"

@@ -25,7 +25,7 @@ from benchmarks.models import write_model
 from benchmarks.run import run
 from benchmarks.server import Server
 from lowmem.cache.keys import hash_files
-from lowmem.training.submissions import CHECKSUM, RECORDS
+from lowmem.data.submissions import CHECKSUM, RECORDS
 from sample_data.dicom import write_series
 from sample_data.phantom import REFERENCE_SHAPE, write_phantom
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import lowmem
-from lowmem.inference.preview import write_preview
 from lowmem.memory.peak import PeakMemory, TreeMemory
+from lowmem.reporting.preview import write_preview
 from sample_data.phantom import write_studies
 
 ROOT = Path(__file__).resolve().parent.parent

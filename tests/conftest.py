@@ -5,9 +5,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from lowmem.memory.card import find_card
+from lowmem.devices.gpu import find_gpu
 from sample_data.phantom import write_studies
-from tests.helpers import affine_for, blobs, save_nifti, simulated
+from tests.support.helpers import affine_for, blobs, save_nifti, simulated
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the servers that they start too
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -39,10 +39,10 @@ def studies(tmp_path):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """A CUDA card where there is one, and else the simulated one. Either answers to the device `cuda`."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     with nullcontext() if simulated is None else simulated.plugged_in():
         gc.collect()
-        yield find_card("cuda")
+        yield find_gpu("cuda")

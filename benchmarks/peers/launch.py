@@ -17,8 +17,8 @@ from benchmarks.common import label_of
 from benchmarks.peers.job import DONE, READY, Job
 from benchmarks.server import kill_tree
 from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.models.settings import Settings
-from lowmem.units import GIB
+from lowmem.settings.schema import Settings
+from lowmem.utils.units import GIB
 
 _ROOT = Path(__file__).resolve().parents[2]
 _VENV = _ROOT / ".venv-peers"

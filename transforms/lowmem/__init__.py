@@ -8,26 +8,27 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lowmem import compat
 from lowmem.errors import LowmemError as LowmemError
 
 if TYPE_CHECKING:
-    from lowmem.bundle.argmax import SlabArgmax as SlabArgmax
-    from lowmem.bundle.argmax import SlabArgmaxd as SlabArgmaxd
-    from lowmem.bundle.devices import OnDevice as OnDevice
-    from lowmem.bundle.devices import OnDeviced as OnDeviced
-    from lowmem.bundle.devices import ToDeviceIfFits as ToDeviceIfFits
-    from lowmem.bundle.devices import ToDeviceIfFitsd as ToDeviceIfFitsd
-    from lowmem.bundle.inferer import StreamingInferer as StreamingInferer
-    from lowmem.bundle.patches import CachedPatchDataset as CachedPatchDataset
-    from lowmem.bundle.patches import LoadCachedPatch as LoadCachedPatch
-    from lowmem.bundle.patches import LoadCachedPatchd as LoadCachedPatchd
-    from lowmem.bundle.spacing import SlabSpacing as SlabSpacing
-    from lowmem.bundle.spacing import SlabSpacingd as SlabSpacingd
+    from lowmem.data.cases import find_cases as find_cases
+    from lowmem.evaluation.evaluate import evaluate as evaluate
     from lowmem.inference.segment import segment as segment
     from lowmem.models.loading import load_model as load_model
     from lowmem.models.pipeline import load_pipeline as load_pipeline
-    from lowmem.training.cases import find_cases as find_cases
-    from lowmem.training.evaluation import evaluate as evaluate
+    from lowmem.monai_api.argmax import SlabArgmax as SlabArgmax
+    from lowmem.monai_api.argmax import SlabArgmaxd as SlabArgmaxd
+    from lowmem.monai_api.devices import OnDevice as OnDevice
+    from lowmem.monai_api.devices import OnDeviced as OnDeviced
+    from lowmem.monai_api.devices import ToDeviceIfFits as ToDeviceIfFits
+    from lowmem.monai_api.devices import ToDeviceIfFitsd as ToDeviceIfFitsd
+    from lowmem.monai_api.inferer import StreamingInferer as StreamingInferer
+    from lowmem.monai_api.patches import CachedPatchDataset as CachedPatchDataset
+    from lowmem.monai_api.patches import LoadCachedPatch as LoadCachedPatch
+    from lowmem.monai_api.patches import LoadCachedPatchd as LoadCachedPatchd
+    from lowmem.monai_api.spacing import SlabSpacing as SlabSpacing
+    from lowmem.monai_api.spacing import SlabSpacingd as SlabSpacingd
     from lowmem.training.trainer import train as train
 
 # Torch maps each large tensor anew, and in pages of 4 KiB that takes as long as the arithmetic on it. It reads this
@@ -35,26 +36,28 @@ if TYPE_CHECKING:
 if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+compat.install()
+
 # Imported on first use: `lowmem doctor` and run.py have to work where torch or MONAI is broken or missing.
 _HOMES = {
     "segment": "inference.segment",
     "load_model": "models.loading",
     "load_pipeline": "models.pipeline",
-    "find_cases": "training.cases",
+    "find_cases": "data.cases",
     "train": "training.trainer",
-    "evaluate": "training.evaluation",
-    "SlabArgmax": "bundle.argmax",
-    "SlabArgmaxd": "bundle.argmax",
-    "OnDevice": "bundle.devices",
-    "OnDeviced": "bundle.devices",
-    "ToDeviceIfFits": "bundle.devices",
-    "ToDeviceIfFitsd": "bundle.devices",
-    "StreamingInferer": "bundle.inferer",
-    "CachedPatchDataset": "bundle.patches",
-    "LoadCachedPatch": "bundle.patches",
-    "LoadCachedPatchd": "bundle.patches",
-    "SlabSpacing": "bundle.spacing",
-    "SlabSpacingd": "bundle.spacing",
+    "evaluate": "evaluation.evaluate",
+    "SlabArgmax": "monai_api.argmax",
+    "SlabArgmaxd": "monai_api.argmax",
+    "OnDevice": "monai_api.devices",
+    "OnDeviced": "monai_api.devices",
+    "ToDeviceIfFits": "monai_api.devices",
+    "ToDeviceIfFitsd": "monai_api.devices",
+    "StreamingInferer": "monai_api.inferer",
+    "CachedPatchDataset": "monai_api.patches",
+    "LoadCachedPatch": "monai_api.patches",
+    "LoadCachedPatchd": "monai_api.patches",
+    "SlabSpacing": "monai_api.spacing",
+    "SlabSpacingd": "monai_api.spacing",
 }
 __all__ = ["LowmemError", *_HOMES]
 

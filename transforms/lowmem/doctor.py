@@ -16,10 +16,10 @@ import psutil
 from packaging.requirements import Requirement
 
 from lowmem.cache.location import cache_folder
-from lowmem.disk import nearest_existing
-from lowmem.memory.ram import free_ram
-from lowmem.units import GIB, size_text
-from lowmem.wheels import BUILDS, InstalledCard, drives, installed_cards, suitable_build
+from lowmem.devices.ram import free_ram
+from lowmem.devices.torch_builds import BUILDS, InstalledGpu, drives, installed_gpus, suitable_build
+from lowmem.utils.disk import nearest_existing
+from lowmem.utils.units import GIB, size_text
 
 _DISTRIBUTION = "radiology-lowmem"
 _ANEW = ("numpy<2", "--force-reinstall")  # which takes NumPy along, and MONAI Label needs 1
@@ -41,10 +41,10 @@ class Finding:
         return f"FAULT {self.text}\n      Mend it with: {self.remedy}" if self.is_fault else f"ok    {self.text}"
 
 
-def examine(cache_dirs: Iterable[Path | None], try_cards: bool = False) -> Iterator[Finding]:
-    """`try_cards` also computes on each card, which leaves this process with a CUDA context there."""
+def examine(cache_dirs: Iterable[Path | None], try_gpus: bool = False) -> Iterator[Finding]:
+    """`try_gpus` also computes on each card, which leaves this process with a CUDA context there."""
     yield from _packages()
-    yield from _torch(try_cards)
+    yield from _torch(try_gpus)
     yield _launcher()
     yield _ram()
     yield from (_disk(cache_folder(stated)) for stated in cache_dirs)
@@ -83,13 +83,13 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _torch(try_cards: bool) -> Iterator[Finding]:
-    cards = installed_cards()
+def _torch(try_gpus: bool) -> Iterator[Finding]:
+    gpus = installed_gpus()
     try:
         torch = import_module("torch")
         import_module("monai")
     except Exception as error:  # a broken installation can raise anything
-        build = suitable_build(cards)
+        build = suitable_build(gpus)
         command = build.pip_arguments if build else ["install", "torch<2.15", "torchvision", "monai>=1.6,<1.7"]
         yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, *_ANEW))
         return
@@ -101,52 +101,52 @@ def _torch(try_cards: bool) -> Iterator[Finding]:
         yield Finding(f"torch cannot start CUDA ({error}).", f"{_RESTART}; until then, --conf device cpu")
         return
     # nvidia-smi may be missing where torch sees a card all the same.
-    cards = cards or [InstalledCard(each.name, (each.major, each.minor), BUILDS[0].oldest_driver) for each in seen]
-    if not cards:
+    gpus = gpus or [InstalledGpu(each.name, (each.major, each.minor), BUILDS[0].oldest_driver) for each in seen]
+    if not gpus:
         yield Finding("No NVIDIA card or driver was found, so Run and Train use the CPU.")
-    yield from (_card(torch, card, cards) for card in cards)
-    if try_cards:
+    yield from (_gpu(torch, gpu, gpus) for gpu in gpus)
+    if try_gpus:
         usable = [n for n, each in enumerate(seen) if drives(torch.cuda.get_arch_list(), (each.major, each.minor))]
-        yield from (_try_card(torch, number, cards) for number in usable)
+        yield from (_try_gpu(torch, number, gpus) for number in usable)
 
 
-def _card(torch: Any, card: InstalledCard, cards: list[InstalledCard]) -> Finding:
-    if card.capability is None:
+def _gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Finding:
+    if gpu.capability is None:
         update = f"an update of the NVIDIA driver to {BUILDS[-1].oldest_driver} or later, then 'lowmem doctor' again"
-        return Finding(f"Driver {card.driver} of the {card.name} is too old.", update)
-    subject = f"{card.name} (compute capability {card.capability[0]}.{card.capability[1]})"
-    build = suitable_build(cards)
-    if not (build and drives(build.architectures, card.capability)):
-        build = suitable_build([card])
-    sees_cards = torch.cuda.is_available()
-    if sees_cards and (torch.version.hip or drives(torch.cuda.get_arch_list(), card.capability)):
+        return Finding(f"Driver {gpu.driver} of the {gpu.name} is too old.", update)
+    subject = f"{gpu.name} (compute capability {gpu.capability[0]}.{gpu.capability[1]})"
+    build = suitable_build(gpus)
+    if not (build and drives(build.architectures, gpu.capability)):
+        build = suitable_build([gpu])
+    sees_gpus = torch.cuda.is_available()
+    if sees_gpus and (torch.version.hip or drives(torch.cuda.get_arch_list(), gpu.capability)):
         return Finding(f"torch {torch.__version__} drives the {subject}.")
     if build is None:
         return Finding(f"No build of torch that MONAI supports drives the {subject}.", "--conf device cpu")
-    if not sees_cards and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if not sees_gpus and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return Finding(f"CUDA_VISIBLE_DEVICES hides the {subject}, so Run and Train use the CPU.")
     install = _pip(*build.pip_arguments)
-    if card.driver < build.oldest_driver:
+    if gpu.driver < build.oldest_driver:
         update = f"an update of the NVIDIA driver to {build.oldest_driver} or later, then {install}"
-        return Finding(f"Driver {card.driver} of the {subject} is too old.", update)
+        return Finding(f"Driver {gpu.driver} of the {subject} is too old.", update)
     if torch.version.cuda is None:
         return Finding(f"torch {torch.__version__} is a build without CUDA, so the {subject} is idle.", install)
-    if sees_cards:
+    if sees_gpus:
         return Finding(f"torch {torch.__version__} has no code for the {subject}.", install)
     if f"cu{torch.version.cuda.replace('.', '')}" != build.tag:
         return Finding(
-            f"torch {torch.__version__} cannot start CUDA on the {subject} with driver {card.driver}.", install
+            f"torch {torch.__version__} cannot start CUDA on the {subject} with driver {gpu.driver}.", install
         )
     return Finding(f"torch cannot start CUDA on the {subject}.", _RESTART)
 
 
-def _try_card(torch: Any, number: int, cards: list[InstalledCard]) -> Finding:
+def _try_gpu(torch: Any, number: int, gpus: list[InstalledGpu]) -> Finding:
     try:
         ones = torch.ones((1, 8, 3, 3, 3), device=f"cuda:{number}")
         torch.nn.functional.conv3d(ones, ones).item()
         free, total = torch.cuda.mem_get_info(number)
     except RuntimeError as error:
-        build = suitable_build(cards)
+        build = suitable_build(gpus)
         otherwise = f"; or else {_pip(*build.pip_arguments, *_ANEW)}" if build else ""
         return Finding(f"A convolution on cuda:{number} failed ({error}).", f"closing what fills the card{otherwise}")
     return Finding(f"cuda:{number} computes, and has {size_text(free)} free of {size_text(total)}.")

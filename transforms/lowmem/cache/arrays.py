@@ -8,11 +8,11 @@ from typing import Any
 import blosc2
 import numpy as np
 
+from lowmem.cache.checksums import checksum, write_with_checksum
 from lowmem.cache.entry import RECORD, blosc2_path, open_array
-from lowmem.cache.seal import checksum, write_sealed
-from lowmem.disk import MORE_DISK, require_disk
-from lowmem.prefetch import read_ahead
-from lowmem.progress import with_progress
+from lowmem.utils.disk import MORE_DISK, require_disk
+from lowmem.utils.prefetch import read_ahead
+from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles, with_span
 from lowmem.volumes.limits import slices_at_once
 from lowmem.volumes.volume import Volume
@@ -71,4 +71,4 @@ def write_record(folder: Path, source: Path, geometry: Geometry, **facts: Any) -
         "sizes": {file.name: file.stat().st_size for file in files},
         "checksums": {file.name: checksum(file) for file in files},
     }
-    write_sealed(folder / RECORD, record | facts)
+    write_with_checksum(folder / RECORD, record | facts)

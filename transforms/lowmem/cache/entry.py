@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import blosc2
 import numpy as np
 
+from lowmem.cache.checksums import checksum, read_with_checksum, write_with_checksum
 from lowmem.cache.keys import KEY_LENGTH, digest, file_signature
-from lowmem.cache.seal import checksum, read_sealed, write_sealed
 from lowmem.errors import DiskError, LowmemError
 from lowmem.volumes.geometry import Box, Geometry, slices
 from lowmem.volumes.labels import Census
@@ -86,7 +86,7 @@ class Entry:
         cls, folder: Path, source: Path | None = None, notes: tuple[str, ...] = (), repair: Repair | None = None
     ) -> "Entry | None":
         """None if it is missing or cut. Checksums are left to the first read, so that this stays cheap."""
-        record = read_sealed(folder / RECORD)
+        record = read_with_checksum(folder / RECORD)
         try:
             if not record or any((folder / name).stat().st_size != size for name, size in record["sizes"].items()):
                 return None
@@ -129,12 +129,12 @@ class Entry:
     def remember(self, question: str, compute: Callable[[], Any]) -> Any:
         """`compute()`, kept on disk as JSON. `question` must name everything else that shapes the answer."""
         path = self.folder / f"answer-{digest(question)}.json"
-        if known := read_sealed(path):
+        if known := read_with_checksum(path):
             return known["answer"]
         answer = compute()
         if self.folder.is_dir():  # unless the cache was cleared meanwhile
             with suppress(OSError):
-                write_sealed(path, {"question": question, "answer": answer})
+                write_with_checksum(path, {"question": question, "answer": answer})
         return answer
 
     def _use(self, name: str, read: Callable[[Path], T]) -> T:
@@ -157,6 +157,6 @@ class Entry:
 @functools.lru_cache(maxsize=2**16)
 def _verify(path: Path, signature: str) -> None:
     """A file is read for this once in a process, and again whenever it has been touched."""
-    record = read_sealed(path.with_name(RECORD))
+    record = read_with_checksum(path.with_name(RECORD))
     if not record or record["checksums"][path.name] != checksum(path):
         raise ValueError("its checksum does not match")

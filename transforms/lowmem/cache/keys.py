@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lowmem.cache.seal import read_sealed, write_sealed
+from lowmem.cache.checksums import read_with_checksum, write_with_checksum
 
 # A file that was written a moment ago can be written again without a new timestamp: FAT counts in 2 s.
 _SETTLED_SECONDS = 2.0
@@ -45,7 +45,7 @@ def hash_files(files: Iterable[Path]) -> str:
 def content_key(path: Path, files: Sequence[Path], memo_folder: Path, selection: str = "") -> str:
     """The start of the SHA-256 of `files`, which are the volume at `path`, or hold it as `selection`."""
     signature, memo = file_signature(*files), memo_folder / digest(f"{path.resolve()}{selection}")
-    known = read_sealed(memo)
+    known = read_with_checksum(memo)
     if known and known["signature"] == signature:
         return known["key"]
 
@@ -54,7 +54,7 @@ def content_key(path: Path, files: Sequence[Path], memo_folder: Path, selection:
     key = hash_files(files)[:KEY_LENGTH]
     key = digest(f"{key} {selection}") if selection else key
     source = str((path if path.exists() else files[0]).resolve())  # a series among several has a path but is no file
-    write_sealed(memo, {"source": source, "signature": signature if settled else "", "key": key})
+    write_with_checksum(memo, {"source": source, "signature": signature if settled else "", "key": key})
     return key
 
 
@@ -63,7 +63,7 @@ def keys_with_a_file(memo_folder: Path) -> set[str]:
     keys = set()
     for memo in memo_folder.glob("[!.]*"):
         with suppress(OSError):
-            if (known := read_sealed(memo)) and Path(known["source"]).exists():
+            if (known := read_with_checksum(memo)) and Path(known["source"]).exists():
                 keys.add(known["key"])
             else:
                 memo.unlink()

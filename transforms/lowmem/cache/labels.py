@@ -12,7 +12,7 @@ from lowmem.cache.arrays import BLOCK, CHUNK, chunk_shape, create_array, read_ti
 from lowmem.cache.entry import POINTS, Entry, voxels_name
 from lowmem.cache.foreground import ForegroundIndex
 from lowmem.errors import LowmemError
-from lowmem.progress import with_progress
+from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, corners_of, slices, tiles, with_span
 from lowmem.volumes.volume import Part, Volume
 

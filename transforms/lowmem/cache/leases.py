@@ -4,7 +4,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from lowmem.owners import is_abandoned, this_process
+from lowmem.utils.process_ids import is_abandoned, this_process
 
 
 class Lease:

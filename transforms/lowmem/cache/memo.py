@@ -10,7 +10,7 @@ from isal import igzip
 
 from lowmem.cache.entry import Entry
 from lowmem.cache.keys import digest
-from lowmem.disk import require_disk
+from lowmem.utils.disk import require_disk
 
 
 class Memo:

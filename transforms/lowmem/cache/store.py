@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from lowmem.cache.entry import Entry
+from lowmem.cache.eviction import PARTIAL, Evictor
 from lowmem.cache.keys import content_key, digest, file_signature
 from lowmem.cache.labels import fill_label, fill_resampled
 from lowmem.cache.leases import Lease
 from lowmem.cache.location import cache_folder
 from lowmem.cache.scans import fill_scan
-from lowmem.cache.upkeep import PARTIAL, Upkeep
-from lowmem.disk import MORE_DISK
 from lowmem.errors import DiskError, LowmemError
+from lowmem.utils.disk import MORE_DISK
 from lowmem.volumes.files import open_label, open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
@@ -50,7 +50,7 @@ class Cache:
         folder = cache_folder(folder)
         # A folder of our own, so that clearing cannot touch anything else that `folder` holds.
         self.root = folder / f"lowmem-v{FORMAT}"
-        self.upkeep = Upkeep(self.root, limit_bytes)
+        self.evictor = Evictor(self.root, limit_bytes)
         self._lease: Lease | None = None
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -61,8 +61,8 @@ class Cache:
 
     def __enter__(self) -> "Cache":
         with suppress(OSError):
-            self.upkeep.remove_leftovers()
-        self._lease = Lease(self.upkeep.leases)
+            self.evictor.remove_leftovers()
+        self._lease = Lease(self.evictor.leases)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,7 +70,7 @@ class Cache:
         with suppress(OSError):  # the job's own outcome matters more
             assert lease is not None
             lease.end()
-            self.upkeep.tidy()
+            self.evictor.tidy()
 
     def scan(self, path: Path) -> Entry:
         return self._of_file("scan", path, open_volume)
@@ -94,10 +94,10 @@ class Cache:
         return self._entry(_Recipe(folder, label.source, partial(fill_resampled, label, scan_to_label, scan_grid)))
 
     def entries(self) -> list[Entry]:
-        return [entry for folder in self.upkeep.folders() if not folder.suffix and (entry := Entry.load(folder))]
+        return [entry for folder in self.evictor.folders() if not folder.suffix and (entry := Entry.load(folder))]
 
     def clear(self) -> None:
-        self.upkeep.clear()
+        self.evictor.clear()
 
     def _of_file(self, kind: str, path: Path, opener: Callable[[Path], Volume]) -> Entry:
         # A file may be overwritten in place while it is being read here.
@@ -119,7 +119,7 @@ class Cache:
 
     def _key(self, volume: Volume) -> str:
         try:
-            return content_key(volume.path, volume.files, self.upkeep.memos, volume.selection)
+            return content_key(volume.path, volume.files, self.evictor.memos, volume.selection)
         except OSError as error:
             if error.filename in map(str, volume.files):
                 raise LowmemError(f"{volume.path} cannot be read ({error}).") from error
@@ -152,7 +152,7 @@ class Cache:
                 raise OSError("what was written cannot be read back")
             os.utime(recipe.folder, ns=(now := time.time_ns(), now))  # finer than the file system's own clock
         if is_new:
-            self.upkeep.keep_to_limit()
+            self.evictor.keep_to_limit()
         return entry
 
     def _repair(self, recipe: _Recipe, file: Path, signature: str) -> None:
@@ -164,7 +164,7 @@ class Cache:
     @contextmanager
     def _holding(self, recipe: _Recipe) -> Iterator[None]:
         try:
-            with self.upkeep.lock(recipe.folder):
+            with self.evictor.lock(recipe.folder):
                 yield
         except DiskError:
             raise
@@ -175,7 +175,7 @@ class Cache:
         unfinished = recipe.folder.with_suffix(PARTIAL)
         for leftover in (recipe.folder, unfinished):
             shutil.rmtree(leftover, ignore_errors=True)
-        self.upkeep.make_room(*recipe.disk_bytes, f"caching {recipe.source.name}")
+        self.evictor.make_room(*recipe.disk_bytes, f"caching {recipe.source.name}")
         try:
             unfinished.mkdir()
             recipe.fill(unfinished)

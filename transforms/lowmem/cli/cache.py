@@ -7,10 +7,10 @@ from pathlib import Path
 from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
 from lowmem.cli.options import add_model_options, make_command, model_from, settings_from
+from lowmem.data.cases import labelled_cases
 from lowmem.errors import LowmemError
-from lowmem.progress import with_progress
-from lowmem.training.cases import labelled_cases
-from lowmem.transforms.model_input import ModelInput
+from lowmem.preprocessing.model_input import ModelInput
+from lowmem.utils.progress import with_progress
 from lowmem.volumes.search import find_scans, scans_at
 
 logger = logging.getLogger(__name__)

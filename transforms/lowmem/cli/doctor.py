@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     faults = 0
-    for finding in examine([settings_from(args).cache_dir], try_cards=True):
+    for finding in examine([settings_from(args).cache_dir], try_gpus=True):
         print(finding, flush=True)
         faults += finding.is_fault
     if faults:

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
+from lowmem.data.cases import find_cases
 from lowmem.errors import LowmemError
-from lowmem.training.cases import find_cases
-from lowmem.training.evaluation import evaluate
-from lowmem.training.validation import Scores
+from lowmem.evaluation.evaluate import evaluate
+from lowmem.evaluation.validation import Scores
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

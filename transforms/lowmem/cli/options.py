@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import lowmem
 from lowmem.errors import LowmemError
-from lowmem.models.settings import Settings, parse_layer, resolve
+from lowmem.settings.layers import parse_layer, resolve
+from lowmem.settings.schema import Settings
 
 if TYPE_CHECKING:
     from lowmem.models.model import Model

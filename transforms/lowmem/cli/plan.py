@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowmem.autoconfig.choose import choose, described, with_workers
+from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cli.options import add_model_options, make_command, model_from
+from lowmem.data.cases import Case, labelled_cases
+from lowmem.data.dataset_labels import with_labels_of
+from lowmem.data.survey import with_channels_of
+from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, NoGpuError, find_gpu
 from lowmem.errors import LowmemError
-from lowmem.inference.admission import admit
 from lowmem.inference.planning import RunPlanner
+from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.budget import Budget, find_budget
-from lowmem.memory.card import CONTEXT_BYTES, Card, NoCardError, find_card
 from lowmem.memory.plan import STAGES, NoFitError, Planner
-from lowmem.models.settings import Settings, as_text
-from lowmem.training.adoption import with_labels_of
-from lowmem.training.cases import Case, labelled_cases
-from lowmem.training.choice.choose import choose, described, with_workers
-from lowmem.training.choice.fingerprint import Fingerprint
-from lowmem.training.planning import TrainPlanner
-from lowmem.training.survey import with_channels_of
-from lowmem.transforms.grid import checked_shape, layout_of
-from lowmem.units import GIB, size_text
+from lowmem.optimization.planning import TrainPlanner
+from lowmem.preprocessing.grid import checked_shape, layout_of
+from lowmem.settings.layers import as_text
+from lowmem.settings.schema import RunSettings
+from lowmem.utils.units import GIB, size_text
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.search import scans_at
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         for_train = choose(for_train, names, Fingerprint.of_headers(scans), scans, budget)
     for_run = model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
-        admit(volume, for_train)
+        check_scan(volume, for_train)
         checked_shape(volume.path, *layout_of(volume.geometry, for_run))
     plans = {
         "run": _describe(RunPlanner(for_run, scans, budget)),
@@ -67,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
         scan = (
             f"the largest of {len(scans)} scans" if len(scans) > 1 else f"{'x'.join(map(str, scans[0].shape))} voxels"
         )
-        on_card = f"{size_text(budget.gpu_bytes)} on the {budget.card.name}, " if budget.card else ""
-        print(f"Model {model.name!r} on {scan}. Budget: {on_card}{size_text(budget.ram_bytes)} of RAM.")
+        on_gpu = f"{size_text(budget.gpu_bytes)} on the {budget.gpu.name}, " if budget.gpu else ""
+        print(f"Model {model.name!r} on {scan}. Budget: {on_gpu}{size_text(budget.ram_bytes)} of RAM.")
         if chosen:
             print("By the headers, Train would choose the following. Thin labels would make the spacing finer.")
             print("\n".join(f"  {name}: {text}" for name, text in chosen.items()))
@@ -83,18 +84,18 @@ def _scans(path: Path, cases: list[Case]) -> list[Path]:
     return [case.scan for case in cases] or [scan.path for scan in scans_at(path)]
 
 
-def _budget(settings: Settings) -> Budget:
+def _budget(settings: RunSettings) -> Budget:
     """Where the settings speak of a card and there is none, one is imagined."""
     imagines = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
-    card = None
-    with suppress(*[NoCardError] if imagines else []):
-        card = find_card(settings.device)
-    if card or not imagines:
-        return find_budget(settings, card, card.free_bytes() if card else 0)
+    gpu = None
+    with suppress(*[NoGpuError] if imagines else []):
+        gpu = find_gpu(settings.device)
+    if gpu or not imagines:
+        return find_budget(settings, gpu, gpu.free_bytes() if gpu else 0)
     # One that has every precision that is asked for, and for `auto` none but fp32.
     capability = (6, 1) if settings.precision == "auto" else (8, 0)
     name, size = ("imagined card", 2**50) if settings.gpu_budget else ("imagined 8 GiB card", 8 * GIB)
-    return find_budget(settings, Card(torch.device("cuda"), name, capability, size, ""), size - CONTEXT_BYTES)
+    return find_budget(settings, Gpu(torch.device("cuda"), name, capability, size, ""), size - CONTEXT_BYTES)
 
 
 def _describe(planner: Planner) -> dict[str, Any]:
@@ -110,7 +111,7 @@ def _describe(planner: Planner) -> dict[str, Any]:
         "gpu_bytes": plan.gpu_bytes,
         "gpu_bytes_with_margin": plan.gpu_bytes_with_margin,
         "ram_bytes": plan.ram_bytes,
-        "gpu_budget": budget.gpu_bytes if budget.card else None,
+        "gpu_budget": budget.gpu_bytes if budget.gpu else None,
         "ram_budget": budget.ram_bytes,
         "gpu": {stage: plan.gpu.get(stage, 0) for stage in STAGES},
         "ram": {stage: plan.ram.get(stage, 0) for stage in STAGES},

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lowmem.cli.options import add_model_options, make_command, model_from
-from lowmem.training.restoring import is_served, kept_weights, restore
+from lowmem.training.rollback import is_served, kept_weights, restore
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from torch.distributed import is_torchelastic_launched
 
-from lowmem.atomic import remove_abandoned
 from lowmem.cli.options import add_model_options, make_command, model_from, pipeline_from
 from lowmem.cli.outputs import mask_paths, scans_to_segment
+from lowmem.devices.process_group import joined_group
 from lowmem.errors import LowmemError
 from lowmem.inference.predict import load_network
-from lowmem.inference.preview import preview_path, write_preview
 from lowmem.inference.segment import segment
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
-from lowmem.team import joined_team
+from lowmem.reporting.preview import preview_path, write_preview
+from lowmem.utils.atomic import remove_abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -62,14 +62,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with joined_team() as team:
+    with joined_group() as group:
         is_pipeline = pipeline_file(args.model, args.app.absolute())
         model = pipeline_from(args) if is_pipeline else model_from(args)
-        model = model.with_request({"device": team.take_device(_stages(model)[0].configured.device)})
-        resumes = args.resume or team.size > 1 or is_torchelastic_launched()
+        model = model.with_request({"device": group.take_device(_stages(model)[0].configured.device)})
+        resumes = args.resume or group.size > 1 or is_torchelastic_launched()
         scans = scans_to_segment(args.scans, args.output, _stages(model)[0].run_settings().channels)
         masks = mask_paths(scans, args.output, args.overwrite or resumes)
-        if len({tuple(names) for names in team.gather([mask.name for mask in masks.values()])}) > 1:
+        if len({tuple(names) for names in group.gather([mask.name for mask in masks.values()])}) > 1:
             raise LowmemError("The hosts see different scans. Give each the same folder.")
         if args.click and len(masks) > 1:
             raise LowmemError("--click names voxels of one scan. Give only that scan.")
@@ -77,11 +77,11 @@ def run(args: argparse.Namespace) -> int:
             load_network(stage.served())  # a fault of the model is reported once, not for every scan
         remove_abandoned(*{mask.parent for mask in masks.values()})
         # A mask is whole once it is there. No rank may fail before all are done, or torchrun would end the others.
-        own = team.part_of(list(masks.items()))
+        own = group.shard(list(masks.items()))
         due = {scan: mask for scan, mask in own if args.overwrite or not mask.exists()}
-        counts = team.gather((len(own) - len(due), _segment_all(due, model, args)))
+        counts = group.gather((len(own) - len(due), _segment_all(due, model, args)))
     skipped, failed = map(sum, zip(*counts, strict=True))
-    if skipped and team.leads:
+    if skipped and group.is_leader:
         print(f"Skipped {skipped} scan(s) that had a mask already.")
     if failed:
         raise LowmemError(f"{failed} of {len(masks)} scan(s) could not be segmented.")

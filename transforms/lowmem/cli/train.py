@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
+from lowmem.data.cases import find_cases
+from lowmem.data.dataset_labels import dataset_labels
 from lowmem.models.model import NoLabelsError
-from lowmem.training.adoption import dataset_labels
-from lowmem.training.cases import find_cases
 from lowmem.training.trainer import train
 
 

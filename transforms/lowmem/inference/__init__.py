@@ -1,1 +1,1 @@
-"""Run: windows, blending, and restoring to the scan's grid, all streamed."""
+"""Run a model or a pipeline on a scan."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from lowmem.inference.centroids import Centroids
-from lowmem.transforms.axes import Turn
+from lowmem.postprocessing.centroids import Centroids
+from lowmem.preprocessing.orientation import Orientation
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Box
 
@@ -16,12 +16,12 @@ _FEWEST_IN_A_SLICE = 10
 _VOXELS_A_CLICK, _MOST_MORE_CLICKS = 1000, 10
 
 
-class Found:
+class StageMask:
     """A mask's file, read a slice at a time. What it gives is in RAS order."""
 
     def __init__(self, path: Path) -> None:
         self._mask = open_volume(path)
-        self._turn = Turn.of(self._mask.geometry, "file")
+        self._orientation = Orientation.of(self._mask.geometry, "file")
 
     def bounds(self) -> Box | None:
         """None if it is empty."""
@@ -31,7 +31,11 @@ class Found:
             is_used[1] |= plane.any(axis=0)
             is_used[2][number] = plane.any()
         places = [np.flatnonzero(along).tolist() for along in is_used]
-        return self._turn.box_to_ras(tuple(range(each[0], each[-1] + 1) for each in places)) if all(places) else None
+        return (
+            self._orientation.box_to_ras(tuple(range(each[0], each[-1] + 1) for each in places))
+            if all(places)
+            else None
+        )
 
     def centres(self) -> dict[int, np.ndarray]:
         """By value, of the labels that are no mere specks."""
@@ -39,7 +43,7 @@ class Found:
         for _ in centroids.watching(plane[..., None] for plane in self._slices()):
             pass
         found = centroids.by_class(FEWEST_FOR_A_CENTRE)
-        return {value: self._turn.points_to_ras(np.array(centre)) for value, centre in found.items()}
+        return {value: self._orientation.points_to_ras(np.array(centre)) for value, centre in found.items()}
 
     def seeds(self) -> np.ndarray:
         """(N, 3). In each slice's largest part: its deepest voxel, and a few more the larger it is."""
@@ -53,7 +57,7 @@ class Found:
                 deepest = inside[ndimage.distance_transform_cdt(largest)[largest].argmax()]
                 more = random.choice(inside, min(len(inside) // _VOXELS_A_CLICK, _MOST_MORE_CLICKS))
                 seeds += [[*voxel, number] for voxel in (deepest, *more)]
-        return self._turn.points_to_ras(np.array(seeds, int).reshape(-1, 3))
+        return self._orientation.points_to_ras(np.array(seeds, int).reshape(-1, 3))
 
     def _slices(self) -> Iterator[np.ndarray]:
         return (slab[..., 0] for _, _, slab in self._mask.read_slabs([1] * self._mask.geometry.shape[2]))

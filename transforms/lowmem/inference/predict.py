@@ -11,23 +11,23 @@ import torch
 
 from lowmem.cache.entry import Entry
 from lowmem.cache.memo import Memo
-from lowmem.inference.blending import Cell
+from lowmem.devices.placement import Placement
+from lowmem.inference.input_modes import Sight, crops
 from lowmem.inference.planning import blended_head
-from lowmem.inference.restore import Block, region_for, restore, restored_box
 from lowmem.inference.roi import cropped
-from lowmem.inference.runner import Runner
-from lowmem.inference.sights import Sight, crops
-from lowmem.inference.stretching import Nearest, Shrunk, labels_of, largest_of
-from lowmem.inference.windows import Index
-from lowmem.memory.ladder import Ladder
-from lowmem.memory.placement import Placement
-from lowmem.models.head import Head
+from lowmem.memory.fallback import OomFallback
 from lowmem.models.model import Served
-from lowmem.models.network import blank_network, build_network
-from lowmem.models.settings import Settings
-from lowmem.progress import with_progress
-from lowmem.transforms.clicks import NO_CLICKS, Clicks
-from lowmem.transforms.model_input import ModelInput
+from lowmem.networks.build import build_network, meta_network
+from lowmem.networks.head import Head
+from lowmem.postprocessing.restore import Block, region_for, restore, restored_box
+from lowmem.postprocessing.stretching import Nearest, ResizedLogits, labels_of, largest_of
+from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
+from lowmem.preprocessing.model_input import ModelInput
+from lowmem.settings.schema import RunSettings
+from lowmem.sliding_window.blending import Cell
+from lowmem.sliding_window.predictors import TorchPredictor
+from lowmem.sliding_window.window_plans import Index
+from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Size, whole
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ Blocks = Generator[Block, None, None]
 
 def load_network(served: Served) -> torch.nn.Module:
     """On the CPU."""
-    served.checkpoint.require_fit(blank_network(served.settings))  # before a mistyped size takes the memory
+    served.checkpoint.require_fit(meta_network(served.settings))  # before a mistyped size takes the memory
     network = build_network(served.settings)
     served.checkpoint.load_into(network)
     return network
@@ -45,8 +45,8 @@ def load_network(served: Served) -> torch.nn.Module:
 def predict(
     scan: Entry,
     network: torch.nn.Module,
-    settings: Settings,
-    ladder: Ladder,
+    settings: RunSettings,
+    fallback: OomFallback,
     box: Box | None = None,
     clicks: Clicks = NO_CLICKS,
     memo: Memo | None = None,
@@ -56,18 +56,18 @@ def predict(
     `box` and `clicks` are in RAS order. `memo` is for this very network and these settings. `largest_cc` applies
     here if the model `stretches_labels`. `network` may lie on any device. Close the generator to free the card early.
     """
-    image = model_input(scan, settings, ladder)
-    turn, run = image.turn, _Run(image, network, settings, ladder)
+    image = model_input(scan, settings, fallback)
+    orientation, run = image.orientation, _Run(image, network, settings, fallback)
     with closing(
-        run.blocks(box and turn.box_from_ras(box), clicks.at(turn.points_from_ras(clicks.voxels)), memo)
+        run.blocks(box and orientation.box_from_ras(box), clicks.at(orientation.points_from_ras(clicks.voxels)), memo)
     ) as own:
-        for block in (Block(turn.box_to_ras(each.box), turn.to_ras(each.classes)) for each in own):
+        for block in (Block(orientation.box_to_ras(each.box), orientation.to_ras(each.classes)) for each in own):
             if (inside := cropped(block, box) if box else block).classes.size:
                 yield inside
 
 
-def model_input(scan: Entry, settings: Settings, ladder: Ladder) -> ModelInput:
-    return ladder.attempt(
+def model_input(scan: Entry, settings: RunSettings, fallback: OomFallback) -> ModelInput:
+    return fallback.attempt(
         "while measuring intensities", lambda plan: ModelInput.of(scan, settings, plan.placement.work)
     )
 
@@ -78,8 +78,8 @@ class _Run:
 
     image: ModelInput
     network: torch.nn.Module
-    settings: Settings
-    ladder: Ladder
+    settings: RunSettings
+    fallback: OomFallback
 
     def blocks(self, box: Box | None, clicks: Clicks, memo: Memo | None) -> Blocks:
         image, settings, grid = self.image, self.settings, self.image.grid
@@ -115,8 +115,8 @@ class _Run:
                 yield block
 
     def _of_resized_scan(self, sight: Sight) -> Blocks:
-        (shrunk,) = self._results(sight, lambda cell, head: Shrunk.of(cell, head, self.image.grid.scan_shape))
-        yield from shrunk.blocks(self.ladder)
+        (shrunk,) = self._results(sight, lambda cell, head: ResizedLogits.of(cell, head, self.image.grid.scan_shape))
+        yield from shrunk.blocks(self.fallback)
 
     def _of_crops(self, clicks: Clicks) -> Blocks:
         passes = list(crops(self.image, self.settings, clicks))
@@ -137,8 +137,8 @@ class _Run:
 
     def _results(self, sight: Sight, finish: Callable[[Cell, Head | None], T]) -> Generator[T, None, None]:
         scan = self.image.scan
-        with closing(sight.stream(self._runner, finish).results(self.ladder, scan.folder.parent)) as results:
+        with closing(sight.stream(self._runner, finish).results(self.fallback, scan.folder.parent)) as results:
             yield from with_progress(results, len(sight.windows), f"Windows of {scan.source.name}")
 
-    def _runner(self, placement: Placement) -> Runner:
-        return Runner(self.network.eval(), placement, blended_head(self.settings), self.settings.classes)
+    def _runner(self, placement: Placement) -> TorchPredictor:
+        return TorchPredictor(self.network.eval(), placement, blended_head(self.settings), self.settings.classes)

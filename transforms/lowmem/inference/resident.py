@@ -8,7 +8,7 @@ import torch
 from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import version_of
 from lowmem.models.model import Model, Served
-from lowmem.models.settings import SHOWN, TRAINED
+from lowmem.settings.schema import INPUT_MODE, TRAINED
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,5 @@ def network_of(served: Served) -> torch.nn.Module:
 
 def identity_of(served: Served, *also: str) -> str:
     """Differs wherever the weights do, what gives them their meaning, or the settings `also`."""
-    settings = served.settings.model_dump_json(include={*TRAINED, *SHOWN, *also})
+    settings = served.settings.model_dump_json(include={*TRAINED, *INPUT_MODE, *also})
     return f"{served.checkpoint.path} {served.checkpoint.version} {settings}"

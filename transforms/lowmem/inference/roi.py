@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowmem.errors import LowmemError
-from lowmem.inference.restore import Block
-from lowmem.transforms.axes import Turn
+from lowmem.postprocessing.restore import Block
+from lowmem.preprocessing.orientation import Orientation
 from lowmem.volumes.geometry import Box, Geometry, common_part, slices_within
 from lowmem.volumes.volume import Volume
 
@@ -29,7 +29,7 @@ def box_of(roi: Sequence[float], scan: Volume) -> Box:
             f"The roi {list(roi)} holds no voxel of {scan.path}. "
             f"Give pairs of different indices within {[bound for size in shape for bound in (0, size)]}."
         )
-    return Turn.of(scan.geometry, "file").box_to_ras(tuple(map(range, starts.tolist(), stops.tolist())))
+    return Orientation.of(scan.geometry, "file").box_to_ras(tuple(map(range, starts.tolist(), stops.tolist())))
 
 
 def grown(box: Box, mm: float, scan: Geometry) -> Box:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from lowmem.cache.entry import Entry
+from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
-from lowmem.inference.blending import Cell
-from lowmem.inference.planning import MASK_SHELF_BYTES
-from lowmem.inference.restore import Block, cells_of, region_for, restore
+from lowmem.inference.planning import MASK_SPILL_BYTES
 from lowmem.inference.roi import cropped, grown
-from lowmem.inference.slabs import file_slabs
-from lowmem.memory.placement import CPU
-from lowmem.transforms.grid import ModelGrid, checked_shape
-from lowmem.transforms.resample import read_linear
+from lowmem.postprocessing.restore import Block, cells_of, region_for, restore
+from lowmem.postprocessing.slabs import file_slabs
+from lowmem.preprocessing.grid import ModelGrid, checked_shape
+from lowmem.preprocessing.resample import read_linear
+from lowmem.sliding_window.blending import Cell
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Box, slices, slices_within, tiles, whole
 from lowmem.volumes.volume import Volume
@@ -84,7 +84,7 @@ class Scribbled:
     def write(self, mask: np.ndarray, file: Volume, path: Path, compress: bool = True) -> None:
         """The coarse `mask`, on the grid of the scan's `file`."""
         blocks = self._blocks(torch.from_numpy(mask).float())
-        with closing(file_slabs(blocks, file.geometry, self.scan.folder.parent, MASK_SHELF_BYTES, self.box)) as slabs:
+        with closing(file_slabs(blocks, file.geometry, self.scan.folder.parent, MASK_SPILL_BYTES, self.box)) as slabs:
             write_volume(path, file.geometry, np.uint8, slabs, file.untilted, compress=compress)
 
     def _blocks(self, mask: torch.Tensor) -> Iterator[Block]:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
-from lowmem.inference.admission import admit
-from lowmem.inference.chain import run_pipeline
-from lowmem.inference.guidance import named_clicks
+from lowmem.inference.clicks import named_clicks
+from lowmem.inference.pipeline import run_pipeline
 from lowmem.inference.roi import box_of
-from lowmem.inference.stage import Order, run_model
-from lowmem.inference.stage import Segmentation as Segmentation
+from lowmem.inference.run import Request, run_model
+from lowmem.inference.run import Segmentation as Segmentation
+from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
-from lowmem.transforms.model_input import ModelInput
-from lowmem.transforms.resized import Resized
+from lowmem.preprocessing.model_input import ModelInput
+from lowmem.preprocessing.resized import Resized
 from lowmem.volumes.files import open_volume, written_extension
 
 
@@ -46,14 +46,14 @@ def segment(
     if output.exists() and any(map(output.samefile, volume.files)):
         raise LowmemError(f"The mask would overwrite the scan {scan}. Choose another output.")
     box = None if roi is None else box_of(roi, volume)
-    order = Order(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
+    order = Request(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
     return run_pipeline(volume, model, order) if isinstance(model, Pipeline) else run_model(volume, model, order)
 
 
 def prepare(scan: Path, model: Model) -> None:
     """Do ahead of time what a Run on `scan` starts with: cache it, measure its intensities, and perhaps resize it."""
     volume, settings = open_volume(scan), model.run_settings()
-    admit(volume, settings)
+    check_scan(volume, settings)
     with Cache(settings.cache_dir, settings.cache_limit) as cache:
         image = ModelInput.of(cache.scan_of(volume), settings)
         if settings.resize:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowmem.memory.card import CONTEXT_BYTES, Card
+from lowmem.devices.gpu import CONTEXT_BYTES, Gpu
+from lowmem.devices.ram import free_ram
 from lowmem.memory.claims import Claim
-from lowmem.memory.ram import free_ram
-from lowmem.models.settings import Settings
-from lowmem.units import GIB, MIB
+from lowmem.settings.schema import ResourceSettings
+from lowmem.utils.units import GIB, MIB
 
 # Left free on a card: for Slicer's views, and for the kernels that CUDA loads on their first use.
 HEADROOM_BYTES = 512 * MIB
@@ -17,7 +17,7 @@ _RAM_HEADROOM_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Budget:
-    card: Card | None  # None for a job on the CPU
+    gpu: Gpu | None  # None for a job on the CPU
     gpu_bytes: float
     ram_bytes: float  # above the idle process
     is_stated: bool = False  # whether `gpu_budget` is what limits `gpu_bytes`, and not the card
@@ -25,15 +25,15 @@ class Budget:
     free_bytes: int = 0  # of the card, beside their claims
 
 
-def find_budget(settings: Settings, card: Card | None, free_bytes: int, others: Sequence[Claim] = ()) -> Budget:
+def find_budget(settings: ResourceSettings, gpu: Gpu | None, free_bytes: int, others: Sequence[Claim] = ()) -> Budget:
     """The stated budgets, or else what is free now. `free_bytes` is the card's."""
     ram = free_ram()
     ram_bytes = settings.ram_budget or ram - min(int(_RAM_HEADROOM_SHARE * ram), GIB)
-    if card is None:
+    if gpu is None:
         return Budget(None, math.inf, ram_bytes)
     # A trainer holds less than its share between its steps, so what is free now says too little.
     free = min([free_bytes, *(claim.left_bytes - CONTEXT_BYTES for claim in others)])
     claimed = sum(claim.share_bytes for claim in others)
     wanted = settings.gpu_budget - claimed if settings.gpu_budget else free - HEADROOM_BYTES
     is_stated = bool(settings.gpu_budget) and wanted <= free
-    return Budget(card, max(min(wanted, free), 0), ram_bytes, is_stated, claimed, free)
+    return Budget(gpu, max(min(wanted, free), 0), ram_bytes, is_stated, claimed, free)

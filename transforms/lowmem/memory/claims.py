@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lowmem.memory.card import Card
+from lowmem.devices.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ class Claim:
 
 
 class Claims:
-    def __init__(self, folder: Path, card: Card) -> None:
-        self._folder = folder / card.identity
+    def __init__(self, folder: Path, gpu: Gpu) -> None:
+        self._folder = folder / gpu.identity
         self._folder.mkdir(parents=True, exist_ok=True)
 
     @contextmanager

@@ -12,14 +12,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import FlopCounterMode
 
-from lowmem.memory.ledger import LiveBytes, block_bytes
-from lowmem.memory.placement import CPU, Placement
-from lowmem.models.copies import META, copy_to
-from lowmem.models.cpu import has_onednn
-from lowmem.models.head import Head, find_head
-from lowmem.models.network import blank_network, build_network, needs_values, output_of
-from lowmem.models.recompute import chains_of
-from lowmem.models.settings import Settings
+from lowmem.devices.onednn import has_onednn
+from lowmem.devices.placement import CPU, Placement
+from lowmem.memory.tensor_counter import LiveBytes, block_bytes
+from lowmem.networks.activation_checkpointing import chains_of
+from lowmem.networks.build import build_network, meta_network, needs_values, output_of
+from lowmem.networks.copies import META, copy_to
+from lowmem.networks.head import Head, find_head
+from lowmem.settings.schema import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ Work = Callable[[torch.nn.Module, Placement], object]
 class Peak:
     """With the weights. It leaves out the CUDA context, cuDNN's workspace and fragmentation."""
 
-    on_card: int
+    on_gpu: int
     on_cpu: int
 
 
-class Outline:
+class NetworkProfile:
     """What planning needs to know of a network at one window size."""
 
     @torch.inference_mode(False)
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self._peaks: dict[tuple[str, Placement], Peak] = {}
         self._settings = settings
-        self._blank = blank = blank_network(settings)
+        self._blank = blank = meta_network(settings)
         self.can_checkpoint = bool(chains_of(blank))
         self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in blank.modules())
         self.tensor_count = len(blank.state_dict())
@@ -71,7 +71,7 @@ class Outline:
                 )
             return counter.get_total_flops()
 
-        return self._rehearse(count)
+        return self._dry_run(count)
 
     def channels_before(self, head: str | None) -> int:
         return self._settings.classes if head is None else Head.of(self._blank, head).weight.shape[1]
@@ -85,13 +85,13 @@ class Outline:
             tried = placement if device == META else Placement(CPU, CPU, checkpointing=placement.checkpointing)
             with LiveBytes(device.type) as live:
                 for tensor in (*network.parameters(), *network.buffers()):
-                    live.ledger.add(tensor)
+                    live.counter.add(tensor)
                 work(network, tried)
             more = (placement.batch - tried.batch) * (live.peak_with_copies - self.weight_bytes)
-            return Peak(live.ledger.peak_bytes + more, live.peak_with_copies + more)
+            return Peak(live.counter.peak_bytes + more, live.peak_with_copies + more)
 
         if (name, placement) not in self._peaks:
-            self._peaks[name, placement] = self._rehearse(count)
+            self._peaks[name, placement] = self._dry_run(count)
         return self._peaks[name, placement]
 
     def _find_head(self, training: bool) -> str | None:
@@ -102,9 +102,9 @@ class Outline:
             windows = torch.zeros((1 + training, settings.inputs, *settings.roi_size), device=device)
             return find_head(network.train(training), lambda: output_of(network, windows, settings.classes))
 
-        return self._rehearse(find)
+        return self._dry_run(find)
 
-    def _rehearse(self, work: Callable[[torch.nn.Module, torch.device], T]) -> T:
+    def _dry_run(self, work: Callable[[torch.nn.Module, torch.device], T]) -> T:
         with torch.random.fork_rng(devices=[], device_type="cuda"):
             try:
                 return work(copy_to(self._blank, META), META)
@@ -115,12 +115,12 @@ class Outline:
             return work(build_network(self._settings), CPU)
 
 
-_outlines: dict[str, Outline] = {}
+_profiles: dict[str, NetworkProfile] = {}
 
 
-def outline_of(settings: Settings) -> Outline:
+def profile_of(settings: ModelSettings) -> NetworkProfile:
     shape = [settings.network, settings.roi_size, settings.classes, settings.inputs]
     key = json.dumps([*shape, has_onednn()], default=repr)
-    if key not in _outlines:
-        _outlines[key] = Outline(settings)
-    return _outlines[key]
+    if key not in _profiles:
+        _profiles[key] = NetworkProfile(settings)
+    return _profiles[key]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from lowmem.units import GIB
+from lowmem.utils.units import GIB
 
 _SECONDS_BETWEEN_WALKS = 2
 

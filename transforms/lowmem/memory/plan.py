@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from lowmem.devices.gpu import CONTEXT_BYTES
+from lowmem.devices.placement import CPU, Placement
+from lowmem.devices.precision import choose_precision, faulty_cudnn
 from lowmem.errors import LowmemError
 from lowmem.memory.budget import HEADROOM_BYTES, Budget
-from lowmem.memory.card import CONTEXT_BYTES
-from lowmem.memory.estimate import outline_of
-from lowmem.memory.placement import CPU, Placement
-from lowmem.memory.precision import choose_precision, faulty_cudnn
-from lowmem.models.settings import Settings, as_text
-from lowmem.units import MIB, size_text
+from lowmem.memory.estimate import profile_of
+from lowmem.settings.layers import as_text
+from lowmem.settings.schema import RunSettings
+from lowmem.utils.units import MIB, size_text
 
 STAGES = ("weights", "optimizer", "activations", "logits", "blending", "data", "overhead")
 # A card must hold this much for each byte of tensors: cuDNN's workspace and the allocator's gaps grow with them.
@@ -30,9 +31,9 @@ class Plan:
     placement: Placement
     gpu: Mapping[str, int] = field(default_factory=dict)  # live tensor bytes at the peak, by stage
     ram: Mapping[str, int] = field(default_factory=dict)  # above the idle process
-    shelf_bytes: int = 0  # of waiting overlap that stays in RAM
-    card_shelf_bytes: int = 0  # and on the card
-    mask_shelf_bytes: int = 0  # of finished labels that wait in RAM for their slices
+    spill_bytes: int = 0  # of waiting overlap that stays in RAM
+    gpu_spill_bytes: int = 0  # and on the card
+    mask_spill_bytes: int = 0  # of finished labels that wait in RAM for their slices
     notes: tuple[str, ...] = ()  # where this is not what the settings asked for
 
     @property
@@ -85,10 +86,10 @@ class Planner(ABC):
     trains: ClassVar[bool]
     work_stages: ClassVar[tuple[str, ...]]  # those that `Placement.work` decides
 
-    def __init__(self, settings: Settings, budget: Budget) -> None:
+    def __init__(self, settings: RunSettings, budget: Budget) -> None:
         self.settings = settings
         self.budget = budget
-        self.outline = outline_of(settings)
+        self.profile = profile_of(settings)
         self.may_checkpoint = False
         self._is_3d = settings.network.get("spatial_dims") != 2
 
@@ -112,10 +113,10 @@ class Planner(ABC):
         return {"network": str(placement.network)} | dict.fromkeys(self.work_stages, str(placement.work))
 
     def _fastest(self, batch: int) -> Placement:
-        card = self.budget.card
-        device = card.device if card else CPU
+        gpu = self.budget.gpu
+        device = gpu.device if gpu else CPU
         is_fast = self.settings.speed == "fast" and not self.trains
-        precision = choose_precision(self.settings.precision, card, self.trains, is_fast, self._is_3d)
+        precision = choose_precision(self.settings.precision, gpu, self.trains, is_fast, self._is_3d)
         return Placement(device, device if self.settings.all_in_gpu else CPU, batch, precision)
 
     def _steps_from(self, placement: Placement | None) -> Iterator[Placement]:
@@ -135,7 +136,7 @@ class Planner(ABC):
         if settings.all_in_gpu is True and placement.work != placement.network:
             notes.append(f"all_in_gpu does not fit {self._gpu_budget_text()}, so only the network is on the GPU.")
         if settings.precision not in ("auto", placement.precision):
-            device = self.budget.card.name if self.budget.card else "CPU"
+            device = self.budget.gpu.name if self.budget.gpu else "CPU"
             notes.append(f"The {device} has no {settings.precision}, so {self.title} uses {placement.precision}.")
         if placement.network != CPU and placement.precision != "fp32" and self._is_3d and (cudnn := faulty_cudnn()):
             notes.append(
@@ -145,18 +146,18 @@ class Planner(ABC):
         return replace(plan, notes=tuple(notes))
 
     def _gpu_budget_text(self) -> str:
-        size, card = size_text(self.budget.gpu_bytes), self.budget.card
+        size, gpu = size_text(self.budget.gpu_bytes), self.budget.gpu
         if self.budget.claimed_bytes:
             return f"the {size} that training or another job leaves of the GPU"
         return (
-            f"the {size} that is free on the {card.name}"
-            if card and not self.budget.is_stated
+            f"the {size} that is free on the {gpu.name}"
+            if gpu and not self.budget.is_stated
             else f"the gpu_budget of {size}"
         )
 
-    def _fits_the_empty_card(self, plan: Plan) -> bool:
-        card = self.budget.card
-        return card is not None and plan.gpu_bytes_with_margin <= card.total_bytes - CONTEXT_BYTES - HEADROOM_BYTES
+    def _fits_the_empty_gpu(self, plan: Plan) -> bool:
+        gpu = self.budget.gpu
+        return gpu is not None and plan.gpu_bytes_with_margin <= gpu.total_bytes - CONTEXT_BYTES - HEADROOM_BYTES
 
     def _refusal(self, smallest: Plan, remedies: list[str]) -> NoFitError:
         budget, wanted = self.budget, smallest.gpu_bytes_with_margin
@@ -165,7 +166,7 @@ class Planner(ABC):
             remedies = [*remedies, "set device=cpu"]
             if budget.is_stated and wanted <= budget.free_bytes:
                 remedies.insert(0, f"set gpu_budget={size_text(wanted + budget.claimed_bytes).replace(' ', '')}")
-            elif self._fits_the_empty_card(smallest):
+            elif self._fits_the_empty_gpu(smallest):
                 remedies.insert(0, "wait for that job" if budget.claimed_bytes else "close what else uses the card")
         else:
             needed, size = size_text(smallest.ram_bytes), size_text(self.budget.ram_bytes)

@@ -14,14 +14,15 @@ from typing import Any, BinaryIO
 
 import torch
 
-from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
 from lowmem.models.checksums import require_as_downloaded
-from lowmem.models.experience import Experience
-from lowmem.models.limits import LARGEST_BATCH
-from lowmem.models.settings import RECIPE, SHOWN, TRAINED, Layer, Settings, definite, parse_layer, unusual, with_usual
+from lowmem.models.training_ranges import TrainingRanges
+from lowmem.settings.layers import Layer, changed_input_mode, definite, parse_layer, with_default_input_mode
+from lowmem.settings.limits import LARGEST_BATCH
+from lowmem.settings.schema import INPUT_MODE, RECIPE, TRAINED, TrainSettings
+from lowmem.utils.atomic import atomic_write
 
-# Format 2 adds the settings in `SHOWN`, which a reader of format 1 would pass over. Weights without them stay in 1.
+# Format 2 adds the settings in `INPUT_MODE`, which a reader of format 1 would pass over. Other weights stay in 1.
 FORMAT = 2
 _CARRIED = {*TRAINED, *RECIPE}
 # Tensors that no forward pass uses. Whether a transformer block has them depends on the version of MONAI.
@@ -33,7 +34,7 @@ class Checkpoint:
     path: Path
     state: dict[str, torch.Tensor]
     trained: Layer  # the settings that it was trained with; empty for foreign weights
-    experience: Experience | None = None
+    training_ranges: TrainingRanges | None = None
     run: str = ""  # the name of the training run that made it
     version: str = ""  # of the very file that was read
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
@@ -77,17 +78,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         if record["format"] > FORMAT:
             raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
-        trained = {name: value for name, value in record["settings"].items() if name in (*_CARRIED, *SHOWN)}
+        trained = {name: value for name, value in record["settings"].items() if name in (*_CARRIED, *INPUT_MODE)}
         if "batch_size" in trained:  # Run does not need it, so it is no reason to refuse the weights
             trained["batch_size"] = min(trained["batch_size"], LARGEST_BATCH)
-        experience = Experience.model_validate(record["experience"]) if "experience" in record else None
+        training_ranges = TrainingRanges.model_validate(record["experience"]) if "experience" in record else None
         trained_on = frozenset(map(str, record["trained_on"])) if "trained_on" in record else None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
     trained_layer = definite(parse_layer(trained, str(path), path.parent))
-    trained_layer = trained_layer and with_usual(trained_layer)
+    trained_layer = trained_layer and with_default_input_mode(trained_layer)
     run, is_of_builtin = str(record.get("run", "")), record.get("builtin") is True
-    return Checkpoint(path, state, trained_layer, experience, run, version, is_of_builtin, trained_on)
+    return Checkpoint(path, state, trained_layer, training_ranges, run, version, is_of_builtin, trained_on)
 
 
 def _version(file: BinaryIO) -> str:
@@ -101,13 +102,13 @@ def version_of(path: Path) -> str:
         return _version(file)
 
 
-def blank_checkpoint(path: Path) -> Checkpoint:
+def meta_checkpoint(path: Path) -> Checkpoint:
     """One whose tensors have shapes but no values. It is cheap enough for every poll of a client."""
-    return _blank_checkpoint(path, version_of(path))
+    return _meta_checkpoint(path, version_of(path))
 
 
 @functools.lru_cache(maxsize=64)
-def _blank_checkpoint(path: Path, version: str) -> Checkpoint:
+def _meta_checkpoint(path: Path, version: str) -> Checkpoint:
     checkpoint = read_checkpoint(path)
     return replace(checkpoint, state={name: tensor.to("meta") for name, tensor in checkpoint.state.items()})
 
@@ -115,8 +116,8 @@ def _blank_checkpoint(path: Path, version: str) -> Checkpoint:
 def write_checkpoint(
     path: Path,
     network: torch.nn.Module,
-    settings: Settings,
-    experience: Experience | None = None,
+    settings: TrainSettings,
+    training_ranges: TrainingRanges | None = None,
     run: str = "",
     is_of_builtin: bool = False,
     trained_on: Collection[str] | None = None,
@@ -124,7 +125,7 @@ def write_checkpoint(
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
-    carried, shown = settings.model_dump(mode="json", include=_CARRIED), unusual(settings)
+    carried, shown = settings.model_dump(mode="json", include=_CARRIED), changed_input_mode(settings)
     record: dict[str, Any] = {"format": FORMAT if shown else 1, "settings": carried | shown}
     if run:
         record["run"] = run
@@ -132,7 +133,7 @@ def write_checkpoint(
         record["builtin"] = True
     if trained_on is not None:
         record["trained_on"] = sorted(trained_on)
-    if experience:
-        record["experience"] = experience.model_dump(mode="json")
+    if training_ranges:
+        record["experience"] = training_ranges.model_dump(mode="json")
     with atomic_write(path) as file:
         torch.save({"model": state, "lowmem": record}, file)

@@ -3,9 +3,9 @@
 import functools
 from pathlib import Path
 
-from lowmem.atomic import atomic_write
 from lowmem.cache.keys import file_signature, hash_files
 from lowmem.errors import LowmemError
+from lowmem.utils.atomic import atomic_write
 
 
 def sha256_of(path: Path) -> str:

@@ -5,11 +5,11 @@ import logging
 import urllib.request
 from pathlib import Path
 
-from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.checksums import record_download, sha256_of
-from lowmem.progress import with_progress
+from lowmem.utils.atomic import atomic_write
+from lowmem.utils.progress import with_progress
 
 logger = logging.getLogger(__name__)
 

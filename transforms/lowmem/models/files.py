@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.models.limits import LONGEST_TEXT
-from lowmem.models.syntax import read_yaml
+from lowmem.settings.limits import LONGEST_TEXT
+from lowmem.settings.yaml_reader import read_yaml
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.models.arguments import typed_arguments
-from lowmem.models.checkpoint import blank_checkpoint
+from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.files import (
     BUILTIN,
     WEIGHTS_SUFFIXES,
@@ -22,8 +21,10 @@ from lowmem.models.files import (
     read_file,
 )
 from lowmem.models.model import Model
-from lowmem.models.network import is_plain_monai, network_class
-from lowmem.models.settings import AUTO, AUTOMATIC, NAMES, Layer, merge, nearest, parse_layer, setting_name, with_usual
+from lowmem.networks.arguments import typed_arguments
+from lowmem.networks.build import is_plain_monai, network_class
+from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name, with_default_input_mode
+from lowmem.settings.schema import AUTO, AUTOMATIC, NAMES
 
 _DEFAULT_BASE = "segmentation"
 _STOCK_SUFFIXES = {"deepedit": "_dynunet", "deepedit_unetr": "_unetr"}  # which the stock app adds to a model's name
@@ -81,7 +82,7 @@ def load_model(
 
 
 def _model_of_weights(file: Path, flags: Layer, app_dir: Path) -> Model:
-    trained = dict(blank_checkpoint(file).trained)
+    trained = dict(meta_checkpoint(file).trained)
     if not trained:
         raise LowmemError(
             f"{file} holds weights but no settings, so its labels, network and spacing are unknown. Name the model "
@@ -110,14 +111,14 @@ def file_of(name_or_file: str, app_dir: Path) -> Path | None:
 def _is_trained_as_new_name(name: str, app_dir: Path) -> bool:
     """Whether Train has published weights under this name before it was a built-in one. They keep their meaning."""
     with suppress(LowmemError, OSError):
-        weights = None if name == _DEFAULT_BASE else blank_checkpoint(app_dir / "model" / f"{name}.pt")
+        weights = None if name == _DEFAULT_BASE else meta_checkpoint(app_dir / "model" / f"{name}.pt")
         if weights and (trained := weights.trained) and not weights.is_of_builtin:
             if name == "segmentation_spleen":  # which is shown its scans in the usual way too
                 own = _builtin(BUILTIN / f"{name}.yaml")
                 return all(trained.get(key) != own[key] for key in ("intensity", "roi_size")) and (
                     trained.get("network", {}).get("_target_") != own["network"]["_target_"]
                 )
-            return with_usual({}).items() <= trained.items()
+            return with_default_input_mode({}).items() <= trained.items()
     return False
 
 

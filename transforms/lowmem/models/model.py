@@ -8,28 +8,14 @@ from typing import Any
 
 from lowmem.cache.entry import Entry
 from lowmem.errors import LowmemError
-from lowmem.models.arguments import unquoted
-from lowmem.models.checkpoint import Checkpoint, blank_checkpoint, read_checkpoint
+from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, read_checkpoint
 from lowmem.models.checksums import require_sha256
 from lowmem.models.download import download
-from lowmem.models.experience import Experience
-from lowmem.models.network import blank_network, is_plain_monai
-from lowmem.models.settings import (
-    AUTO,
-    AUTOMATIC,
-    NOT_BY_REQUEST,
-    RECIPE,
-    SHOWN,
-    TRAINED,
-    Layer,
-    Settings,
-    as_text,
-    definite,
-    merge,
-    parse_layer,
-    resolve,
-    setting_name,
-)
+from lowmem.models.training_ranges import TrainingRanges
+from lowmem.networks.arguments import unquoted
+from lowmem.networks.build import is_plain_monai, meta_network
+from lowmem.settings.layers import Layer, as_text, definite, merge, parse_layer, resolve, setting_name
+from lowmem.settings.schema import AUTO, AUTOMATIC, INPUT_MODE, NOT_BY_REQUEST, RECIPE, TRAINED, Settings
 
 # Even weights without a record were trained with one value of these, which is not a request's to change.
 _MEANING = ("spacing", "intensity")
@@ -50,7 +36,7 @@ class Served:
 
     def notes_on(self, scan: Entry) -> list[str]:
         """Where `scan` is unlike what the weights were trained on."""
-        return (self.checkpoint.experience or Experience.guessed(self.settings)).notes_on(scan, self.settings)
+        return (self.checkpoint.training_ranges or TrainingRanges.guessed(self.settings)).notes_on(scan, self.settings)
 
 
 @dataclass(frozen=True)
@@ -127,7 +113,7 @@ class Model:
             raise LowmemError(f"There is no weights file {path}.")
         is_published = self.published_path.is_file() and path.samefile(self.published_path)
         model = replace(self, chosen_weights=None if is_published else path)
-        model._trusted(blank_checkpoint(path))  # or Train would pass over the settings that they carry
+        model._trusted(meta_checkpoint(path))  # or Train would pass over the settings that they carry
         return model
 
     def without_chosen_weights(self) -> "Model":
@@ -206,7 +192,7 @@ class Model:
             f"{as_text(getattr(wished, name))} applies to training only."
             for name in checkpoint.trained or (*_MEANING, "clicks")
             # As text, since the order of the labels counts.
-            if name in (*TRAINED, *SHOWN) and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
+            if name in (*TRAINED, *INPUT_MODE) and as_text(getattr(settings, name)) != as_text(getattr(wished, name))
         ]
         if self.is_builtin and path == self.pretrained_path and not checkpoint.trained:
             stock = resolve(self.inherited)
@@ -233,7 +219,7 @@ class Model:
         """The served ones. What is wrong with them is reported when they are used."""
         path = self.weights_path()
         try:
-            return self._trusted(blank_checkpoint(path)) if path else None
+            return self._trusted(meta_checkpoint(path)) if path else None
         except (LowmemError, OSError):
             return None
 
@@ -250,7 +236,7 @@ class Model:
         if weights and not carried and self.stated.get("clicks") == "labels":
             plain = resolve(layer | {"clicks": "none"})
             with suppress(LowmemError):
-                if not weights.misfits(blank_network(plain)):
+                if not weights.misfits(meta_network(plain)):
                     return plain
         return resolve(layer, _TRAINS_PADDING if carried else {})
 

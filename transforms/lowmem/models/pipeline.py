@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lowmem.errors import LowmemError
-from lowmem.models import values
 from lowmem.models.files import read_file
-from lowmem.models.limits import MOST_STAGES
 from lowmem.models.loading import file_of, load_model, no_model
 from lowmem.models.model import Model
-from lowmem.models.settings import setting_name
+from lowmem.settings import values
+from lowmem.settings.layers import setting_name
+from lowmem.settings.limits import MOST_STAGES
 
 
 def _names(value: Any) -> Any:

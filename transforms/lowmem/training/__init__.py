@@ -1,1 +1,1 @@
-"""Train: cases, patches, the loop, validation and publishing."""
+"""Run a training job from its cases to its published weights."""

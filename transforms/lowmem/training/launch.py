@@ -12,20 +12,20 @@ from typing import Any, TypeVar
 import torch
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
+from lowmem.devices.gpu import gpu_names
+from lowmem.devices.process_group import LostRankError, ProcessGroup, joined_group
 from lowmem.errors import LowmemError
-from lowmem.memory.card import card_names
-from lowmem.models.settings import Settings
-from lowmem.team import LostRankError, Team, joined_team
+from lowmem.settings.schema import TrainSettings
 
 T = TypeVar("T")
 
 
-def cards_to_use(settings: Settings) -> int:
+def gpus_to_use(settings: TrainSettings) -> int:
     wanted = settings.multi_gpu and settings.device != "cpu" and "RANK" not in os.environ
-    return max(len(card_names()), 1) if wanted else 1
+    return max(len(gpu_names()), 1) if wanted else 1
 
 
-def launch(work: Callable[[Team], T], count: int) -> T:
+def launch(work: Callable[[ProcessGroup], T], count: int) -> T:
     """What `work`, which must pickle, gives the leader. When one process fails or dies, the others are ended."""
     with tempfile.TemporaryDirectory(prefix="lowmem-ranks-") as name:
         folder, level = Path(name), logging.getLogger("lowmem").getEffectiveLevel()
@@ -48,19 +48,19 @@ def _first_cause(faults: Sequence[Path], error: ProcessException) -> str:
     return f"One of the training processes has died. Train again to resume. {str(error).strip()}"
 
 
-def _rank(rank: int, work: Callable[[Team], Any], count: int, folder: Path, level: int) -> None:
+def _rank(rank: int, work: Callable[[ProcessGroup], Any], count: int, folder: Path, level: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     if sys.platform == "linux":  # nothing outside this machine has any business with these sockets
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(max(torch.get_num_threads() // count, 1))
     logging.basicConfig(format=f"[rank {rank}] %(message)s")
     logging.getLogger("lowmem").setLevel(max(level, logging.WARNING) if rank else level)
-    with joined_team(f"file://{'/' * (sys.platform == 'win32')}{(folder / 'meeting').as_posix()}") as team:
+    with joined_group(f"file://{'/' * (sys.platform == 'win32')}{(folder / 'meeting').as_posix()}") as group:
         try:
-            result = work(team)
+            result = work(group)
         except (LowmemError, OSError) as error:
             if not isinstance(error, LostRankError):
                 (folder / f"fault{rank}").write_text(str(error), encoding="utf-8", errors="replace")
             raise
-    if team.leads:
+    if group.is_leader:
         (folder / "result").write_bytes(pickle.dumps(result))

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
-from lowmem.atomic import remove_abandoned
 from lowmem.errors import LowmemError
 from lowmem.models.model import Model
+from lowmem.utils.atomic import remove_abandoned
 
 _LOOK_SECONDS = 0.5  # for which another process may hold the lock, only to see whether it is free
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
-from lowmem.memory.ladder import Ladder
-from lowmem.models.settings import Settings
-from lowmem.progress import with_progress
-from lowmem.team import Team
-from lowmem.training.batch import Batch
-from lowmem.training.history import Epoch, History
-from lowmem.training.learner import Learner
+from lowmem.data.batch import Batch
+from lowmem.devices.process_group import ProcessGroup
+from lowmem.memory.fallback import OomFallback
+from lowmem.optimization.learner import Learner
+from lowmem.reporting.history import Epoch, History
+from lowmem.settings.schema import TrainSettings
+from lowmem.utils.progress import with_progress
 
 _WARM_UP_SHARE = 0.05
 _DECAY_SHARE = 0.4  # small organs are learnt late, so the rate is held until then
@@ -24,17 +24,17 @@ class Loop:
         self,
         learner: Learner,
         batches: Iterator[Batch],
-        settings: Settings,
-        ladder: Ladder,
+        settings: TrainSettings,
+        fallback: OomFallback,
         history: History,
-        team: Team,
+        group: ProcessGroup,
     ) -> None:
         self._learner = learner
         self._batches = batches
         self._settings = settings
-        self._ladder = ladder
+        self._fallback = fallback
         self._history = history
-        self._team = team
+        self._group = group
         self._start = time.monotonic() - history.seconds
 
     @property
@@ -58,7 +58,7 @@ class Loop:
         """The epoch is cut short when the time is up. A long one calls `save` now and then."""
         history, saved = self._history, time.monotonic()
         if history.epochs:
-            self._ladder.return_to_card()
+            self._fallback.return_to_gpu()
             self._read_clock()  # validation has taken its time
         steps = self._settings.steps_per_epoch - len(history.losses)
         for left in with_progress(reversed(range(steps)), steps, f"Steps of epoch {len(history.epochs) + 1}"):
@@ -80,7 +80,7 @@ class Loop:
         warm_up = min(self.share_done / _WARM_UP_SHARE, 1)
         rate = self._settings.learning_rate * warm_up * min((1 - before) / _DECAY_SHARE, 1)
         history.losses.append(
-            self._ladder.attempt(
+            self._fallback.attempt(
                 f"at step {history.steps}", lambda plan: self._learner.step(batch, rate, plan.placement)
             )
         )
@@ -90,4 +90,4 @@ class Loop:
 
     def _read_clock(self) -> None:
         """One clock for all, or the ranks would take other rates and stop at other steps."""
-        self._history.seconds = self._team.leaders(lambda: time.monotonic() - self._start)
+        self._history.seconds = self._group.broadcast(lambda: time.monotonic() - self._start)

@@ -7,19 +7,19 @@ from contextlib import suppress
 from typing import TypeVar
 
 from lowmem.cache.store import Cache
+from lowmem.data.cases import Case
+from lowmem.data.ground_truth import read_ground_truth
+from lowmem.data.survey import NothingUsableError, checked_header, nothing_usable, usable_geometries
+from lowmem.devices.gpu import find_gpu
 from lowmem.errors import DiskError, LowmemError
 from lowmem.memory.budget import find_budget
-from lowmem.memory.card import find_card
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
-from lowmem.models.settings import Settings
-from lowmem.progress import CancelledError, cancelled_by, with_progress
-from lowmem.training.cases import Case
-from lowmem.training.planning import TrainPlanner
+from lowmem.optimization.planning import TrainPlanner
+from lowmem.settings.schema import TrainSettings
 from lowmem.training.preparation import Outset
 from lowmem.training.publishing import require_room_for_weights
-from lowmem.training.survey import NothingUsableError, admitted, admitted_scans, nothing_usable
-from lowmem.training.truth import read_truth
+from lowmem.utils.progress import CancelledError, cancelled_by, with_progress
 from lowmem.volumes.files import open_volume
 
 T = TypeVar("T")
@@ -60,9 +60,9 @@ def _opened_in_time(cases: Sequence[Case]) -> Sequence[Case]:
 
 def _check(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
     settings = Outset.of(model, cases, may_resume=False).settings
-    card, scans = find_card(settings.device), admitted_scans(cases, settings)
+    gpu, scans = find_gpu(settings.device), usable_geometries(cases, settings)
     if starts_now:
-        budget = find_budget(settings, card, card.free_for_a_new_process() if card else 0)
+        budget = find_budget(settings, gpu, gpu.free_for_a_new_process() if gpu else 0)
         TrainPlanner(settings, scans, budget).choose()
     if settings.pretrained and (path := model.weights_path()):
         read_checkpoint(path)
@@ -77,13 +77,13 @@ def _check(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
         timer.cancel()
 
 
-def _find_one_label(cases: Sequence[Case], settings: Settings) -> None:
+def _find_one_label(cases: Sequence[Case], settings: TrainSettings) -> None:
     """What is cached here serves the trainer. If it takes long, the rest is left to the trainer."""
     cache, faults = Cache(settings.cache_dir), {}
     for case in with_progress(cases, len(cases), "Looking for a usable label"):
         try:
-            scan = admitted(case, settings)
-            if read_truth(case, scan, settings.labels, cache, settings.clicks == "object").class_of:
+            scan = checked_header(case, settings)
+            if read_ground_truth(case, scan, settings.labels, cache, settings.clicks == "object").class_of:
                 return
             faults[case.name] = f"{case.label} is empty."
         except DiskError:

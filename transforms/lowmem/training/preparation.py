@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from lowmem.autoconfig.choose import choose, described, outgrown, stand_ins, step_cost, with_workers
+from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cache.store import Cache
+from lowmem.data.cached_cases import CachedCase, cache_cases
+from lowmem.data.cases import Case, notes_on
+from lowmem.data.split import FEWEST_TO_HOLD_OUT, held_out_names, split_path
+from lowmem.data.survey import usable_geometries, with_channels_of
+from lowmem.devices.process_group import ProcessGroup
 from lowmem.errors import LowmemError
 from lowmem.memory.budget import Budget
 from lowmem.memory.job import budget_now
 from lowmem.models.model import Model
-from lowmem.models.settings import Settings
-from lowmem.team import Team
-from lowmem.training.cases import Case, notes_on
-from lowmem.training.choice.choose import choose, described, outgrown, stand_ins, step_cost, with_workers
-from lowmem.training.choice.fingerprint import Fingerprint
-from lowmem.training.dataset import CachedCase, cache_cases
-from lowmem.training.resuming import Interrupted, interrupted_run
-from lowmem.training.split import FEWEST_TO_HOLD_OUT, held_out_names, split_path
-from lowmem.training.stats import Stats
-from lowmem.training.survey import admitted_scans, with_channels_of
+from lowmem.reporting.stats import Stats
+from lowmem.settings.schema import TrainSettings
+from lowmem.training.resuming import ResumeState, interrupted_run
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +30,28 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 
 @dataclass(frozen=True)
 class Outset:
-    settings: Settings
+    settings: TrainSettings
     to_choose: tuple[str, ...]  # for which `settings` has stand-ins
-    interrupted: Interrupted | None
+    interrupted: ResumeState | None
 
     @classmethod
     def of(cls, model: Model, cases: Sequence[Case], may_resume: bool = True) -> "Outset":
         """From the headers and the model's folder."""
-        settings, names = model.training_settings(), model.to_choose()
+        settings: TrainSettings = model.training_settings()
+        names = model.to_choose()
         if "network" in names:  # the channels are those of today's scans
-            settings = settings.model_copy(update={"network": Settings().network})
+            settings = settings.model_copy(update={"network": TrainSettings().network})
         settings = with_channels_of([case.scan for case in cases], settings)
         if interrupted := interrupted_run(model, settings) if may_resume else None:
             settings, names = interrupted.settings, tuple(name for name in names if name == "workers")
         if set(names) - {"workers"}:
-            settings = stand_ins(settings, names, admitted_scans(cases, None))
+            settings = stand_ins(settings, names, usable_geometries(cases, None))
         return cls(settings, names, interrupted)
 
-    def on_own_machine(self, model: Model, team: Team) -> "Outset":
+    def on_own_machine(self, model: Model, group: ProcessGroup) -> "Outset":
         """Hosts differ in their cards and disks."""
         own = model.configured.model_dump(include={"cache_dir", "cache_limit", "gpu_budget", "ram_budget"})
-        own["device"] = team.take_device(model.configured.device)
+        own["device"] = group.take_device(model.configured.device)
         return replace(self, settings=self.settings.model_copy(update=own))
 
 
@@ -62,28 +63,28 @@ class Split:
     notes: list[str]
 
 
-def shared_among(budget: Budget, settings: Settings, team: Team) -> Budget:
+def shared_among(budget: Budget, settings: TrainSettings, group: ProcessGroup) -> Budget:
     """The ranks on one host all see the same free RAM."""
-    return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / team.local_size)
+    return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / group.local_size)
 
 
 def settle(
-    model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, team: Team
-) -> tuple[Settings, list[CachedCase]]:
+    model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, group: ProcessGroup
+) -> tuple[TrainSettings, list[CachedCase]]:
     """The settings of this rank, with all that was left to Train filled in, and the cases that were read for that."""
     cached: list[CachedCase] = []
     settings, names = outset.settings, [name for name in outset.to_choose if name != "workers"]
     if outset.to_choose:
-        budget = shared_among(budget_now(settings, cache.root), settings, team)
-        settings = with_workers(settings, outset.to_choose, budget, team)
+        budget = shared_among(budget_now(settings, cache.root), settings, group)
+        settings = with_workers(settings, outset.to_choose, budget, group)
     if names:
-        cached, _ = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team, is_quiet=True)
+        cached, _ = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), group, is_quiet=True)
         scans, data = (
             [case.image.scan.geometry for case in cached],
-            team.leaders(lambda: Fingerprint.of(cached, settings)),
+            group.broadcast(lambda: Fingerprint.of(cached, settings)),
         )
         # The rank with the least room decides.
-        chosen = min(team.gather(choose(settings, names, data, scans, budget, team.size)), key=step_cost)
+        chosen = min(group.gather(choose(settings, names, data, scans, budget, group.size)), key=step_cost)
         settings = settings.model_copy(update={name: getattr(chosen, name) for name in names})
     if automatic := [name for name in model.automatic if name != "workers"]:
         how = (
@@ -98,15 +99,15 @@ def settle(
 def prepare_split(
     model: Model,
     cases: Sequence[Case],
-    settings: Settings,
+    settings: TrainSettings,
     cache: Cache,
     stats: Stats,
-    team: Team,
+    group: ProcessGroup,
     known: Sequence[CachedCase],
 ) -> Split:
-    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), team, known=known)
+    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), group, known=known)
     names, empty = [case.name for case in cached], {case.name for case in cached if not case.class_of}
-    chosen = team.leaders(lambda: held_out_names(names, settings.val_split, split_path(model), empty))
+    chosen = group.broadcast(lambda: held_out_names(names, settings.val_split, split_path(model), empty))
     training, held_out = ([case for case in cached if (case.name in chosen) == side] for side in (False, True))
     logger.info("%d scan(s) to train on, %d held out.", len(training), len(held_out))
     notes = _absent_labels(training, held_out, settings) + notes_on(cases, settings.labels)
@@ -117,7 +118,7 @@ def prepare_split(
             "There is no held-out score, since the labels of the held-out scans are empty. Label another scan."
         )
     if kept := {"spacing", "intensity"} & set(model.automatic) - set(model.to_choose()):
-        notes += team.leaders(lambda: outgrown(settings, kept, Fingerprint.of(training, settings)))
+        notes += group.broadcast(lambda: outgrown(settings, kept, Fingerprint.of(training, settings)))
     if "R" in settings.mirror and (sided := [name for name in settings.labels if _names_a_side(name)]):
         notes.append(f"'mirror' has R, so the model cannot tell the sides of: {', '.join(sided)}.")
     for note in notes:
@@ -145,7 +146,7 @@ def _names_a_side(label: str) -> bool:
     return bool(re.search(r"left|right|(^|[\W_])[lr]($|[\W_])", label, re.IGNORECASE))
 
 
-def _absent_labels(training: list[CachedCase], held_out: list[CachedCase], settings: Settings) -> list[str]:
+def _absent_labels(training: list[CachedCase], held_out: list[CachedCase], settings: TrainSettings) -> list[str]:
     trained, scored = ({index for case in cases for index in case.class_of.values()} for cases in (training, held_out))
     if not trained:
         raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")

@@ -6,15 +6,15 @@ from contextlib import suppress
 import torch
 
 from lowmem.cache.keys import file_signature
-from lowmem.disk import require_disk
-from lowmem.earlier import keep_copy
 from lowmem.errors import LowmemError
-from lowmem.memory.estimate import outline_of
+from lowmem.memory.estimate import profile_of
 from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
-from lowmem.models.experience import Experience
 from lowmem.models.model import Model
-from lowmem.models.settings import Settings
-from lowmem.training.history import History
+from lowmem.models.training_ranges import TrainingRanges
+from lowmem.reporting.history import History
+from lowmem.settings.schema import TrainSettings
+from lowmem.utils.backups import keep_copy
+from lowmem.utils.disk import require_disk
 
 logger = logging.getLogger(__name__)
 
@@ -23,12 +23,17 @@ class Publisher:
     """Make one only while holding the model's training lock."""
 
     def __init__(
-        self, model: Model, settings: Settings, experience: Experience, history: History, bar: float | None
+        self,
+        model: Model,
+        settings: TrainSettings,
+        training_ranges: TrainingRanges,
+        history: History,
+        bar: float | None,
     ) -> None:
         """`bar` is the Dice to reach, on this run's held-out cases."""
         self._model = model
         self._settings = settings
-        self._experience = experience
+        self._training_ranges = training_ranges
         self._history = history
         self._bar = bar
         # Of the weights that this run published last.
@@ -43,7 +48,7 @@ class Publisher:
         Without a score there is nothing to compare. The best weights of a run that falls short are kept aside.
         """
         model, history = self._model, self._history
-        content = network, self._settings, self._experience, history.run, model.is_builtin, history.trained_on
+        content = network, self._settings, self._training_ranges, history.run, model.is_builtin, history.trained_on
         if dice is None or self._bar is None or dice >= self._bar:
             if file_signature(model.published_path) != self._own_signature:  # also if put there meanwhile
                 keep_served_weights(model)
@@ -78,6 +83,6 @@ def keep_served_weights(model: Model) -> None:
         logger.info("The weights that were served until now are kept as %s", copy)
 
 
-def require_room_for_weights(model: Model, settings: Settings) -> None:
+def require_room_for_weights(model: Model, settings: TrainSettings) -> None:
     """For the new ones, and for the copy of those that they replace."""
-    require_disk(model.weights_dir, 2 * outline_of(settings).weight_bytes, "saving the weights")
+    require_disk(model.weights_dir, 2 * profile_of(settings).weight_bytes, "saving the weights")

@@ -8,26 +8,27 @@ from typing import Any
 
 import torch
 
-from lowmem.atomic import atomic_write
 from lowmem.cache.keys import hash_files
-from lowmem.earlier import keep_copy
 from lowmem.errors import DiskError
 from lowmem.models.model import Model
-from lowmem.models.network import is_plain_monai
-from lowmem.models.settings import SHOWN, TRAINED, Settings, as_text, parse_layer, unusual, with_usual
-from lowmem.training.history import History
+from lowmem.networks.build import is_plain_monai
+from lowmem.reporting.history import History
+from lowmem.settings.layers import as_text, changed_input_mode, parse_layer, with_default_input_mode
+from lowmem.settings.schema import INPUT_MODE, TRAINED, TrainSettings
 from lowmem.training.publishing import has_published
+from lowmem.utils.atomic import atomic_write
+from lowmem.utils.backups import keep_copy
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2  # as for weights: 1 unless a setting in `SHOWN` is unusual
+FORMAT = 2  # as for weights: 1 unless a setting in `INPUT_MODE` is unusual
 _SCHEDULE = ("max_epochs", "steps_per_epoch", "max_minutes", "learning_rate", "batch_size", "seed", "val_split")
 _KEPT = (*TRAINED, *_SCHEDULE)
 
 
 @dataclass(frozen=True)
-class Interrupted:
-    settings: Settings
+class ResumeState:
+    settings: TrainSettings
     history: History
     learner: dict[str, Any]
 
@@ -41,10 +42,13 @@ def served_digest(model: Model) -> str:
     return hash_files([path]) if path else ""
 
 
-def write_state(model: Model, settings: Settings, history: History, learner: dict[str, Any], served: str) -> None:
+def write_state(model: Model, settings: TrainSettings, history: History, learner: dict[str, Any], served: str) -> None:
     """`served` is the `served_digest` from before the run published anything."""
     kept = settings.model_dump(mode="json", include={*_KEPT, "pretrained"})
-    state: dict[str, Any] = {"format": FORMAT if unusual(settings) else 1, "settings": kept | unusual(settings)}
+    state: dict[str, Any] = {
+        "format": FORMAT if changed_input_mode(settings) else 1,
+        "settings": kept | changed_input_mode(settings),
+    }
     state |= {"history": history.model_dump_json(), "learner": learner}
     try:
         with atomic_write(resume_path(model)) as file:
@@ -53,7 +57,7 @@ def write_state(model: Model, settings: Settings, history: History, learner: dic
         logger.warning("If this run is stopped, it cannot resume from here. %s", error)
 
 
-def interrupted_run(model: Model, settings: Settings) -> Interrupted | None:
+def interrupted_run(model: Model, settings: TrainSettings) -> ResumeState | None:
     """The run that was cut short, if it is the one that `settings` ask for."""
     path = resume_path(model)
     if not path.is_file():
@@ -66,17 +70,17 @@ def interrupted_run(model: Model, settings: Settings) -> Interrupted | None:
         if state["format"] > FORMAT:
             raise ValueError(f"format {state['format']} is from a newer radiology_lowmem")
         stored, history = (
-            with_usual(parse_layer(state["settings"], str(path), path.parent)),
+            with_default_input_mode(parse_layer(state["settings"], str(path), path.parent)),
             History.model_validate_json(state["history"]),
         )
         settings = settings.model_copy(update={name: stored[name] for name in model.automatic if name in stored})
-        changed = [name for name in (*_KEPT, *SHOWN) if as_text(getattr(settings, name)) != as_text(stored[name])]
+        changed = [name for name in (*_KEPT, *INPUT_MODE) if as_text(getattr(settings, name)) != as_text(stored[name])]
         changed += ["pretrained"] * (stored["pretrained"] and not settings.pretrained)
         if "network" in model.automatic and not is_plain_monai(settings.network):
             changed.append("network")
         if not _is_served_as_left(model, history, state["served"]):
             changed.append("the served weights")
-        run = Interrupted(settings, history, state["learner"])
+        run = ResumeState(settings, history, state["learner"])
     except Exception as error:  # unpickling a damaged file can raise almost anything
         copy = keep_copy(path, model.run_dir, ".resume")
         logger.warning("%s cannot be read (%r), and is kept as %s. Starting a new schedule.", path, error, copy.name)

@@ -9,32 +9,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lowmem.autoconfig.choose import described
 from lowmem.cache.store import Cache
+from lowmem.data.cached_cases import CachedCase
+from lowmem.data.cases import Case, datasets_of
+from lowmem.data.dataset_labels import with_labels_of
+from lowmem.data.survey import usable_geometries
+from lowmem.devices.placement import CPU
+from lowmem.devices.process_group import ProcessGroup, joined_group
 from lowmem.memory.job import Job, start_job
-from lowmem.memory.placement import CPU
 from lowmem.models.model import Model
-from lowmem.models.network import build_network
 from lowmem.models.pipeline import refuse_pipeline
-from lowmem.models.settings import RECORDED, Settings
-from lowmem.progress import clock
-from lowmem.team import Team, joined_team
-from lowmem.training.adoption import with_labels_of
-from lowmem.training.cases import Case, datasets_of
-from lowmem.training.choice.choose import described
-from lowmem.training.dataset import CachedCase
-from lowmem.training.history import History
-from lowmem.training.launch import cards_to_use, launch
-from lowmem.training.learner import Learner
+from lowmem.networks.build import build_network
+from lowmem.optimization.learner import Learner
+from lowmem.optimization.planning import TrainPlanner
+from lowmem.reporting.history import History
+from lowmem.reporting.reporter import Reporter
+from lowmem.reporting.stats import Stats
+from lowmem.settings.schema import RECORDED, TrainSettings
+from lowmem.training.initial_weights import starting_network
+from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
-from lowmem.training.planning import TrainPlanner
 from lowmem.training.preparation import Outset, prepare_split, settle, shared_among
 from lowmem.training.publishing import require_room_for_weights
-from lowmem.training.records.journal import Journal
-from lowmem.training.resuming import Interrupted, resume_path
+from lowmem.training.resuming import ResumeState, resume_path
 from lowmem.training.run import TrainingRun
-from lowmem.training.start import starting_network
-from lowmem.training.stats import Stats
-from lowmem.training.survey import admitted_scans
+from lowmem.utils.progress import clock
 
 logger = logging.getLogger(__name__)
 
@@ -64,38 +64,38 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
     model = with_labels_of(cases := list(cases), model)
     for dataset in datasets_of(cases):  # what is wrong for every case is refused before any is cached
         dataset.names_for(model.training_settings().labels)
-    if (cards := cards_to_use(model.configured)) > 1:
-        on_any_card = replace(model, requested=model.requested | {"device": "auto"})
-        return launch(partial(_train_in_team, on_any_card, cases), cards)
-    with joined_team() as team:
-        return _train_in_team(model, cases, team)
+    if (gpus := gpus_to_use(model.configured)) > 1:
+        on_any_gpu = replace(model, requested=model.requested | {"device": "auto"})
+        return launch(partial(_train_in_group, on_any_gpu, cases), gpus)
+    with joined_group() as group:
+        return _train_in_group(model, cases, group)
 
 
-def _train_in_team(model: Model, cases: Sequence[Case], team: Team) -> Training:
+def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) -> Training:
     start = time.monotonic()
     with ExitStack() as last:
-        if team.leads:
+        if group.is_leader:
             last.enter_context(training_lock(model))
-        stats = Stats(model, model.configured.max_epochs, is_written=team.leads)
+        stats = Stats(model, model.configured.max_epochs, is_written=group.is_leader)
         try:
-            outset = team.leaders(lambda: Outset.of(model, cases)).on_own_machine(model, team)
+            outset = group.broadcast(lambda: Outset.of(model, cases)).on_own_machine(model, group)
             with Cache(outset.settings.cache_dir, outset.settings.cache_limit) as cache:
-                settings, known = settle(model, outset, cases, cache, stats, team)
-                scans = admitted_scans(cases, settings)
+                settings, known = settle(model, outset, cases, cache, stats, group)
+                scans = usable_geometries(cases, settings)
                 with start_job(
                     settings,
-                    lambda budget: TrainPlanner(settings, scans, shared_among(budget, settings, team), team.size),
+                    lambda budget: TrainPlanner(settings, scans, shared_among(budget, settings, group), group.size),
                     cache.root,
                     lasting=True,
                 ) as job:
-                    result = _train(model, cases, known, outset, stats, job, cache, team, last)
+                    result = _train(model, cases, known, outset, stats, job, cache, group, last)
         except BaseException as error:
             stats.update(stage="failed", error=str(error) or type(error).__name__)
             raise
         stats.update(stage="done", total_time=clock(time.monotonic() - start))
-        if team.leads:
+        if group.is_leader:
             resume_path(model).unlink(missing_ok=True)
-    return team.leaders(lambda: result)
+    return group.broadcast(lambda: result)
 
 
 def _train(
@@ -106,50 +106,52 @@ def _train(
     stats: Stats,
     job: Job[TrainPlanner],
     cache: Cache,
-    team: Team,
+    group: ProcessGroup,
     last: ExitStack,
 ) -> Training:
     """What is put on `last` happens once the stats say how the run has ended."""
     settings, interrupted = job.planner.settings, outset.interrupted
     logger.info("%s", job)
-    history, journal = interrupted.history if interrupted else History(), None
-    if team.leads:
+    history, reporter = interrupted.history if interrupted else History(), None
+    if group.is_leader:
         require_room_for_weights(model, settings)
-        journal = Journal(model, settings, history, stats)
-        last.callback(journal.close)
-    learner = _learner(model, settings, interrupted, team)
-    split = prepare_split(model, cases, settings, cache, stats, team, known)
-    stats.update(stage="training", train_cases=len(split.training), val_cases=len(split.held_out), ranks=team.size)
+        reporter = Reporter(model, settings, history, stats)
+        last.callback(reporter.close)
+    learner = _learner(model, settings, interrupted, group)
+    split = prepare_split(model, cases, settings, cache, stats, group, known)
+    stats.update(stage="training", train_cases=len(split.training), val_cases=len(split.held_out), ranks=group.size)
     stats.update(skipped=split.skipped, warnings=split.notes, memory=job.report(), epoch=len(history.epochs))
     stats.update(settings=described(settings, RECORDED), automatic=model.automatic, resumed_at=history.steps or None)
     if split.held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
-        cache.upkeep.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
+        cache.evictor.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
 
-    run = TrainingRun(model, split, learner, history, job, stats, journal, team)
+    run = TrainingRun(model, split, learner, history, job, stats, reporter, group)
     run.complete()
 
     dice, notes = history.best.dice if history.best else None, list(split.notes)
     weights = model.published_path if history.published else model.unpublished_path
     if history.published:
         logger.info("Published %s", weights)
-    elif team.leads:
+    elif group.is_leader:
         message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
         logger.warning(message, dice, run.baseline.dice, weights)
     if job.plan.placement.network != CPU and history.data_wait_share > _STARVED_SHARE and history.step_seconds > 60:
         notes.append(f"The GPU waited for data {history.data_wait_share:.0%} of the time. Raise 'workers'.")
         logger.warning("%s", notes[-1])
     stats.update(memory=(memory := job.report()), warnings=notes)
-    report = journal.report_path if journal else None
+    report = reporter.report_path if reporter else None
     return Training(
         history.published, weights, dice, history.steps, split.skipped, memory, notes, report, history.data_wait_share
     )
 
 
-def _learner(model: Model, settings: Settings, interrupted: Interrupted | None, team: Team) -> Learner:
+def _learner(model: Model, settings: TrainSettings, interrupted: ResumeState | None, group: ProcessGroup) -> Learner:
     """Without a run to resume, the other ranks get the leader's weights when they join it."""
     if interrupted is None:
-        return Learner(starting_network(model, settings) if team.leads else build_network(settings), settings, team)
+        return Learner(
+            starting_network(model, settings) if group.is_leader else build_network(settings), settings, group
+        )
     logger.info("Resuming at step %d, with the optimiser and the schedule.", interrupted.history.steps)
-    learner = Learner(build_network(settings), settings, team, interrupted.learner)
+    learner = Learner(build_network(settings), settings, group, interrupted.learner)
     interrupted.learner.clear()  # or the run would hold its state twice
     return learner

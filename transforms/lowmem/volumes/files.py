@@ -9,8 +9,8 @@ import numpy as np
 from isal import igzip
 from numpy.typing import DTypeLike
 
-from lowmem.atomic import atomic_write
 from lowmem.errors import LowmemError
+from lowmem.utils.atomic import atomic_write
 from lowmem.volumes import channels, metaimage, nifti, nrrd
 from lowmem.volumes.dicom import headers, scan, segmentation
 from lowmem.volumes.dicom.series import is_title

@@ -1,1 +1,0 @@
-"""Between MONAI Label and `lowmem`."""

@@ -1,0 +1,189 @@
+"""The report, TensorBoard, MLflow, previews and surface Dice."""
+
+import base64
+import io
+import json
+import random
+import socket
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.metrics import compute_surface_dice
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lowmem
+from lowmem.cache.store import Cache
+from lowmem.cli import main
+from lowmem.data.cases import Case
+from lowmem.evaluation import surface_dice as surface
+from lowmem.inference.segment import Segmentation
+from lowmem.reporting.overlays import Planes, colour_of
+from lowmem.reporting.preview import write_preview
+from lowmem.reporting.stats import read_stats
+from lowmem.reporting.tracking import TensorBoard
+from lowmem.volumes.geometry import Geometry, slices, tiles
+from sample_data.phantom import write_studies
+from tests.support.helpers import (
+    ORGANS,
+    affine_for,
+    blobs,
+    make_model,
+    publish_random_weights,
+    quick_model,
+    read_with_itk,
+    save_nifti,
+)
+
+NASTY = "</td><script>alert(1)</script>"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
+    write_studies(tmp_path / "studies", 6, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
+    cases = [replace(case, name=f'"><img src=x onerror=é{n}>') for n, case in enumerate(lowmem.find_cases("studies"))]
+    model = quick_model(tmp_path, labels=[NASTY, "{{ 6 * 7 }}", "肾", "absent"], val_split=0.7, val_interval=1)
+    result = lowmem.train(model, cases)
+    page, split = Page(result.report), json.loads((model.run_dir / "split.json").read_text())
+    scores = lowmem.evaluate(model, [case for case in cases if case.name in split["validation"]])
+
+    assert read_stats(model)["report"] == str(result.report)
+    assert not {tag for tag, _ in page.tags} & {"script", "link", "a", "iframe"}
+    assert not [name for _, attributes in page.tags for name in attributes if name.startswith("on")]
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert [Image.open(io.BytesIO(base64.b64decode(each.split(",")[1]))).format for each in sources] == ["PNG"] * 3
+    assert [tag for tag, _ in page.tags].count("polyline") == 6
+    for text in (NASTY, "{{ 6 * 7 }}", "肾", "in no held-out scan", "Finished", "Planned", f"Dice {scores.mean:.3f}"):
+        assert text in page.text
+    worst = sorted(scores.by_case, key=lambda name: sum(scores.by_case[name].values()))[:3]
+    assert [attributes["alt"] for tag, attributes in page.tags if tag == "img"] == [
+        f"Three planes of {n}" for n in worst
+    ]
+
+    events = EventAccumulator(str(result.report.parent)).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [3, 6]
+    assert max(event.value for event in events.Scalars("held_out/mean_dice")) == pytest.approx(result.dice)
+    assert len(events.Tags()["images"]) == 3
+
+
+def test_training_leaves_every_random_state_alone_and_says_that_one_scan_gives_no_score(tmp_path, studies):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    (tmp_path / "m.yaml").write_text(f"labels: [{ORGANS}]\nmax_epochs: 1\nsteps_per_epoch: 9\nmax_minutes: 1")
+    before = states()
+    result = lowmem.train(lowmem.load_model("m.yaml"), lowmem.find_cases(studies)[:1])
+    assert states() == before
+    assert "There is no held-out score" in Page(result.report).text
+    assert "no held-out score" in result.notes[0]
+    assert 0 < result.data_wait_share < 1
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, studies, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(TensorBoard, "log", fail)
+    assert lowmem.train(quick_model(tmp_path), lowmem.find_cases(studies)).report.is_file()
+    assert caplog.text.count("TensorBoard could not be written") == 1
+
+
+def test_mlflow_gets_the_run_and_a_wrong_uri_is_explained(tmp_path, studies):
+    uri, cases = f"sqlite:///{(tmp_path / 'mlflow.db').as_posix()}", lowmem.find_cases(studies)
+    result = lowmem.train(quick_model(tmp_path, tracking_uri=uri, labels=["liver (../all)", "spleen"]), cases)
+    from mlflow import MlflowClient  # only now, since the trainer turns its telemetry off
+
+    client = MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("m").experiment_id])
+    assert (run.info.status, run.data.params["roi_size"]) == ("FINISHED", "16,16,16")
+    assert run.data.metrics["held_out/mean_dice"] == result.dice
+    assert [artifact.path for artifact in client.list_artifacts(run.info.run_id)] == ["report.html"]
+
+    with pytest.raises(lowmem.LowmemError, match=r"sqlite:///mlflow\.db"):
+        quick_model(tmp_path, tracking_uri="file:///mlruns")
+    with socket.socket() as deaf, pytest.raises(lowmem.LowmemError, match="MLflow cannot be reached") as error:
+        deaf.bind(("127.0.0.1", 0))
+        lowmem.train(quick_model(tmp_path, tracking_uri=f"http://me:secret@127.0.0.1:{deaf.getsockname()[1]}"), cases)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("codes", ["RAS", "LPS", "SLA"])
+def test_a_preview_shows_the_patients_right_on_the_left(tmp_path, codes):
+    mask = np.zeros((40, 40, 40), np.uint16)
+    mask[28:36, 28:36, 28:36] = 300  # right, anterior and superior
+    turn = nib.orientations.ornt_transform(nib.orientations.axcodes2ornt("RAS"), nib.orientations.axcodes2ornt(codes))
+    for name, voxels in [("scan", blobs(mask.shape)), ("mask", mask)]:
+        nib.save(nib.Nifti1Image(voxels, affine_for()).as_reoriented(turn), f"{name}.nii")
+    result = Segmentation(tmp_path / "mask.nii", {"other": 7, "this": 300}, tmp_path, 0, [])
+    picture = np.array(Image.open(write_preview(tmp_path / "scan.nii", result, make_model(tmp_path).configured)))
+    for view in np.array_split(picture[:-30], 3, axis=1):
+        assert (np.argwhere((view == colour_of(2)).all(axis=2)) < np.array(view.shape[:2]) / 2).all()
+        assert (view == colour_of(2)).all(axis=2).sum() > 200
+
+
+def test_planes_from_blocks_are_those_of_the_whole_volume(tmp_path):
+    voxels, point = blobs((320, 20, 9)), np.array([300, 7, 2])
+    entry = Cache(tmp_path).scan(save_nifti(tmp_path / "s.nii", voxels))
+    pieces = Planes(entry.geometry, point)
+    for box in tiles(voxels.shape, (50, 6, 4)):
+        pieces.add(box, voxels[slices(box)])
+    expected = [each[::-1, ::-1].T for each in (voxels[:, :, 2], voxels[:, 7], voxels[300])]
+    for planes in (pieces, Planes.of(entry, point)):
+        assert all(map(np.array_equal, planes.views(), expected))
+
+
+def test_segment_writes_a_preview_and_drops_one_that_is_out_of_date(tmp_path, scan):
+    publish_random_weights(make_model(tmp_path, network={"_target_": "SegResNet", "init_filters": 8}))
+    command = ["segment", str(scan), "--model=m", "--set=labels=a,b,c", "-o", "out/mask.nii.gz", "--overwrite"]
+    assert main([*command, "--preview"]) == 0
+    assert Image.open("out/mask.preview.png").width > 900
+    assert main(command) == 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["mask.nii.gz"]
+
+
+def monai_surface_dice(truth, found, spacing, tolerance):
+    found, truth = (torch.from_numpy(np.stack([each == n for n in (1, 2)])[None]) for each in (found, truth))
+    return compute_surface_dice(found, truth, [tolerance] * 2, True, spacing=list(spacing))[0].tolist()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_surface_dice_in_tiles_is_monais(monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    shape, spacing = tuple(random.integers(5, 40, 3).tolist()), random.choice([0.5, 1.0, 2.5], 3).tolist()
+    noise, tolerance = blobs(shape, seed), float(random.choice([0.3, 1.0, 2.5]))
+    truth, found = (np.digitize(each, [20, 50]).astype(np.uint8) for each in (noise, noise + blobs(shape, 99)))
+    monkeypatch.setattr(surface, "_TILE", (9, 13, 7))
+    readers = (lambda box: truth[slices(box)], lambda box: found[slices(box)])
+    ours = surface.surface_dice(*readers, Geometry(shape, np.diag([*spacing, 1])), tolerance)
+    assert list(ours.values()) == pytest.approx(monai_surface_dice(truth, found, spacing, tolerance))
+
+
+def test_evaluate_gives_the_surface_dice_of_the_written_mask(tmp_path, scan):
+    truth = np.digitize(nib.load(scan).get_fdata(), [0, 30]).astype(np.uint8)
+    cases = [Case("one", scan, save_nifti(tmp_path / "label.nii", truth, nib.load(scan).affine))]
+    model = make_model(tmp_path, labels="a,b,absent", intensity="zscore")
+    publish_random_weights(model)
+    mask = read_with_itk(lowmem.segment(scan, model, "mask.nii").path)[0]
+    scores = lowmem.evaluate(model, cases)
+    assert scores.tolerance_mm == 1.5
+    expected = dict(zip("ab", monai_surface_dice(truth, mask, (1.1, 0.9, 2.0), 1.5), strict=True))
+    assert scores.surface_by_label == pytest.approx(expected)
+    assert lowmem.evaluate(model, cases, tolerance_mm=4).surface_mean > scores.surface_mean
+    with pytest.raises(lowmem.LowmemError, match="above 0"):
+        lowmem.evaluate(model, cases, tolerance_mm=-1)

@@ -1,0 +1,51 @@
+"""Ways to fill a card and to watch it, the same for a real one and the simulated one."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support.helpers import simulated
+
+
+class Allocations(TorchDispatchMode):
+    """Numbers the operations that make a tensor on the card, and has those in `failing` run out of memory."""
+
+    def __init__(self, gpu, failing=()):
+        super().__init__()
+        self.kind, self.failing, self.count = gpu.device.type, failing, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        is_new = not op.is_view and not op._schema.is_mutable
+        if is_new and any(torch.is_tensor(leaf) and leaf.device.type == self.kind for leaf in tree_leaves(result)):
+            self.count += 1
+            if self.count in self.failing:
+                error = torch.OutOfMemoryError(f"allocation {self.count}, in {op}")
+                if not simulated:
+                    raise error
+                simulated.fail(error)
+        return result
+
+
+def spy(monkeypatch, owner, name, before):
+    """Call `before` with the arguments of each call of `owner.name`."""
+    original = getattr(owner, name)
+
+    def wrapper(*args, **kwargs):
+        before(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, wrapper)
+
+
+def run_out(monkeypatch, owner, name, is_on_gpu, from_call=1, error=None):
+    """Have `owner.name` run out of memory from its `from_call`th call on the card on."""
+    calls = []
+
+    def before(*args, **kwargs):
+        if is_on_gpu(*args, **kwargs):
+            calls.append(None)
+            if len(calls) >= from_call:
+                raise error() if error else torch.OutOfMemoryError(name)
+
+    spy(monkeypatch, owner, name, before)

@@ -1,0 +1,146 @@
+"""The largest patch and network that fit the memory, and that the time suffices to train."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import torch
+
+from lowmem.autoconfig.fingerprint import WINDOW_MARGIN_HU, Fingerprint
+from lowmem.autoconfig.shapes import patch_for, spacing_for, u_net_for
+from lowmem.devices.precision import choose_precision
+from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
+from lowmem.errors import LowmemError
+from lowmem.memory.budget import Budget
+from lowmem.memory.estimate import profile_of
+from lowmem.memory.plan import NoFitError
+from lowmem.optimization.planning import TrainPlanner
+from lowmem.settings.layers import as_text
+from lowmem.settings.schema import TrainSettings
+from lowmem.volumes.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class _Rung:
+    side: int  # of a cube with the patch's voxels. A small scan caps the patch, so its network widens sooner.
+    filters: int
+    batch: int
+    steps: int = 2000  # that the time must suffice for. A wide network has to get the whole default schedule.
+
+
+_RUNGS = (
+    *(_Rung(side, 8, 1) for side in (24, 32, 40, 48)),
+    *(_Rung(48, 16, 1), _Rung(64, 16, 1), _Rung(64, 16, 2)),
+    *(_Rung(80, 24, 2, 5000), _Rung(96, 32, 2, 5000), _Rung(128, 32, 2, 5000)),
+)
+_LEARNING_RATE = 0.01  # of the chosen network. The default is gentler, for weights that are pretrained.
+_CPU_MINUTES = 30  # that are planned for without `max_minutes`
+# Speeds are assumed and not timed, so that the same data and settings always give the same model. They are the
+# operations of a forward pass that a second of training gets through. The CPU's is measured; the cards' are estimates.
+_CORE_SPEED, _GPU_SPEED, _TENSOR_CORE_GAIN = 19e9, 1e12, 3
+_OPERATIONS_A_VOXEL = 55_000  # what norms, copies and the loss cost, beside the convolutions
+_MOST_WORKERS = 8
+
+
+def stand_ins(settings: TrainSettings, names: Collection[str], scans: Sequence[Geometry]) -> TrainSettings:
+    """For caching and for checks before the choice: the smallest model, which normalises nothing."""
+    data = replace(Fingerprint.of_headers(scans), intensity="none")
+    return next(_candidates(settings, names, data))[1]
+
+
+def choose(
+    settings: TrainSettings,
+    names: Collection[str],
+    data: Fingerprint,
+    scans: Sequence[Geometry],
+    budget: Budget,
+    ranks: int = 1,
+) -> TrainSettings:
+    """`settings` with values for `names`. If nothing fits, the smallest is left for the plan to refuse."""
+    (_, smallest), *larger = _candidates(settings, names, data)
+    affordable = _affordable_operations(settings, budget)
+    for rung, candidate in reversed(larger):
+        if candidate != smallest and rung.steps * step_cost(candidate) <= affordable:
+            with suppress(NoFitError):
+                plan = (planner := TrainPlanner(candidate, scans, budget, ranks)).choose()
+                is_whole = "batch_size" not in names or plan.placement.batch == candidate.batch_size
+                if is_whole and planner.leaves_room_for_run(plan):
+                    return candidate
+    return smallest
+
+
+def with_workers(
+    settings: TrainSettings, names: Collection[str], budget: Budget, group: ProcessGroup = SINGLE_PROCESS
+) -> TrainSettings:
+    """A card needs the cores to feed it. On the CPU, a worker would only take turns with the network."""
+    if "workers" not in names:
+        return settings
+    cores = (psutil.cpu_count() or 1) // group.local_size
+    return settings.model_copy(update={"workers": min(max(cores - 1, 2), _MOST_WORKERS) if budget.gpu else 0})
+
+
+def outgrown(settings: TrainSettings, kept: Collection[str], data: Fingerprint) -> list[str]:
+    """Where a choice that was made for other labels or scans does not suit today's."""
+    faults = []
+    if "intensity" in kept and isinstance(window := settings.intensity, tuple):
+        if not isinstance(wanted := data.intensity, tuple):
+            faults.append(f"the window {as_text(window)} is for CT, which most scans no longer are")
+        elif max(window[0] - wanted[0], wanted[1] - window[1]) > 2 * WINDOW_MARGIN_HU:
+            faults.append(f"the window {as_text(window)} clips labels that call for {as_text(wanted)}")
+    if "spacing" in kept and min(settings.spacing) > max(data.thinnest_mm / 2, 1.5 * data.spacing_mm.min()):
+        faults.append(f"a spacing of {min(settings.spacing):g} mm is coarse for a label of {data.thinnest_mm:.1f} mm")
+    return [
+        f"The model was chosen for other data: {fault}. Train without 'pretrained' to choose anew." for fault in faults
+    ]
+
+
+def described(settings: TrainSettings, names: Collection[str]) -> dict[str, str]:
+    """As they would stand in a model file."""
+    return {name: as_text(getattr(settings, name)) for name in names}
+
+
+def _candidates(
+    settings: TrainSettings, names: Collection[str], data: Fingerprint
+) -> Iterator[tuple[_Rung, TrainSettings]]:
+    """From the smallest to the largest."""
+    for rung in _RUNGS:
+        voxels = rung.side**3 if "roi_size" in names else math.prod(settings.roi_size)
+        chosen: dict[str, Any] = {"intensity": data.intensity, "batch_size": rung.batch}
+        chosen["spacing"] = spacing = spacing_for(data, voxels) if "spacing" in names else settings.spacing
+        chosen["roi_size"] = size = settings.roi_size
+        if "roi_size" in names:
+            # Any of the usual networks takes multiples of 32.
+            chosen["roi_size"] = size = patch_for(data, spacing, voxels, None if "network" in names else 32)
+        if "network" in names:
+            channels = {"in_channels": settings.channels} if settings.channels > 1 else {}
+            chosen["network"] = u_net_for(size, spacing, rung.filters, settings.classes) | channels
+            chosen["learning_rate"] = _LEARNING_RATE
+        candidate = settings.model_copy(update={name: chosen[name] for name in names if name in chosen})
+        if "network" in names or rung is _RUNGS[-1] or _can_run(candidate):
+            yield rung, candidate
+
+
+def _can_run(settings: TrainSettings) -> bool:
+    try:
+        profile_of(settings)
+    except LowmemError:
+        return False
+    return True
+
+
+def step_cost(settings: TrainSettings) -> float:
+    """In the operations of forward passes."""
+    return settings.batch_size * (profile_of(settings).operations + _OPERATIONS_A_VOXEL * math.prod(settings.roi_size))
+
+
+def _affordable_operations(settings: TrainSettings, budget: Budget) -> float:
+    if budget.gpu is None:
+        # More than a few cores gain a small patch little.
+        speed, minutes = _CORE_SPEED * min(torch.get_num_threads(), 8), settings.max_minutes or _CPU_MINUTES
+    else:
+        is_reduced = choose_precision(settings.precision, budget.gpu, training=True) != "fp32"
+        speed, minutes = _GPU_SPEED * (_TENSOR_CORE_GAIN if is_reduced else 1), settings.max_minutes or math.inf
+    return speed * 60 * minutes

@@ -1,0 +1,116 @@
+"""The cache as a folder: its locks, and what is deleted from it and when."""
+
+import logging
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lowmem.cache.entry import disk_bytes, key_of
+from lowmem.cache.keys import keys_with_a_file
+from lowmem.cache.leases import names_in_use
+from lowmem.errors import DiskError, TooLargeError
+from lowmem.utils.atomic import remove_abandoned
+from lowmem.utils.disk import MORE_DISK, require_disk, usable_disk
+from lowmem.utils.units import size_text
+
+logger = logging.getLogger(__name__)
+
+_KINDS = ("scan", "label")
+PARTIAL = ".partial"
+
+
+class Evictor:
+    """Never deletes an entry that is in use, or that is being made."""
+
+    def __init__(self, root: Path, limit_bytes: int | None) -> None:
+        self.root = root
+        self.memos = root / "files"
+        self.leases = root / "leases"
+        self._limit_bytes = limit_bytes
+        self._has_warned = False
+
+    def folders(self) -> list[Path]:
+        """With the partial ones."""
+        return [folder for kind in _KINDS for folder in sorted(self.root.glob(f"{kind}-*"))]
+
+    def lock(self, folder: Path) -> FileLock:
+        # Entries share a few hundred locks, so that lock files do not pile up. A killed holder's lock is freed.
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        # Making a resampled label may mean repairing its original, so those two must never share one.
+        return FileLock(self.root / "locks" / f"{folder.stem.count('-')}{folder.stem[-2:]}")
+
+    def tidy(self) -> None:
+        """Delete copies of files that are gone or changed, what killed processes left, and what is over the limit."""
+        folders = self.folders()  # before the memos, each of which is older than its entry
+        wanted = keys_with_a_file(self.memos)
+        self._delete(self._unused(each for each in folders if key_of(each) not in wanted))
+        self.remove_leftovers()
+        self.keep_to_limit()
+
+    def remove_leftovers(self) -> None:
+        """Of killed processes. Their leases go as well."""
+        folders = self.folders()
+        self._delete(self._unused(each for each in folders if each.suffix == PARTIAL))
+        remove_abandoned(self.memos, *folders)
+
+    def clear(self) -> None:
+        self._delete(self._unused(self.folders()))
+        if not self.folders():
+            shutil.rmtree(self.memos, ignore_errors=True)
+
+    def keep_to_limit(self) -> None:
+        if self._limit_bytes is None:
+            return
+        excess = sum(map(disk_bytes, self.folders())) - self._limit_bytes
+        if excess > 0 and self._evict(excess) > 0 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The scans in use need more than the cache_limit of %s. It is exceeded until their job ends.",
+                size_text(self._limit_bytes),
+            )
+
+    def make_room(self, least_bytes: int, most_bytes: int, purpose: str) -> None:
+        """Evict until the disk has room for `most_bytes`, as far as that is possible, or refuse at once."""
+        usable = usable_disk(self.root)
+        if most_bytes > usable and least_bytes <= usable + sum(map(disk_bytes, self._unused(self.folders()))):
+            self._evict(most_bytes - usable)
+        try:
+            require_disk(self.root, least_bytes, purpose, MORE_DISK)
+        except DiskError as error:
+            if least_bytes > usable + sum(map(disk_bytes, self.folders())):
+                raise TooLargeError(*error.args) from None
+            raise
+
+    def make_scratch_room(self, needed_bytes: int, job: str) -> None:
+        self.make_room(needed_bytes, needed_bytes, f"the scratch space of {job}")
+
+    def _evict(self, wanted_bytes: int) -> int:
+        """Those that were used longest ago go first. Return how much is still wanted."""
+        for folder in sorted(self._unused(self.folders()), key=_last_use):
+            if wanted_bytes <= 0:
+                break
+            wanted_bytes -= self._delete([folder])
+        return wanted_bytes
+
+    def _unused(self, folders: Iterable[Path]) -> list[Path]:
+        in_use = names_in_use(self.leases)
+        return [folder for folder in folders if folder.name not in in_use]
+
+    def _delete(self, folders: list[Path]) -> int:
+        freed = 0
+        for folder in folders:
+            with suppress(Timeout), self.lock(folder).acquire(timeout=0):
+                if self._unused([folder]):
+                    freed += disk_bytes(folder)
+                    shutil.rmtree(folder, ignore_errors=True)
+        return freed
+
+
+def _last_use(folder: Path) -> int:
+    try:
+        return folder.stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,1 @@
+"""Find labelled scans, split them, and draw augmented patches from them."""

@@ -1,0 +1,218 @@
+"""A case's label on its scan's grid, with a class for each of its codes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowmem.cache.entry import Entry, key_of
+from lowmem.cache.keys import file_signature
+from lowmem.cache.store import Cache
+from lowmem.data.cases import Case
+from lowmem.data.dataset_info import DatasetInfo
+from lowmem.data.submissions import (
+    CHECKSUM,
+    RECORDS,
+    Submission,
+    names_by_position,
+    stored_submission,
+    submitted_names,
+)
+from lowmem.errors import DiskError, LowmemError
+from lowmem.settings.values import MOST_LABELS
+from lowmem.volumes.alignment import shares_grid
+from lowmem.volumes.files import list_volumes, open_label, split_name
+from lowmem.volumes.labels import class_named, classes_by_code, is_anatomy, is_unnamed, listing, value_listing
+from lowmem.volumes.volume import Volume
+
+IGNORED = 255  # the class, in a training patch, of the voxels that nobody has labelled
+_BACKGROUND = "background"
+_NOTABLE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class GroundTruth:
+    label: Entry
+    class_of: dict[int, int]  # by the codes that occur in it
+    notes: list[str]
+    ignored: int | None = None  # the code of the voxels that nobody has labelled, if it has such
+
+
+def read_ground_truth(
+    case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool = False
+) -> GroundTruth:
+    """Without `labels`, the file's values are the classes. `takes_any` is as in `classes_by_code`."""
+    # A Submit at any moment must not pair one version's voxels with another's names.
+    for _ in range(3):
+        case = case.as_submitted_now()
+        signature = file_signature(case.label)
+        outcome: GroundTruth | LowmemError
+        try:
+            outcome = _read(case, scan, labels, cache, takes_any)
+        except DiskError:
+            raise
+        except LowmemError as error:
+            outcome = error
+        if case.as_submitted_now() is case and file_signature(case.label) == signature:
+            if isinstance(outcome, LowmemError):
+                raise outcome
+            return outcome
+    raise LowmemError(f"{case.label} keeps changing while it is read. Try again once it has been written.")
+
+
+def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool) -> GroundTruth:
+    only, about_files = _wanted_files(case, labels, takes_any)
+    file = open_label(case.label, only)
+    is_on_grid = shares_grid(file, scan)
+    label = cache.label(case.label, only)
+    ignored = _ignored(case, file, label, labels)
+    if labels and case.dataset and case.dataset.has_values and not case.names:
+        file, names, about_names = _as_in_dataset(case.dataset, file, labels, ignored, takes_any)
+        class_of, notes = classes_by_code(file, label.census, names, labels, takes_any)
+        notes += about_names
+    elif labels:
+        names, about_names = _submitted(case, file, label, labels)
+        class_of, notes = classes_by_code(file, label.census, names, labels, takes_any)
+        notes += about_names
+    elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
+        found = "several channels" if file.channels > 1 else f"the value {largest}"
+        raise LowmemError(
+            f"{case.label} holds {found}. Give 'labels', to have it renumbered into one channel of 0 to 255."
+        )
+    else:
+        class_of, notes = {value: value for value in label.voxel_counts}, []
+    if not label.voxel_counts:
+        notes.append(f"{case.label} is empty, so all of its scan counts as background.")
+    truth = GroundTruth(label, class_of, [*label.notes, *about_files, *notes], ignored)
+    return truth if is_on_grid else _resampled(truth, file, scan, labels, cache)
+
+
+def _wanted_files(case: Case, labels: Mapping[str, int], takes_any: bool) -> tuple[list[str] | None, list[str]]:
+    """Of a label with a file for each structure: the names of those to read, and what the user should be told."""
+    if takes_any or not (labels and case.label.is_dir()):
+        return None, []
+    classes = {stem: class_named(stem, labels) for stem, _ in map(split_name, list_volumes(case.label))}
+    if not (wanted := [stem for stem, number in classes.items() if number]):
+        raise LowmemError(
+            f"{case.label} has a file for none of the model's labels ({listing(labels)}). "
+            f"Name some of its own in 'labels': {listing(classes)}."
+        )
+    expected = case.dataset.names.values() if case.dataset else labels
+    missing = [name for name in expected if class_named(name, labels) not in (0, *classes.values())]
+    return wanted, [f"{case.label} has no file for {listing(missing)}, which counts as absent."] * bool(missing)
+
+
+def _ignored(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> int | None:
+    value = case.dataset.ignored_for(labels) if case.dataset and labels and not case.names else None
+    if value is None or all(own != value for _, own in label.census.part_sizes()):
+        return None
+    if file.channels > 1 or len(labels) >= IGNORED:
+        raise LowmemError(
+            f"{case.label} holds the ignore label {value}, which needs a label of one channel and a model of fewer "
+            f"than {IGNORED} labels."
+        )
+    return value
+
+
+def _as_in_dataset(
+    dataset: DatasetInfo, file: Volume, labels: Mapping[str, int], ignored: int | None, takes_any: bool
+) -> tuple[Volume, Mapping[int, str], list[str]]:
+    """The file, the data set's names for its values, and what the user should be told.
+
+    The file keeps names of its own if the model or the data set knows one of them.
+    What the model has no label for is background, which is said once for the data set and not for each case.
+    """
+    names = dataset.names_for(labels)
+    if not takes_any and any(class_named(name, labels) for name in names.values()):
+        names = {value: name if class_named(name, labels) else _BACKGROUND for value, name in names.items()}
+    own, notes, values = dict(file.segment_names), [], (0, *dataset.names)
+    known = {part: name for part, name in own.items() if class_named(name, labels)}
+    for part, name in own.items():
+        if part not in known and (value := values[class_named(name, dataset.names.values())]):
+            known[part] = names[value]
+    if dataset.names and file.channels == 1 and not known:
+        if other := {value: name for (_, value), name in own.items() if is_anatomy(name) and not is_unnamed(name)}:
+            notes.append(
+                f"{file.path} has names that neither the model nor {dataset.source} has ({value_listing(other)}). "
+                "Its values are read as the data set names them."
+            )
+        own = {}
+    own |= known
+    if ignored:
+        names, own = names | {ignored: _BACKGROUND}, own and {**own, (0, ignored): _BACKGROUND}
+    return replace(file, segment_names=own), names, notes
+
+
+def _submitted(
+    case: Case, file: Volume, label: Entry, labels: Mapping[str, int]
+) -> tuple[Mapping[int, str], list[str]]:
+    """The names that this very file was submitted with, if it was, and what the user should be told."""
+    info, key = case.record.get("info", {}), key_of(label.folder)
+    if file.segment_names or not case.studies or case.names != submitted_names(info):  # the last are a caller's own
+        return case.names, []
+    checksum, values = str(info.get(CHECKSUM, "")), {value for _, value in label.census.part_sizes()}
+    if checksum.startswith(key):
+        positions = names_by_position(info)
+        if (
+            positions
+            and positions != case.names
+            and stored_submission(case.studies, key) == Submission(positions, None)
+        ):
+            return positions, [
+                f"{case.label} keeps the names that it was stored with ({value_listing(positions)}), although the idx "
+                f"of its Submit say otherwise ({value_listing(case.names)}). Submit it again to have those count."
+            ]
+    elif stored := stored_submission(case.studies, key):
+        return stored.names_of(values, case.label), []
+    elif case.names and checksum:
+        return _of_replaced(case, values, labels), []
+    return Submission.of(info).names_of(values, case.label), []
+
+
+def _of_replaced(case: Case, values: set[int], labels: Mapping[str, int]) -> Mapping[int, str]:
+    """It was replaced in the folder: by an edited copy, with the submitted values, or by one with the declared ones."""
+    declared = {value: number for number, value in enumerate(labels.values(), start=1)}
+    if all(class_named(case.names[value], labels) == declared.get(value, 0) for value in values & case.names.keys()):
+        return case.names if values <= case.names.keys() else {}
+    raise LowmemError(
+        f"{case.label} has changed since it was submitted, so its values may be those of the Submit "
+        f"({value_listing(case.names)}) or the model's own. Submit it again "
+        f"from Slicer; or, for the model's values, remove its label_info from {RECORDS}."
+    )
+
+
+def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[str, int], cache: Cache) -> GroundTruth:
+    own_grid, scan_grid = file.as_shown.in_ras_order(), scan.as_shown.in_ras_order()
+    label = cache.resampled(truth.label, own_grid, scan_grid)
+    class_of = {code: number for code, number in truth.class_of.items() if code in label.voxel_counts}
+    if truth.class_of and not class_of:
+        raise LowmemError(
+            f"The label does not overlap its scan: nothing that is labelled in {file.path} ({file.as_shown}) lies in "
+            f"{scan.path} ({scan.as_shown}). Export the label with the scan as its reference volume."
+        )
+
+    to_scan, notes = own_grid.to_voxels_of(scan_grid)[:3], list(truth.notes)
+    whole, outside = np.zeros((2, MOST_LABELS + 1))
+    for code, number in truth.class_of.items():
+        places = truth.label.points(code) @ to_scan[:, :3].T + to_scan[:, 3] + 0.5
+        is_lost = ((places < 0) | (places >= scan_grid.shape)).any(axis=1) | (number not in class_of.values())
+        whole[number] += truth.label.voxel_counts[code]
+        outside[number] += truth.label.voxel_counts[code] * is_lost.mean()
+    names = dict(enumerate(labels, start=1))
+    if lost := [
+        f"{outside[number] / whole[number]:.0%} of {names.get(number, number)}"
+        for number in np.flatnonzero(outside > _NOTABLE_SHARE * whole).tolist()
+    ]:
+        notes.append(f"Part of {file.path} lies outside its scan, or between its voxels: {listing(lost)}.")
+    if not _is_crop(to_scan) or own_grid.shape == scan_grid.shape:
+        notes.append(
+            f"{file.path} ({file.as_shown}) is not on the grid of its scan ({scan.as_shown}), and is resampled by its "
+            "position. Check in Slicer that it lies on the anatomy."
+        )
+    return GroundTruth(label, class_of, notes, truth.ignored)
+
+
+def _is_crop(to_scan: np.ndarray) -> bool:
+    """As Slicer saves a .seg.nrrd, which loses nothing."""
+    axes, shift = to_scan[:, :3], to_scan[:, 3]
+    return np.allclose(axes, np.eye(3), atol=1e-4) and np.allclose(shift, np.rint(shift), atol=0.1)

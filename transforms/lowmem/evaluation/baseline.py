@@ -1,0 +1,84 @@
+"""The score of the served weights, which new ones have to reach."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import torch
+
+from lowmem.data.cached_cases import CachedCase
+from lowmem.devices.process_group import LostRankError, ProcessGroup
+from lowmem.errors import DiskError, LowmemError, OutOfRoomError
+from lowmem.evaluation.validation import Scores
+from lowmem.inference.predict import load_network
+from lowmem.models.model import Model, Served
+from lowmem.preprocessing.model_input import ModelInput
+from lowmem.settings.schema import INPUT_MODE, TRAINED, TrainSettings
+from lowmem.volumes.labels import class_named
+
+logger = logging.getLogger(__name__)
+
+# Weights for other labels or clicks are not what the user wants, so new ones may fall this much short of them.
+_OTHER_LABELS_ALLOWANCE = 0.05
+Scorer = Callable[[list[CachedCase], torch.nn.Module, TrainSettings], Scores]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    dice: float | None = None  # over today's labels; one that the weights lack counts as 0
+    bar: float | None = None
+    scores: Scores | None = None
+
+
+def served_baseline(
+    model: Model, held_out: list[CachedCase], settings: TrainSettings, score: Scorer, group: ProcessGroup
+) -> Baseline:
+    """There is none if no weights are served that Run can use on these scans."""
+    served = group.broadcast(lambda: _served(model, settings)) if held_out else None
+    if served is None:
+        return Baseline()
+    if takes_any := settings.clicks == "object":  # it is told no label, so it lacks none
+        served = replace(served, settings=served.settings.model_copy(update={"labels": settings.labels}))
+    theirs = [class_named(name, served.settings.labels) for name in settings.labels]
+    cases = held_out if takes_any else [_renumbered(case, theirs) for case in held_out]
+    try:
+        if any(getattr(served.settings, name) != getattr(settings, name) for name in INPUT_MODE):
+            cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
+        scores = score(cases, load_network(served), served.settings)
+    except (OutOfRoomError, DiskError, LostRankError):  # no fault of theirs, so no reason to replace them
+        raise
+    except LowmemError as error:
+        _warn(error)
+        return Baseline()
+    names = ["", *served.settings.labels]
+    present = {n for case in held_out for n in case.class_of.values()}
+    if not present:
+        return Baseline()
+    own = (scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
+    dice = fmean(scores.by_label.values() if takes_any else own)
+    logger.info("The served weights, held out: %s", replace(scores, mean=dice))
+    has_other_labels = sorted(theirs) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
+    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0), scores)
+
+
+def _renumbered(case: CachedCase, theirs: list[int]) -> CachedCase:
+    return replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()})
+
+
+def _served(model: Model, settings: TrainSettings) -> Served | None:
+    model = model.without_chosen_weights()  # new weights replace the served ones, whichever they started from
+    if model.weights_path() is None:
+        return None
+    try:
+        # As Run serves them, whatever this Train has been asked to change.
+        served = replace(model, requested={k: v for k, v in model.requested.items() if k not in TRAINED}).served()
+    except LowmemError as error:
+        _warn(error)
+        return None
+    kinds = {(each.channels, each.is_cropped and each.clicks) for each in (served.settings, settings)}
+    return served if len(kinds) == 1 else None
+
+
+def _warn(error: LowmemError) -> None:
+    logger.warning("The served weights cannot be scored, so any new ones will replace them. %s", error)

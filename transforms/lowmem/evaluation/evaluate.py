@@ -1,0 +1,112 @@
+"""Score the served weights on labelled scans."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lowmem.cache.store import Cache
+from lowmem.data.cached_cases import CachedCase, cache_cases
+from lowmem.data.cases import Case, notes_on
+from lowmem.data.provenance import were_trained_on
+from lowmem.data.survey import usable_geometries
+from lowmem.errors import LowmemError
+from lowmem.evaluation.surface_dice import LONGEST_REACH, reach_of, surface_dice
+from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
+from lowmem.inference.masks import mask_slabs
+from lowmem.inference.planning import RunPlanner
+from lowmem.inference.predict import load_network
+from lowmem.memory.job import Job, start_job
+from lowmem.models.model import Model
+from lowmem.models.pipeline import refuse_pipeline
+from lowmem.postprocessing.restore import Block
+from lowmem.utils.progress import with_progress
+from lowmem.volumes.files import write_volume
+from lowmem.volumes.geometry import Geometry, tiles
+from lowmem.volumes.labels import listing
+
+logger = logging.getLogger(__name__)
+
+_TILE = (128, 128, 128)
+
+
+def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None = None) -> Scores:
+    """Run the model's served weights on labelled scans, and score the masks.
+
+    The scores are over all cases. Their `trained_on` and `held_out` are over those that the weights were trained on,
+    and over the others. `tolerance_mm` is that of surface Dice. The default is the longest side of the model's voxel.
+    """
+    refuse_pipeline(model)
+    if tolerance_mm is not None and not 0 < tolerance_mm < math.inf:
+        raise LowmemError(f"The tolerance cannot be {tolerance_mm}: give millimetres above 0.")
+    served = model.served()
+    for note in served.notes:
+        logger.warning("%s", note)
+    settings, cases = served.settings, list(cases)
+    for note in notes_on(cases, settings.labels):
+        logger.warning("%s", note)
+    tolerance_mm = tolerance_mm or max(settings.spacing)
+    planner = partial(RunPlanner, settings, usable_geometries(cases, settings))
+    with (
+        Cache(settings.cache_dir, settings.cache_limit) as cache,
+        start_job(settings, planner, cache.root, lasting=True) as job,
+    ):
+        network = load_network(served)
+        cached, skipped = cache_cases(cases, settings, cache=cache)
+        for note in (note for case in cached for note in served.notes_on(case.image.scan)):
+            logger.warning("%s", note)
+        dice, surface, seen = {}, {}, were_trained_on(model, served.checkpoint, cached)
+        for case in with_progress(cached, len(cached), "Scoring"):
+            dice[case.name], surface[case.name] = _case_scores(case, network, job, cache, tolerance_mm)
+
+    def over(names: Collection[str]) -> Scores:
+        own_dice, own_surface = ({name: each[name] for name in dice if name in names} for each in (dice, surface))
+        surfaces = averaged(own_surface, settings)
+        return replace(
+            averaged(own_dice, settings),
+            surface_by_case=own_surface,
+            surface_by_label=surfaces.by_label,
+            surface_mean=surfaces.mean,
+            tolerance_mm=tolerance_mm,
+        )
+
+    scores = replace(over(dice), skipped=skipped)
+    if seen is None:
+        return scores
+    if seen:
+        message = "The weights were trained on %d of these %d cases, which flatter the score: %s."
+        logger.warning(message, len(seen), len(dice), listing(sorted(seen)))
+    return replace(scores, trained_on=over(seen), held_out=over(dice.keys() - seen))
+
+
+def _case_scores(
+    case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], cache: Cache, tolerance_mm: float
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Dice and surface Dice. A surface needs its neighbours, so the mask goes to disk first."""
+    settings, geometry = job.planner.settings, case.label.geometry
+    if settings.is_cropped:
+        return clicked_dice(case, network, settings, job.fallback), {}
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
+        path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
+        with mask_slabs(case.image.scan, plain, network, job, cache) as slabs:
+            write_volume(path, plain, np.uint8, slabs)
+        mask = Cache(Path(folder)).label(path)
+        dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)
+        if reach_of(geometry, tolerance_mm).max() > LONGEST_REACH:
+            message = "%s gets no surface Dice: %g mm is over %d of its voxels. Give a smaller tolerance."
+            logger.warning(message, case.name, tolerance_mm, LONGEST_REACH)
+            return dice, {}
+        surface = surface_dice(
+            lambda box: case.to_classes(case.label.read(box)),
+            mask.read,
+            geometry,
+            tolerance_mm,
+            (lambda box: case.is_ignored(case.label.read(box))) if case.ignored else None,
+        )
+    return dice, {label: surface[number] for label in dice if (number := settings.class_numbers[label]) in surface}

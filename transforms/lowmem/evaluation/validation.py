@@ -1,0 +1,169 @@
+"""Dice per label on the scan's own grid, counted block by block as Run finishes them."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from lowmem.data.cached_cases import CachedCase
+from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
+from lowmem.errors import LowmemError
+from lowmem.inference.input_modes import windows_over
+from lowmem.inference.predict import predict
+from lowmem.memory.fallback import OomFallback
+from lowmem.postprocessing.restore import Block
+from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
+from lowmem.reporting.overlays import middle_of
+from lowmem.reporting.worst_cases import WorstCases
+from lowmem.settings.schema import RunSettings
+from lowmem.utils.progress import with_progress
+from lowmem.volumes.geometry import Box, slices, tiles, whole, with_span
+
+_TILE = (128, 128, 128)
+OTHER_OBJECTS = "other objects"  # what a model that is told no label is scored on beside its `labels`
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A label that a case's ground truth lacks has no Dice in that case."""
+
+    by_case: dict[str, dict[str, float]]
+    by_label: dict[str, float]  # mean over cases
+    mean: float | None  # over labels; None if no case holds any
+    skipped: dict[str, str]  # cases that could not be used, and why
+    # The same for surface Dice, which only `evaluate` measures.
+    surface_by_case: dict[str, dict[str, float]] = field(default_factory=dict)
+    surface_by_label: dict[str, float] = field(default_factory=dict)
+    surface_mean: float | None = None
+    tolerance_mm: float | None = None
+    # The same again for the cases that the weights were trained on, and for the others, where `evaluate` can tell.
+    trained_on: "Scores | None" = None
+    held_out: "Scores | None" = None
+
+    def __str__(self) -> str:
+        per_label = ", ".join(f"{label} {dice:.3f}" for label, dice in self.by_label.items())
+        return "no labelled voxels to score" if self.mean is None else f"Dice {self.mean:.3f} ({per_label})"
+
+
+def dice_of(case: CachedCase, blocks: Iterable[Block], settings: RunSettings) -> dict[str, float]:
+    confusion = _confusion(case, blocks, settings.classes)
+    true, found = confusion.sum(axis=1), confusion.sum(axis=0)
+    return {
+        label: float(2 * confusion[n, n] / (true[n] + found[n]))
+        for n, label in enumerate(settings.labels, start=1)
+        if true[n]
+    }
+
+
+def clicked_dice(
+    case: CachedCase, network: torch.nn.Module, settings: RunSettings, fallback: OomFallback
+) -> dict[str, float]:
+    """Of a model that crops: for each label, after one click in its middle. A model of slices gets that one slice."""
+    names, dice = dict(enumerate(settings.labels, start=1)), defaultdict(list)
+    for number, clicks in _middles(case, settings):
+        shared = found = 0
+        with closing(predict(case.image.scan, network, settings, fallback, clicks=clicks)) as blocks:
+            for block in blocks:
+                codes = case.label.read(block.box)
+                found += np.count_nonzero(block.classes[~case.is_ignored(codes)])
+                shared += np.count_nonzero(block.classes[case.to_classes(codes) == number])
+        if settings.crop[0] == 1:
+            axis, _ = case.image.orientation.axes[0]
+            plane: Box = with_span(whole(case.label.geometry.shape), axis, range(at := clicks.voxels[0, axis], at + 1))
+            true = np.count_nonzero(case.to_classes(case.label.read(plane)) == number)
+        else:
+            true = sum(case.label.voxel_counts[code] for code, own in case.class_of.items() if own == number)
+        dice[names.get(number, OTHER_OBJECTS)].append(2 * shared / (true + found))
+    return {name: fmean(values) for name, values in dice.items()}
+
+
+def _middles(case: CachedCase, settings: RunSettings) -> list[tuple[int, Clicks]]:
+    return [
+        (
+            number,
+            Clicks(np.array([number if settings.clicks == "centre" else 1]), middle_of(case.points_of(number))[None]),
+        )
+        for number in sorted(set(case.class_of.values()) - {0})
+    ]
+
+
+def passes_for(case: CachedCase, settings: RunSettings) -> int:
+    """The forward passes that scoring it takes."""
+    return (
+        len(set(case.class_of.values())) if settings.is_cropped else len(windows_over(case.image.grid.shape, settings))
+    )
+
+
+def _confusion(case: CachedCase, blocks: Iterable[Block], classes: int) -> np.ndarray:
+    """Voxel counts by true and found class, without those that are ignored or that both call background."""
+    confusion = np.zeros((classes, classes), np.int64)
+    for block in blocks:
+        for tile in tiles(block.classes.shape, _TILE):
+            box = tuple(span[part] for span, part in zip(block.box, slices(tile), strict=True))
+            codes = case.label.read(box)
+            pairs = case.to_classes(codes).astype(np.uint16) * classes + block.classes[slices(tile)]
+            pairs[case.is_ignored(codes)] = 0
+            confusion += np.bincount(pairs[pairs != 0], minlength=classes**2).reshape(classes, classes)
+    return confusion
+
+
+def dry_run(
+    cases: Sequence[CachedCase], network: torch.nn.Module, settings: RunSettings, fallback: OomFallback
+) -> None:
+    """Validate the first windows of the largest case, so that what would fail hours into training fails now."""
+    case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
+    clicks = next((clicks for _, clicks in _middles(case, settings)), NO_CLICKS) if settings.is_cropped else NO_CLICKS
+    with closing(predict(case.image.scan, network, _uncleaned(settings), fallback, clicks=clicks)) as blocks:
+        classes = max([len(settings.labels), *case.class_of.values()]) + 1
+        _confusion(case, itertools.islice(blocks, fallback.plan.placement.batch), classes)
+
+
+def _uncleaned(settings: RunSettings) -> RunSettings:
+    return settings.model_copy(update={"largest_cc": False})
+
+
+def score(
+    cases: Sequence[CachedCase],
+    network: torch.nn.Module,
+    settings: RunSettings,
+    fallback: OomFallback,
+    group: ProcessGroup = SINGLE_PROCESS,
+    worst_cases: WorstCases | None = None,
+) -> Scores:
+    """Each rank scores its part of `cases`. All get the same scores, or the same error."""
+    own, by_case, fault, settings = group.shard(cases), {}, None, _uncleaned(settings)
+    try:
+        for case in with_progress(own, len(own), "Scoring"):
+            if settings.is_cropped:
+                by_case[case.name] = clicked_dice(case, network, settings, fallback)
+                continue
+            with closing(predict(case.image.scan, network, settings, fallback)) as blocks:
+                by_case[case.name] = dice_of(
+                    case, worst_cases.watching(case, blocks) if worst_cases else blocks, settings
+                )
+            if worst_cases:
+                worst_cases.scored(by_case[case.name])
+    except LowmemError as error:
+        if group.size == 1:
+            raise
+        fault = error
+    for theirs, their_fault in group.gather((by_case, fault)):
+        if their_fault:
+            raise their_fault
+        by_case |= theirs
+    return averaged({case.name: by_case[case.name] for case in cases}, settings)
+
+
+def averaged(by_case: dict[str, dict[str, float]], settings: RunSettings) -> Scores:
+    by_label = {
+        label: fmean(values)
+        for label in (*settings.labels, OTHER_OBJECTS)
+        if (values := [dice[label] for dice in by_case.values() if label in dice])
+    }
+    return Scores(by_case, by_label, fmean(by_label.values()) if by_label else None, skipped={})

@@ -1,0 +1,92 @@
+"""When the card is full after all, step down and go on."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from lowmem.devices.gpu import release_cache
+from lowmem.devices.out_of_memory import calls_for_step_down, drop_locals, is_out_of_memory, original_message
+from lowmem.devices.placement import CPU
+from lowmem.errors import NotFiniteError, OutOfRoomError
+from lowmem.memory.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_NO_ENGINE_ADVICE = "The card may be full, or cuDNN may be faulty, which 'lowmem doctor' checks."
+
+
+class OomFallback:
+    """The plan that a job is on now. `below` gives the next step down from one, if there is any."""
+
+    def __init__(self, plan: Plan, below: Callable[[Plan], Plan | None], notes: list[str] | None = None) -> None:
+        self.plans = [plan]  # all that it has been on
+        self.notes = [] if notes is None else notes
+        self._below = below
+
+    @property
+    def plan(self) -> Plan:
+        return self.plans[-1]
+
+    def attempt(self, doing: str, work: Callable[[Plan], T]) -> T:
+        """Repeat `work` until it succeeds. It must change nothing when it fails."""
+        while True:
+            with self.catching(lambda: doing):
+                return work(self.plan)
+
+    @contextmanager
+    def catching(self, doing: Callable[[], str]) -> Iterator[None]:
+        """End the block without an error if a step down answers it. The caller then tries again."""
+        plan = self.plan
+        try:
+            yield
+        except NotFiniteError as error:
+            if plan.placement.precision == "fp32":
+                raise
+            self._step(_in_fp32(plan), f"{plan.placement.precision} gave NaN or infinity {doing()}", error)
+        except RuntimeError as error:
+            if not calls_for_step_down(error):
+                raise
+            drop_locals(error)
+            logger.warning("The GPU's error %s: %s", doing(), original_message(error))
+            if is_out_of_memory(error):
+                self._answer_full_gpu(plan, doing(), error)
+            else:
+                self._answer_no_engine(plan, doing(), error)
+
+    def _answer_full_gpu(self, plan: Plan, doing: str, error: RuntimeError) -> None:
+        if (below := self._below(plan)) is None:
+            raise OutOfRoomError(
+                f"The GPU ran out of memory {doing}, and the work cannot move to the CPU. "
+                "Close other programs that use the card, or free some RAM and raise 'ram_budget'."
+            ) from error
+        self._step(below, f"The GPU ran out of memory {doing}", error)
+
+    def _answer_no_engine(self, plan: Plan, doing: str, error: RuntimeError) -> None:
+        """A cuDNN that lacks an algorithm for half precision often has one for fp32."""
+        reason = f"cuDNN could not compute a convolution {doing} ({original_message(error)})"
+        below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
+        if below is None:
+            raise OutOfRoomError(f"{reason}, and the work cannot move to the CPU. {_NO_ENGINE_ADVICE}") from error
+        self._step(below, reason, error, _NO_ENGINE_ADVICE)
+
+    def return_to_gpu(self) -> None:
+        """Whatever filled the card may be gone. If not, the next attempt steps down again."""
+        on_gpu = [plan for plan in self.plans if plan.placement.network != CPU]
+        if on_gpu and self.plan.placement.network == CPU:
+            logger.info("Trying the GPU again.")
+            self.plans.append(on_gpu[-1])
+
+    def _step(self, lower: Plan, reason: str, error: Exception, advice: str = "") -> None:
+        note = f"{reason}; going on with {self.plan.placement.change_to(lower.placement)}. {advice}".rstrip()
+        logger.warning("%s", note)
+        self.notes.append(note)
+        self.plans.append(lower)
+        drop_locals(error)
+        release_cache(collect=True)
+
+
+def _in_fp32(plan: Plan) -> Plan:
+    return replace(plan, placement=replace(plan.placement, precision="fp32"))

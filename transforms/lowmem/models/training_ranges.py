@@ -1,0 +1,118 @@
+"""The kind of scans that weights have seen, so that Run can say when a scan is of another kind."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from lowmem.cache.entry import Entry
+from lowmem.settings.layers import as_text
+from lowmem.settings.schema import Settings
+
+Bounds = tuple[float, float]  # the least and the most among the scans
+_MODALITIES = {"CT": "CT", "MR": "MR", "PT": "PET", "NM": "SPECT", "US": "ultrasound"}
+BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air
+_SPACING_FACTOR = 2.5
+_WIDTH_FACTOR = 4
+_SHIFT_SHARE = 1 / 3
+
+
+class Intensities(BaseModel):
+    """Of one channel. A scan's low and high are its 0.5th and 99.5th percentile."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    low: Bounds
+    high: Bounds
+    width: Bounds
+
+    def is_far_from(self, low: float, high: float) -> bool:
+        width = high - low
+        if not self.width[0] / _WIDTH_FACTOR <= width <= self.width[1] * _WIDTH_FACTOR:
+            return True
+        # Padding or metal moves one end. An offset moves both.
+        shift = _SHIFT_SHARE * min(width, self.width[1])
+        return (low > self.low[1] + shift and high > self.high[1]) or (
+            high < self.high[0] - shift and low < self.low[0]
+        )
+
+
+class TrainingRanges(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    spacing: tuple[Bounds, Bounds, Bounds]  # mm, along R, A and S
+    channels: tuple[Intensities, ...]
+    modalities: tuple[str, ...] = ()  # as DICOM states them. It is empty unless every scan has stated its own.
+
+    @classmethod
+    def of(cls, scans: Sequence[Entry]) -> "TrainingRanges":
+        def bounds(values: np.ndarray) -> Bounds:
+            return float(values.min()), float(values.max())
+
+        channels = [
+            Intensities(low=bounds(low), high=bounds(high), width=bounds(high - low))
+            for low, high in np.array([scan.ranges for scan in scans]).transpose(1, 2, 0)
+        ]
+        spacings = np.array([scan.geometry.spacing_mm for scan in scans]).T
+        modalities = sorted({scan.modality or "" for scan in scans})
+        known = {"spacing": [bounds(along) for along in spacings], "channels": channels}
+        return cls.model_validate(known | {"modalities": modalities if all(modalities) else ()})
+
+    @classmethod
+    def guessed(cls, settings: Settings) -> "TrainingRanges":
+        """For weights that do not say."""
+        spacing = [(mm / 3, mm * 2) for mm in settings.spacing]
+        channels = []
+        if settings.modality == "CT":
+            channels = [Intensities(low=(-3100, -800), high=(100, 1000), width=(600, 4000))]
+        return cls.model_validate({"spacing": spacing, "channels": channels})
+
+    def notes_on(self, scan: Entry, settings: Settings) -> list[str]:
+        notes, spacing = [], scan.geometry.spacing_mm
+        least, most = np.array(self.spacing).T
+        if (spacing < least / _SPACING_FACTOR).any() or (spacing > most * _SPACING_FACTOR).any():
+            notes.append(
+                f"The spacing of {scan.source}, {_sizes(spacing)} mm, is far from what the model was trained on "
+                f"({_sizes(least)} to {_sizes(most)} mm). Check the mask, and the scan's header."
+            )
+        if scan.modality in _MODALITIES and (other := self._other_than(scan.modality, settings)):
+            notes.append(
+                f"{scan.source} is {_MODALITIES[scan.modality]} by its DICOM tags, and the model is for {other}. "
+                "Its mask is very likely wrong. Choose another series or another model."
+            )
+        for channel, (low, high) in enumerate(scan.ranges):
+            name = f"channel {channel + 1} of {scan.source}" if scan.channels > 1 else str(scan.source)
+            if expected := self._expected(channel, low, high, settings):
+                notes.append(
+                    f"The intensities of {name}, {low:.4g} to {high:.4g}, are far from what the model was trained on "
+                    f"({expected}). Check the mask. Was the scan rescaled, or is it of another modality?"
+                )
+        return notes
+
+    def _other_than(self, modality: str, settings: Settings) -> str | None:
+        """What the model is for, unless that may be `modality`."""
+        if stated := self.modalities or tuple(filter(None, [settings.modality])):
+            return None if modality in stated else " and ".join(_MODALITIES.get(each, each) for each in stated)
+        # NIfTI states no modality, but only a CT's values lie well below zero.
+        if self.channels:
+            least, most = self.channels[0].low
+            is_for_ct, is_not_for_ct = most < BELOW_MR, least >= 0
+        else:
+            is_for_ct, is_not_for_ct = isinstance(settings.intensity, tuple) and settings.intensity[0] < 0, False
+        if modality == "CT":
+            return "scans without negative values, such as MR" if is_not_for_ct else None
+        return "CT, to judge by its intensities" if is_for_ct else None
+
+    def _expected(self, channel: int, low: float, high: float, settings: Settings) -> str | None:
+        """None if this range is as expected."""
+        if channel < len(self.channels):
+            seen = self.channels[channel]
+            return f"within {seen.low[0]:.4g} to {seen.high[1]:.4g}" if seen.is_far_from(low, high) else None
+        if isinstance(window := settings.intensity, tuple):
+            is_flattened = min(high, window[1]) - max(low, window[0]) < (window[1] - window[0]) / 20
+            return f"the window {as_text(window)}" if is_flattened else None
+        return None
+
+
+def _sizes(spacing: np.ndarray) -> str:
+    return "x".join(f"{mm:.3g}" for mm in spacing)

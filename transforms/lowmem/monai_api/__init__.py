@@ -1,0 +1,1 @@
+"""Offer the engine as MONAI transforms, a dataset and an inferer, which are public under `lowmem` itself."""

@@ -1,0 +1,1 @@
+"""Build torch networks, and make them leaner and faster without changing their weights."""

@@ -1,0 +1,55 @@
+"""Run a SegResNet on a CPU with the channels last in memory, which spares every convolution two reorderings.
+
+A convolution keeps its input's layout, so only the norms and the head are changed. Instance norms undo that layout,
+which makes a DynUNet slower in it, and a user's own network may not work in it.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from monai.networks.nets import SegResNet
+
+from lowmem.networks.copies import shallow_copy
+
+_VALUES_AT_ONCE = 2**18  # which stay in a core's cache
+
+
+def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
+    """A twin for inference, or `network` itself if it would gain nothing."""
+    if type(network) is not SegResNet:
+        return network
+    twin = shallow_copy(network)
+    for module in twin.modules():
+        if type(module) is torch.nn.GroupNorm and module.affine:
+            module.forward = partial(_group_norm, module)  # type: ignore[method-assign]
+    if network.use_conv_final:
+        head = twin.get_submodule("conv_final.2.conv")
+        head.forward = partial(_head_with_channels_first, head)
+    return twin
+
+
+def _head_with_channels_first(head: Any, features: torch.Tensor) -> torch.Tensor:
+    """Blending wants that layout, and a matrix product gives it for nothing."""
+    weight = head.weight.flatten(1).expand(len(features), -1, -1)
+    return torch.baddbmm(head.bias[:, None], weight, features.flatten(2)).unflatten(2, features.shape[2:])
+
+
+def _group_norm(norm: torch.nn.GroupNorm, features: torch.Tensor) -> torch.Tensor:
+    """In this layout torch's own kernel sums up rounding errors of 0.1%, enough to change the mask."""
+    voxels = features.movedim(1, -1).contiguous()
+    rows = voxels.flatten(1, -2)
+    parts = rows.split(at_once := math.ceil(_VALUES_AT_ONCE / rows[:, 0].numel()), dim=1)
+
+    def by_group(sums: list[torch.Tensor]) -> torch.Tensor:
+        grouped = torch.stack(sums).sum(0).view(len(rows), 1, norm.num_groups, -1) / rows.shape[1]
+        return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(2)
+
+    mean = by_group([part.sum(1, dtype=torch.float32) for part in parts])
+    variance = by_group([(part - mean).square_().sum(1) for part in parts])
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    shift, normed = norm.bias - mean * scale, torch.empty_like(rows)
+    for part, place in zip(parts, normed.split(at_once, dim=1), strict=True):
+        torch.addcmul(shift, part, scale, out=place)  # in float32, whatever the features' type
+    return normed.view(voxels.shape).movedim(-1, 1)

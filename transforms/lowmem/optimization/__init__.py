@@ -1,0 +1,1 @@
+"""Compute the loss and take optimiser steps within a memory plan."""

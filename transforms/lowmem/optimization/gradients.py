@@ -1,0 +1,66 @@
+"""The gradients of one batch, however it is split. Only batch norm and dropout can tell the difference."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+from lowmem.data.batch import Batch
+from lowmem.devices.placement import Placement
+from lowmem.devices.precision import autocast
+from lowmem.networks.activation_checkpointing import chains_of, recomputing, trial_statistics
+from lowmem.networks.build import output_of
+from lowmem.networks.head import Head, headless
+from lowmem.optimization.loss import class_sums, loss_of
+from lowmem.settings.schema import TrainSettings
+
+
+def backpropagate(
+    network: torch.nn.Module,
+    head: str | None,
+    settings: TrainSettings,
+    batch: Batch,
+    placement: Placement,
+    scale: float = 1.0,
+    others: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """Add the gradients of `scale * loss` to the network's, `placement.batch` patches at a time. Return the loss.
+
+    Dice pools the whole batch, so a micro-batch's gradient depends on the sums of the others. Those come
+    from a forward pass of their own, which the first micro-batch does not need. The same goes for the batches
+    of other ranks: `others` turns this batch's sums into theirs. Adding up all ranks' gradients then gives the whole's.
+    """
+    casts = partial(autocast, placement.network, placement.precision)
+
+    def sums_of(start: int) -> torch.Tensor:
+        images, truth = batch.part(slice(start, start + placement.batch), placement, settings)
+        last = None if head is None else Head.of(network, head)
+        with ExitStack() as stack:
+            if placement.checkpointing and torch.is_grad_enabled():
+                stack.enter_context(recomputing(chains_of(network), casts))
+            for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
+                stack.enter_context(context)
+            output = output_of(network, images, last.weight.shape[1] if last else settings.classes)
+        return class_sums(output, truth, last)
+
+    starts = range(0, len(batch.images), placement.batch)
+    with torch.no_grad(), trial_statistics(network):
+        sums = {start: sums_of(start) for start in starts[1:]}
+    for start in starts:
+        sums[start] = sums_of(start)
+        own = torch.stack(list(sums.values())).sum(dim=0)
+        loss = loss_of(own + others(own.detach()) if others else own)
+        (scale * loss).backward()
+        sums[start] = sums[start].detach()
+    return loss.detach()
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Make dropout the same each time that a micro-batch is tried, and leave the caller's random state alone."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else [], device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,0 +1,112 @@
+"""The model's grid over a scan: the scan's own axes in the model's order, at the model's spacing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
+from monai.networks.utils import to_norm_affine
+
+from lowmem.errors import LowmemError
+from lowmem.preprocessing.orientation import Orientation
+from lowmem.settings.schema import ModelSettings
+from lowmem.volumes.geometry import Geometry, Size
+from lowmem.volumes.limits import LONGEST_SIDE, MOST_VOXELS
+
+_LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
+
+
+def layout_of(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
+    """The scan with its axes in the model's order, and the spacing of the model's grid along them."""
+    scan = Orientation.of(file, settings.axes).geometry(file.in_ras_order())
+    kept = 3 if settings.resize else settings.axes == "slices"
+    return scan, (*scan.spacing_mm[:kept].tolist(), *settings.spacing[kept:])
+
+
+def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Size:
+    """That of the model's grid, to within a voxel, if it is within the limits."""
+    with np.errstate(over="ignore"):
+        sides = np.rint((np.array(scan.shape) - 1) * scan.spacing_mm / spacing_mm + 1)
+    if sides.max() > LONGEST_SIDE or sides.prod() > MOST_VOXELS:
+        raise LowmemError(
+            f"{path} has {scan}. At the model's spacing that is {'x'.join(f'{side:.6g}' for side in sides)} voxels, "
+            f"which is past the limit of {LONGEST_SIDE:,} along an axis and {MOST_VOXELS:,} in all. "
+            "Check the spacing and the units in its header, and the setting 'spacing'."
+        )
+    return tuple(map(int, sides))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelGrid:
+    """The grid that MONAI's `Spacing` gives."""
+
+    scan_shape: Size
+    shape: Size
+    steps: np.ndarray  # scan voxels per model voxel, along each axis
+    origin: np.ndarray  # the scan coordinates of the first model voxel
+    model_to_scan: tuple[np.ndarray, ...]  # along each axis, the scan coordinate of every model voxel
+
+    @classmethod
+    def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
+        """`spacing_mm` is along the axes of `scan`."""
+        spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
+        scan_axes = _squared(scan)
+        model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
+        # This makes the first voxels of the grids coincide or, for most oblique scans, their centres.
+        sizes, model_axes[:3, 3] = compute_shape_offset(scan.shape, scan_axes, model_axes)
+        shape = tuple(int(size) for size in sizes)
+        model_to_scan = np.linalg.solve(scan_axes, model_axes)
+        steps, origin = np.diag(model_to_scan)[:3], model_to_scan[:3, 3]
+
+        if shape == scan.shape and np.allclose(model_to_scan, np.eye(4), atol=AFFINE_TOL):
+            return cls(shape, shape, np.ones(3), np.zeros(3), tuple(np.arange(size, dtype=float) for size in shape))
+        return cls(scan.shape, shape, steps, origin, _sample_positions(scan.shape, shape, model_to_scan))
+
+    @property
+    def model_to_scan_matrix(self) -> np.ndarray:
+        matrix = np.diag([*self.steps, 1.0])
+        matrix[:3, 3] = self.origin
+        return matrix
+
+    def scan_to_model(self, axis: int) -> np.ndarray:
+        """The model coordinate of every scan voxel along `axis`."""
+        positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
+        return np.clip(positions, 0, self.shape[axis] - 1)
+
+    def nearest_along(self, axis: int) -> np.ndarray:
+        """The model voxel that is nearest to every scan voxel along `axis`."""
+        return np.rint(self.scan_to_model(axis)).astype(int)
+
+    def nearest_to(self, voxels: np.ndarray) -> np.ndarray:
+        """The same for (N, 3) voxels of the scan."""
+        return np.stack([self.nearest_along(axis)[along] for axis, along in enumerate(voxels.T)], axis=1)
+
+
+def _squared(scan: Geometry) -> np.ndarray:
+    """The scan's matrix with its axes at right angles, so that each can be resampled by itself.
+
+    MONAI lays its grid in another way over an oblique scan. Rounding errors must not make a scan count as one.
+    """
+    matrix, directions, shear = scan.voxel_to_world.copy(), scan.directions, scan.shear
+    if shear > _LEAST_TILT:  # a gantry's: the voxels stay on their tilted axes
+        return np.diag([*scan.spacing_mm, 1.0])
+    if np.abs(directions - np.rint(directions)).max() < max(_LEAST_TURN, 2 * shear):
+        matrix[:3, :3] = np.rint(directions) * scan.spacing_mm
+    elif shear > 1e-6:
+        left, _, right = np.linalg.svd(directions)
+        matrix[:3, :3] = left @ right * scan.spacing_mm
+    return matrix
+
+
+def _sample_positions(scan_shape: Size, shape: Size, model_to_scan: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`origin + index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_taps` says why."""
+    theta = to_norm_affine(torch.from_numpy(model_to_scan)[None], scan_shape, shape)[0]
+    positions = []
+    for axis, size in enumerate(shape):
+        along = torch.zeros((1, 3, 4), dtype=torch.float64)
+        along[0, 0, 0], along[0, 0, 3] = theta[axis, axis], theta[axis, 3]
+        normalised = torch.nn.functional.affine_grid(along, [1, 1, 4, 4, size], align_corners=False)[0, 0, 0, :, 0]
+        positions.append(np.clip(((normalised.numpy() + 1) * scan_shape[axis] - 1) / 2, 0, scan_shape[axis] - 1))
+    return tuple(positions)

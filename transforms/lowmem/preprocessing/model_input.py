@@ -1,0 +1,103 @@
+"""A scan as the network sees it: the one definition of preprocessing."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowmem.cache.entry import Entry
+from lowmem.devices.placement import CPU
+from lowmem.errors import LowmemError
+from lowmem.preprocessing.grid import ModelGrid, checked_shape, layout_of
+from lowmem.preprocessing.intensity import Intensity, fit_intensity
+from lowmem.preprocessing.orientation import Orientation, Reoriented
+from lowmem.preprocessing.resample import read_linear, read_linear_bytes
+from lowmem.preprocessing.separable import apply_taps, kernel_taps
+from lowmem.settings.schema import ModelSettings
+from lowmem.utils.progress import with_progress
+from lowmem.volumes.geometry import Box, Geometry, Size, tiles
+
+_TILE = (96, 96, 96)  # for passes over a whole scan on the CPU. On a card they keep to the window.
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """Holds no voxels: each region is computed from the cache when it is read."""
+
+    scan: Entry
+    orientation: Orientation
+    spacing_mm: tuple[float, ...]
+    intensities: tuple[Intensity, ...]  # each channel is normalised by itself
+
+    @classmethod
+    def of(cls, scan: Entry, settings: ModelSettings, device: torch.device = CPU) -> "ModelInput":
+        """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
+        assert scan.file, "only a scan that was found by its file has the file's axes"
+        geometry, spacing = layout_of(scan.file, settings)
+        checked_shape(scan.source, geometry, spacing)
+        plain = cls(scan, orientation := Orientation.of(scan.file, settings.axes), spacing, ())
+
+        def whole_scan(channel: int, steps: Intensity) -> Iterator[torch.Tensor]:
+            boxes = list(tiles(plain.grid.shape, _TILE if device == CPU else settings.roi_size))
+            for box in with_progress(boxes, len(boxes), f"Measuring the intensities of {scan.source.name}"):
+                yield plain._read_channel(channel, steps, box, device)
+
+        def own_voxels(channel: int) -> Iterator[np.ndarray]:
+            for box in tiles(scan.geometry.shape, _TILE):
+                yield scan.read(box, channel).astype(np.float32) * np.float32(scan.slope) + np.float32(scan.intercept)
+
+        def fit() -> list[dict[str, Any]]:
+            fitted = [
+                asdict(fit_intensity(settings.intensity, partial(whole_scan, n), partial(own_voxels, n)))
+                for n in range(scan.channels)
+            ]
+            if not all(math.isfinite(number) for numbers in fitted for number in numbers.values()):
+                raise LowmemError(f"The values of {scan.source} are too large to compute with. Check its slope.")
+            return fitted
+
+        along = "" if orientation.changes_nothing else f" along {orientation.axes}"
+        numbers = scan.remember(f"intensity {settings.intensity} at {spacing} mm{along}", fit)
+        return replace(plain, intensities=tuple(Intensity(**each) for each in numbers))
+
+    @property
+    def geometry(self) -> Geometry:
+        """The scan's, in the model's order of axes."""
+        return self.orientation.geometry(self.scan.geometry)
+
+    @cached_property
+    def grid(self) -> ModelGrid:
+        """Made on first use, so that a Train on many scans starts sooner."""
+        return ModelGrid.over(self.geometry, self.spacing_mm)
+
+    def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
+        """A float32 (C, R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
+        channels = [self._read_channel(n, steps, box, device) for n, steps in enumerate(self.intensities)]
+        return channels[0][None] if len(channels) == 1 else torch.stack(channels)
+
+    def read_with_zeros(self, box: Box, device: torch.device) -> torch.Tensor:
+        """As `read`, but with 0 where `box` leaves the grid."""
+        window = self.read(box, device)
+        for axis, (span, size) in enumerate(zip(box, self.grid.shape, strict=True), start=1):
+            window.movedim(axis, 0)[: max(-span.start, 0)] = 0
+            window.movedim(axis, 0)[max(size - span.start, 0) :] = 0
+        return window
+
+    def _read_channel(self, channel: int, steps: Intensity, box: Box, device: torch.device) -> torch.Tensor:
+        kernel = steps.kernel()
+        taps = [
+            kernel_taps(np.clip(span, 0, size - 1), size, kernel)
+            for span, size in zip(box, self.grid.shape, strict=True)
+        ]
+        needed, first = tuple(along.needed for along in taps), steps.standardise if steps.first else None
+        voxels = read_linear(Reoriented(self.scan, self.orientation), self.grid, needed, device, channel, first)
+        return steps.rescale(apply_taps(voxels if first else steps.standardise(voxels), taps)).contiguous()
+
+
+def read_bytes(steps: np.ndarray, size: Size = _TILE) -> int:
+    """An upper bound on the memory of reading a box of `size`, or measuring it, on a grid with these `steps`."""
+    with_rim = tuple(side + 4 for side in size)  # for the smoothing
+    return max(read_linear_bytes(steps, with_rim), 20 * math.prod(with_rim)) + 200 * max(with_rim) ** 2

@@ -1,0 +1,1 @@
+"""Record a training run in its stats file, TensorBoard, MLflow and a report, and draw masks over scans."""

@@ -1,0 +1,102 @@
+"""Three planes through a scan, with masks drawn over them. Only the planes are ever held."""
+
+import colorsys
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from lowmem.cache.entry import Entry
+from lowmem.volumes.geometry import Box, Geometry, tiles
+
+Views = Sequence[np.ndarray]
+_SIDE = 320  # pixels, of the scan's longest side
+_TILE = 256
+# For the plane across each RAS axis: its name, and the sides of the patient at its left and its top.
+_VIEWS = {2: ("axial", "R", "A"), 1: ("coronal", "R", "S"), 0: ("sagittal", "A", "S")}
+_LINE, _LEGEND_WIDTH = 18, 240
+_MOST_IN_LEGEND = 32
+
+
+def colour_of(number: int) -> tuple[int, int, int]:
+    """Of a class. Steps of the golden angle keep neighbours apart."""
+    red, green, blue = colorsys.hsv_to_rgb((number - 1) * 0.381966 % 1, 0.85 - 0.3 * (number // 8 % 2), 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def middle_of(points: np.ndarray) -> np.ndarray:
+    """The one of these (N, 3) voxels that is nearest to their centre, which itself may lie outside a bent organ."""
+    return points[np.square(points - points.mean(axis=0)).sum(axis=1).argmin()]
+
+
+class Planes:
+    """The pixels of three planes through `point`, filled from blocks of a volume in RAS order."""
+
+    def __init__(self, geometry: Geometry, point: np.ndarray) -> None:
+        sides_mm = geometry.spacing_mm * geometry.shape
+        counts = np.maximum(np.rint(_SIDE * sides_mm / sides_mm.max()), 1).astype(int)
+        voxels = [((np.arange(n) + 0.5) * size / n).astype(int) for n, size in zip(counts, geometry.shape, strict=True)]
+        self._voxels = {view: [*voxels[:view], np.array([point[view]]), *voxels[view + 1 :]] for view in _VIEWS}
+        self._pixels = {view: np.zeros([len(each) for each in along]) for view, along in self._voxels.items()}
+
+    @classmethod
+    def of(cls, entry: Entry, point: np.ndarray) -> "Planes":
+        """The stored values of its first channel."""
+        planes, shape = cls(entry.geometry, point), entry.geometry.shape
+        for view in _VIEWS:
+            for tile in tiles([1 if axis == view else size for axis, size in enumerate(shape)], [_TILE] * 3):
+                box = (*tile[:view], range(point[view], point[view] + 1), *tile[view + 1 :])
+                planes.add(box, entry.read(box))
+        return planes
+
+    def add(self, box: Box, values: np.ndarray) -> None:
+        for view, voxels in self._voxels.items():
+            inside = [
+                np.flatnonzero((at >= span.start) & (at < span.stop)) for at, span in zip(voxels, box, strict=True)
+            ]
+            places = [at[pixels] - span.start for at, pixels, span in zip(voxels, inside, box, strict=True)]
+            self._pixels[view][np.ix_(*inside)] = values[np.ix_(*places)]
+
+    def views(self, dtype: type = int) -> Views:
+        """(rows, columns), as radiologists look at them: the patient's right is on the left."""
+        return [pixels.squeeze(view)[::-1, ::-1].T.astype(dtype) for view, pixels in self._pixels.items()]
+
+
+def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, profiles: Views = ()) -> bytes:
+    """A PNG of `scan` around `point`. `filled` and `profiles` are views of classes, which `names` name from 1."""
+    greys = [view * scan.slope + scan.intercept for view in Planes.of(scan, point).views(float)]
+    low, high = np.percentile(np.concatenate([grey.ravel() for grey in greys]), (0.5, 99.5))
+    colours = np.array([(0, 0, 0), *map(colour_of, range(1, len(names) + 1))], float)
+    shown = np.unique(np.concatenate([[0], *(view.ravel() for view in (*filled, *profiles))]))[1 : _MOST_IN_LEGEND + 1]
+
+    width, top = 3 * (_SIDE + _LINE) + _LINE, 2 * _LINE
+    columns, bottom = width // _LEGEND_WIDTH, top + max(len(grey) for grey in greys) + _LINE // 2
+    picture = Image.new("RGB", (width, bottom + _LINE * math.ceil(len(shown) / columns) + _LINE // 2))
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
+    for n, (title, left_side, top_side) in enumerate(_VIEWS.values()):
+        pixels = np.clip((greys[n] - low) / max(high - low, 1e-20), 0, 1)[..., None] * [255, 255, 255]
+        pixels += 0.4 * (filled[n] > 0)[..., None] * (colours[filled[n]] - pixels)
+        lined = profiles[n] if profiles else filled[n]
+        rim = _rim(lined)
+        pixels[rim] = colours[lined[rim]]
+        left = _LINE + n * (_SIDE + _LINE) + (_SIDE - pixels.shape[1]) // 2
+        picture.paste(Image.fromarray(pixels.astype(np.uint8)), (left, top))
+        middle = left + pixels.shape[1] // 2
+        pen.text((middle, _LINE // 2), title, font=font, anchor="mm")
+        pen.text((middle, top - _LINE // 2), top_side, font=font, anchor="mm")
+        pen.text((left - _LINE // 2, top + len(pixels) // 2), left_side, font=font, anchor="mm")
+    for n, number in enumerate(shown.tolist()):
+        x, y = _LINE + n % columns * _LEGEND_WIDTH, bottom + n // columns * _LINE
+        pen.rectangle((x, y + 2, x + 11, y + 13), colour_of(number))
+        pen.text((x + _LINE, y), " ".join(names[number - 1].split())[:32], font=font)
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def _rim(classes: np.ndarray) -> np.ndarray:
+    padded = np.pad(classes, 1, mode="edge")
+    neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
+    return (classes > 0) & np.any([each != classes for each in neighbours], axis=0)

@@ -1,0 +1,98 @@
+"""A run as one HTML file, with no script and nothing to fetch."""
+
+import base64
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from lowmem.reporting.history import History
+from lowmem.reporting.overlays import colour_of
+from lowmem.settings.schema import TrainSettings
+from lowmem.utils.atomic import atomic_write
+from lowmem.utils.progress import clock
+from lowmem.utils.units import size_text
+
+_WIDTH, _HEIGHT = 400, 180  # of a chart's plotting area
+_MOST_POINTS = 400
+_MOST_LABEL_CURVES = 16
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    last_step: int
+    ticks: list[tuple[float, str]]  # heights, and their values
+    lines: list[tuple[str, str, list[tuple[float, float]]]]  # name, colour and points
+
+
+def write_report(path: Path, name: str, settings: TrainSettings, history: History, stats: Mapping[str, Any]) -> None:
+    colours = {label: "rgb({},{},{})".format(*colour_of(number)) for label, number in settings.class_numbers.items()}
+    scored = [epoch for epoch in history.epochs if epoch.dice is not None]
+    dice = [
+        (label, colour, [(epoch.step, epoch.by_label[label]) for epoch in scored if label in epoch.by_label])
+        for label, colour in (colours.items() if len(colours) <= _MOST_LABEL_CURVES else ())
+    ]
+    curves = {
+        "Training loss": [("loss", "currentColor", [(each.step, each.loss) for each in history.epochs])],
+        "Held-out Dice": [*dice, ("mean", "currentColor", [(each.step, each.dice or 0.0) for each in scored])],
+        "Learning rate": [("rate", "currentColor", [(each.step, each.learning_rate) for each in history.epochs])],
+    }
+    by_case = history.best.by_case if history.best else {}
+    page = _template().render(
+        name=name,
+        history=history,
+        stats=stats,
+        colours=colours,
+        charts=[_chart(title, lines, history.steps) for title, lines in curves.items() if lines[-1][2]],
+        cases=sorted(
+            (fmean(each.values()), case, min(each.items(), key=lambda item: item[1]))
+            for case, each in by_case.items()
+            if each
+        ),
+        values={label: [each[label] for each in by_case.values() if label in each] for label in colours},
+        width=_WIDTH,
+        height=_HEIGHT,
+    )
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float]]]], last_step: int) -> Chart:
+    values = [value for _, _, points in lines for _, value in points]
+    rough = (max(values) - min(values) or abs(max(values)) or 1) / 4
+    unit = next(
+        n * 10 ** math.floor(math.log10(rough))
+        for n in (1, 2, 5, 10)
+        if n * 10 ** math.floor(math.log10(rough)) >= rough
+    )
+    low = math.floor(min(values) / unit)
+    high = max(math.ceil(max(values) / unit), low + 1)
+
+    def height(value: float) -> float:
+        return round(_HEIGHT * (high - value / unit) / (high - low), 1)
+
+    def placed(points: Sequence[tuple[int, float]]) -> list[tuple[float, float]]:
+        thinned = points[:: -math.ceil(len(points) / _MOST_POINTS)]
+        return [(round(_WIDTH * step / last_step, 1), height(value)) for step, value in thinned]
+
+    ticks = [(height(n * unit), f"{n * unit:.4g}") for n in range(low, high + 1)]
+    return Chart(title, last_step, ticks, [(name, colour, placed(points)) for name, colour, points in lines if points])
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    """Escaping is on, so names stay text whatever they hold."""
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    pages.filters |= {
+        "size": size_text,
+        "clock": clock,
+        "base64": lambda content: base64.b64encode(content).decode(),
+        "dice": lambda value: f"{value:.3f}",
+    }
+    return pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))

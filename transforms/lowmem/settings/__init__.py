@@ -1,0 +1,1 @@
+"""Declare, parse and merge settings."""

@@ -1,0 +1,122 @@
+"""Parse the settings that one source states into a layer, and merge layers into `Settings`."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lowmem.errors import LowmemError
+from lowmem.settings import limits
+from lowmem.settings.schema import (
+    AUTO,
+    AUTOMATIC,
+    INPUT_MODE,
+    NAMES,
+    ModelSettings,
+    Settings,
+)
+from lowmem.settings.yaml_reader import read_yaml
+
+Layer = dict[str, Any]  # the settings that one source states, parsed
+
+
+def setting_name(key: object) -> str:
+    return str(key).strip().replace("-", "_")
+
+
+def nearest(name: str, choices: Collection[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:100].lower(), choices, n=1, cutoff=cutoff)), None)
+
+
+def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names: Collection[str] = ()) -> Layer:
+    """Check and parse what `source` states. Paths are relative to `folder`.
+
+    `other_names` are keys that the caller has dealt with; they are offered for a mistyped one.
+    """
+    raw: dict[str, Any] = {}
+    arguments, automatic = {}, {}
+    for key, value in given.items():
+        name = setting_name(key)
+        try:
+            limits.check_extent(value)
+            value = read_yaml(value) if name.startswith("network.") and isinstance(value, str) else value
+        except ValueError as error:
+            raise LowmemError(f"{source}: {key} cannot be read: {error}.") from error
+        if name.startswith("network."):
+            arguments[name.removeprefix("network.")] = value
+        elif name in AUTOMATIC and isinstance(value, str) and value.strip().lower() == AUTO:
+            automatic[name] = AUTO
+        elif name in NAMES:
+            raw[name] = value
+        else:
+            guess = nearest(name, [*NAMES, *other_names])
+            raise LowmemError(f"{source}: there is no setting {key!r}. The nearest valid name is {guess!r}.")
+    try:
+        parsed = Settings(**raw)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+        shown = "that" if name == "tracking_uri" else _shortened(raw[name])  # which may hold a password
+        raise LowmemError(f"{source}: {name} cannot be {shown}: {reason}.") from error
+
+    layer: Layer = automatic | {name: getattr(parsed, name) for name in raw}
+    if arguments:
+        if "network" in automatic:
+            raise LowmemError(f"{source}: network.{min(arguments)} needs a stated 'network', not {AUTO}.")
+        layer["network"] = layer.get("network", {}) | arguments
+    return {
+        name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
+        for name, value in layer.items()
+    }
+
+
+def _shortened(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+def merge(*layers: Layer) -> Layer:
+    """Later layers win. A network's arguments add to the earlier ones, unless it is another class."""
+    merged: Layer = {}
+    for layer in layers:
+        earlier = merged.get("network", {})
+        merged |= layer
+        if "network" in layer and AUTO not in (earlier, layer["network"]):
+            targets = {
+                str(spec["_target_"]).rpartition(".")[2] for spec in (earlier, layer["network"]) if "_target_" in spec
+            }
+            if len(targets) < 2:
+                merged["network"] = earlier | layer["network"]
+    return merged
+
+
+def definite(layer: Layer) -> Layer:
+    """Without what is left to Train."""
+    return {name: value for name, value in layer.items() if name not in AUTOMATIC or value != AUTO}
+
+
+def resolve(*layers: Layer) -> Settings:
+    """What `layers` definitely state, over the defaults."""
+    layer = merge(*map(definite, layers))
+    if "_target_" not in layer.get("network", {}):
+        layer = merge({"network": Settings().network}, layer)
+    if layer.get("clicks") == "labels":  # so that a click costs only the windows that hold it
+        layer = {"blending": "none"} | layer
+    return Settings(**layer)
+
+
+def changed_input_mode(settings: ModelSettings) -> Layer:
+    """Those of `INPUT_MODE` that do not have their default, as JSON."""
+    return settings.model_dump(mode="json", include=set(INPUT_MODE), exclude_defaults=True)
+
+
+def with_default_input_mode(stored: Layer) -> Layer:
+    """The way back from `changed_input_mode`."""
+    return {name: Settings.model_fields[name].default for name in INPUT_MODE} | stored
+
+
+def as_text(value: Any) -> str:
+    """A parsed value as a user would type it."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,162 @@
+"""Read a setting's value, whether it comes from YAML, from JSON or as the text of a flag."""
+
+import math
+import re
+from typing import Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from lowmem.settings.limits import MOST_WINDOW_VOXELS
+from lowmem.settings.yaml_reader import read_yaml
+
+RECIPES = ("radiology", "zscore", "none")
+SPEEDS = ("normal", "fast")
+WINDOW_WORDS = ("percentiles", "unclipped", "smooth", "stretch")  # in the order in which they apply
+CLICKS = ("none", "labels", "object", "centre")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16")
+MOST_LABELS = 255  # masks are uint8
+_BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return re.split(r"\s*[,xX×]\s*|\s+", value.strip().strip("[]()").strip())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def triple(value: Any) -> list[Any]:
+    items = _items(value)
+    if len(items) not in (1, 3) or any(isinstance(item, bool) for item in items):
+        raise ValueError("give one number, or three as in 96,96,64")
+    return items * (3 // len(items))
+
+
+def intensity(value: Any) -> str | tuple[float, float]:
+    if isinstance(value, str) and value.strip().lower() in RECIPES:
+        return value.strip().lower()
+    items = _items(value)
+    words = {str(item).lower() for item in items[2:]}
+    try:
+        low, high = map(float, items[:2])
+    except (TypeError, ValueError, OverflowError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"choose from {', '.join(RECIPES)}, or give a window from low to high, as in -175,250")
+    if not words <= set(WINDOW_WORDS):
+        raise ValueError(f"a window from low to high can only be followed by {', '.join(WINDOW_WORDS)}")
+    if "percentiles" in words and not 0 <= low < high <= 100:
+        raise ValueError("percentiles lie from 0 to 100")
+    return ",".join([str(low), str(high), *(word for word in WINDOW_WORDS if word in words)]) if words else (low, high)
+
+
+def clicks(value: Any) -> str:
+    name = str(value).strip().lower()
+    name = {"true": "labels", "false": "none", "center": "centre"}.get(name, name)
+    if name not in CLICKS:
+        raise ValueError(f"choose from {', '.join(CLICKS)}")
+    return name
+
+
+def window(size: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(size) > MOST_WINDOW_VOXELS:
+        raise ValueError(f"that is past the limit of {MOST_WINDOW_VOXELS:,} voxels")
+    return size
+
+
+def text(value: Any) -> Any:
+    """YAML takes a description such as 2024-05-01 for a date."""
+    return value if isinstance(value, list | dict) else "" if value is None else str(value)
+
+
+def network(value: Any) -> dict[str, Any]:
+    """A mapping in MONAI's bundle syntax, or a bare class name."""
+    value = read_yaml(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return {"_target_": value}
+    if not isinstance(value, dict) or not all(isinstance(name, str) for name in value):
+        raise ValueError("write it as {_target_: SegResNet, init_filters: 16}")
+    spec = {}
+    for name, argument in value.items():
+        # Without a space after the colon, YAML takes `init_filters:16` for a name.
+        if argument is None and (joined := re.fullmatch(r"(\w+)\s*[:=](.+)", name)):
+            name, argument = joined[1], read_yaml(joined[2])
+        spec[name] = argument
+    return spec
+
+
+def switch(value: Any) -> bool | str:
+    word = value.strip().lower() if isinstance(value, str) else value
+    try:
+        return word if word == "auto" else _BOOL.validate_python(word)
+    except ValidationError:
+        raise ValueError("choose from true, false and auto") from None
+
+
+def byte_size(value: Any) -> int | None:
+    """None for `auto`. A small bare number is surely not meant as bytes."""
+    if value is None or str(value).strip().lower() in ("", "auto"):
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?|\.\d+)\s*([kmgt]i?|)b?", str(value).strip().lower())
+    try:
+        size = int(_BYTE_SIZE.validate_python(f"{match[1]}{match[2]}b")) if match else 0
+    except ValidationError:
+        size = 0
+    if size < 1024:
+        raise ValueError("give a size with its unit, as in 8GiB or 512MiB, or auto")
+    return size
+
+
+def count_or_auto(value: Any) -> Any:
+    return 0 if str(value).strip().lower() == "auto" else value
+
+
+def precision(value: Any) -> str:
+    name = str(value).strip().lower()
+    name = re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf")
+    if name not in PRECISIONS:
+        raise ValueError(f"choose from {', '.join(PRECISIONS)}")
+    return name
+
+
+def speed(value: Any) -> str:
+    if (name := str(value).strip().lower()) not in SPEEDS:
+        raise ValueError(f"choose from {', '.join(SPEEDS)}")
+    return name
+
+
+def modality(value: Any) -> str:
+    name = str(value or "").strip().upper()
+    if name not in ("", "CT", "MR"):
+        raise ValueError("choose from CT and MR, or leave it out")
+    return name
+
+
+def axes(value: Any) -> str:
+    """Some of the letters RAS, in that order."""
+    letters = "" if value in (None, False) else "".join(map(str, _items(value))).upper()
+    letters = "" if letters in ("NONE", "FALSE") else letters
+    if not set(letters) <= set("RAS"):
+        raise ValueError("give none, or some of the axes R (left-right), A (front-back) and S (up-down), as in A,S")
+    return "".join(axis for axis in "RAS" if axis in letters)
+
+
+def tracking_uri(value: Any) -> str:
+    """Current MLflow refuses the plain folders that it used to take."""
+    uri = str(value or "").strip()
+    if uri and not re.match(r"(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
+        raise ValueError("give an MLflow server, as in http://127.0.0.1:5000, or a database, as in sqlite:///mlflow.db")
+    return uri
+
+
+def sha256(value: Any) -> str:
+    digits = str(value or "").strip().lower().removeprefix("sha256:")
+    if digits and not re.fullmatch(r"[0-9a-f]{64}", digits):
+        raise ValueError("give the 64 hexadecimal digits that sha256sum or Get-FileHash prints")
+    return digits
+
+
+def device(value: Any) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("choose from auto, cpu, cuda and cuda:N")
+    return name

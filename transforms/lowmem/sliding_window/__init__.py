@@ -1,0 +1,1 @@
+"""Run a network over a grid one window at a time, and blend the overlaps."""

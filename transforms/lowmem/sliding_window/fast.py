@@ -1,0 +1,23 @@
+"""What `speed=fast` changes. Each of these can change the mask."""
+
+import torch
+
+from lowmem.preprocessing.model_input import ModelInput
+from lowmem.settings.schema import RunSettings
+
+_FAST_OVERLAP = 0.125
+_AIR_HU = -800  # above the noise of air, and below the vessels of a lung
+_LOWEST_OF_A_CT = -900
+
+
+def overlap_of(settings: RunSettings) -> float:
+    return min(settings.overlap, _FAST_OVERLAP) if settings.speed == "fast" else settings.overlap
+
+
+def air_level(image: ModelInput, settings: RunSettings) -> float | None:
+    """The network's input for the densest air, if windows of nothing else may be skipped. Only a CT has one."""
+    is_ct = settings.modality != "MR" and [low < _LOWEST_OF_A_CT for low, _ in image.scan.ranges] == [True]
+    if settings.speed != "fast" or not is_ct or settings.click_channels:
+        return None
+    (steps,) = image.intensities
+    return steps.rescale(steps.standardise(torch.tensor(float(_AIR_HU)))).item()

@@ -1,1 +1,0 @@
-"""The settings that are left to Train: what the data is like, and what follows from that and the machine."""

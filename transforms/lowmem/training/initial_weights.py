@@ -1,0 +1,128 @@
+"""The network that training starts from: the served weights, as far as they fit, with their labels matched by name."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import Checkpoint, read_checkpoint
+from lowmem.models.model import Model
+from lowmem.networks.build import build_network, meta_network
+from lowmem.settings.schema import TrainSettings
+from lowmem.volumes.labels import class_named
+
+logger = logging.getLogger(__name__)
+
+_NEW_CLASS_HANDICAP = 2.0  # below the background's bias
+
+
+def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
+    network = build_network(settings, settings.seed)
+    path = None
+    if settings.pretrained:
+        try:
+            model.fetch_pretrained()
+        except LowmemError as error:
+            logger.warning("%s", error)
+        # Pretrained weights with other labels cannot serve Run, but they are a start.
+        path = model.weights_path() or (model.pretrained_path if model.pretrained_path.is_file() else None)
+    if path is None:
+        logger.info("Starting from new weights.")
+        return network
+
+    checkpoint, state = read_checkpoint(path), network.state_dict()
+    possible = _possible_labels(model, checkpoint, settings)
+    if possible != [list(settings.labels)]:  # finding the class axes builds a second network
+        axes = _growing_axes(settings, state, settings.classes)
+        for labels in possible:
+            if moved := _with_classes_moved(checkpoint, labels, settings, state, axes):
+                checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
+                break
+    if settings.clicks == "labels":
+        checkpoint = _with_clicks_moved(checkpoint, possible, settings, state)
+    misfits = set(checkpoint.misfits(network))
+    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
+    network.load_state_dict(fitting, strict=False)
+    logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(state))
+    return network
+
+
+def _possible_labels(model: Model, checkpoint: Checkpoint, settings: TrainSettings) -> list[list[str]]:
+    """Foreign weights do not name theirs. They are the stated ones, as in Run, or else the built-in model's."""
+    if "labels" in checkpoint.trained:
+        return [list(checkpoint.trained["labels"])]
+    stated, builtin = list(settings.labels), list(model.inherited.get("labels", ()))
+    return [builtin] if model.is_builtin and checkpoint.path == model.pretrained_path else [stated, builtin]
+
+
+def _with_classes_moved(
+    checkpoint: Checkpoint,
+    labels: Sequence[str],
+    settings: TrainSettings,
+    state: dict[str, torch.Tensor],
+    axes: dict[str, list[int]],
+) -> dict[str, torch.Tensor]:
+    """The tensors that have an axis of classes, for the labels of `settings`. Empty if the weights lack `labels`.
+
+    A new label starts as a weaker copy of the background, so that the masks start as they were.
+    """
+    sources = [0, *(class_named(name, labels) for name in settings.labels)]
+    is_new = torch.tensor([False, *(source == 0 for source in sources[1:])])
+    moved = {}
+    for name, dims in axes.items():
+        shape = tuple(len(labels) + 1 if dim in dims else size for dim, size in enumerate(state[name].shape))
+        if name not in checkpoint.state or checkpoint.state[name].shape != shape:
+            continue
+        tensor = checkpoint.state[name]
+        for dim in dims:
+            tensor = tensor.index_select(dim, torch.tensor(sources))
+        if len(dims) == 2:  # a layer from classes to classes, in which the background must still count once
+            tensor.transpose(0, dims[1])[is_new] = 0
+        elif name.endswith("bias"):
+            tensor[is_new] -= _NEW_CLASS_HANDICAP
+        moved[name] = tensor
+    if moved and list(labels) != list(settings.labels):
+        kept = [name for name, source in zip(settings.labels, sources[1:], strict=True) if source]
+        logger.info("The labels have changed. What the weights know is kept for: %s", ", ".join(kept) or "none")
+    return moved
+
+
+def _with_clicks_moved(
+    checkpoint: Checkpoint, possible: list[list[str]], settings: TrainSettings, state: dict[str, torch.Tensor]
+) -> Checkpoint:
+    """With its first layers' channels in the order of today's labels. Clicks that it has not learnt have no effect."""
+    moved, channels = {}, settings.channels
+    for name, (dim, *_) in _growing_axes(settings, state, settings.inputs).items():
+        old, new = checkpoint.state.get(name), torch.zeros_like(state[name]).movedim(dim, 0)
+        if old is None or dim != 1 or old.ndim != new.ndim or old.movedim(dim, 0).shape[1:] != new.shape[1:]:
+            continue
+        old = old.movedim(dim, 0)
+        labels = next((each for each in possible if len(old) == channels + len(each) + 1), None)
+        if labels or len(old) == channels:
+            new[:channels] = old[:channels]
+            for place, label in enumerate(settings.labels if labels else (), start=channels):
+                if source := class_named(label, labels or ()):
+                    new[place] = old[channels + source - 1]
+            new[-1] = old[-1] if labels else 0
+            moved[name] = new.movedim(0, dim)
+    return replace(checkpoint, state={**checkpoint.state, **moved})
+
+
+def _growing_axes(settings: TrainSettings, state: dict[str, torch.Tensor], size: int) -> dict[str, list[int]]:
+    """Those of this size that grow by one when the network is built for one more label."""
+    if settings.is_cropped:
+        return {}
+    network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
+    wider = meta_network(settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network}))
+    axes = {
+        name: [
+            dim
+            for dim, sizes in enumerate(zip(state[name].shape, tensor.shape, strict=True))
+            if sizes == (size, size + 1)
+        ]
+        for name, tensor in wider.state_dict().items()
+        if name in state and state[name].ndim == tensor.ndim
+    }
+    return {name: dims for name, dims in axes.items() if dims}

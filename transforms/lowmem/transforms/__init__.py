@@ -1,1 +1,0 @@
-"""Preprocessing, one region at a time. Run, validation and training all use `ModelInput`."""

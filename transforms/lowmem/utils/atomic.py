@@ -1,0 +1,86 @@
+"""Write a file so that readers see the old content or the new, never a part."""
+
+import errno
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lowmem.errors import DiskError, LowmemError
+from lowmem.utils.process_ids import is_abandoned, this_process
+
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a binary file that takes the place of `path` if the block ends without an error."""
+    partial = path.with_name(f".lowmem.{this_process()}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(partial, path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it
+        if isinstance(cause, OSError) and not isinstance(cause, LowmemError):
+            if cause.errno in _NO_ROOM:
+                raise _full_disk(path, cause) from error
+            if cause.filename == str(partial):
+                cause.filename = str(path)
+        raise
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def explaining_full_disk(path: Path) -> Iterator[None]:
+    """For a file that is written in place."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise _full_disk(path, error) from error
+        raise
+
+
+def _full_disk(path: Path, error: OSError) -> DiskError:
+    return DiskError(f"Cannot write {path} ({error.strerror}). Free some disk space.")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=1, allow_nan=False).encode())
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as old, atomic_write(target) as new:
+        shutil.copyfileobj(old, new)
+
+
+def remove_abandoned(*folders: Path) -> None:
+    """Delete what killed processes were writing there."""
+    for folder in folders:
+        for partial in folder.glob(".lowmem.*.*.partial"):
+            if is_abandoned(partial, partial.name.split(".")[2]):
+                with suppress(OSError):
+                    partial.unlink()
+
+
+def _replace(source: Path, target: Path) -> None:
+    # Windows refuses to replace a file while another process is reading it.
+    for _ in range(50):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(0.1)
+    source.replace(target)

@@ -1,0 +1,1 @@
+"""Serve `lowmem` as a MONAI Label app. Only this package imports MONAI Label."""

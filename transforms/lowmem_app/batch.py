@@ -1,0 +1,35 @@
+"""Run on many scans of the datastore."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import HTTPException
+from monailabel.interfaces.tasks.batch_infer import BatchInferTask
+
+from lowmem.devices.gpu import gpu_names
+from lowmem.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+def run_batch(
+    model: Model, request: dict[str, Any], datastore: Any, infer: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
+    """One Run at a time on each device, since each plans for the memory that is free. A bad scan is skipped."""
+
+    def infer_or_skip(one: dict[str, Any], datastore: Any) -> dict[str, Any]:
+        try:
+            return infer(one, datastore)
+        except Exception as error:
+            reason = error.detail if isinstance(error, HTTPException) else repr(error)
+            logger.warning("Skipping %s: %s", one["image"], reason, exc_info=not isinstance(error, HTTPException))
+            return {"error": reason}
+
+    device, gpus = request.get("device") or model.configured.device, len(gpu_names())
+    on_all = bool(gpus > 1 and request.get("multi_gpu", True) and device in ("auto", "cuda"))
+    devices = {"device": device, "multi_gpu": on_all, "max_workers": gpus if on_all else 1}
+    results = BatchInferTask()(request | devices, datastore, infer_or_skip)
+    if (faults := [result.get("error") for result in results.values()]) and all(faults):
+        raise HTTPException(400, f"No scan of the batch could be segmented. {faults[0]}")
+    return results

@@ -1,0 +1,104 @@
+"""What MONAI Label asks of a datastore, answered from the catalog."""
+
+import copy
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.datastore import Datastore
+
+from lowmem_app.catalog import Catalog, offers_of
+from lowmem_app.pairing import FINAL, Scan
+from lowmem_app.params import as_strict_json
+
+
+class CatalogDatastore(Datastore):
+    """The half that only reads. An id may be in either Unicode form, and a tag may be one of MONAI Label's enums."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, self.folder = catalog, catalog.folder
+
+    def label_folder(self, tag: str) -> Path:
+        return self.catalog.listing.folder(tag_text(tag))
+
+    def scans(self) -> dict[str, Path]:
+        """By the names under which `lowmem` pairs them with their labels."""
+        return {name: scan.path for name, scan in self.catalog.scans.copy().items()}
+
+    def holds(self, path: Path) -> bool:
+        """By the text of that absolute path alone."""
+        return any(map(path.is_relative_to, (self.folder.absolute(), self.catalog.root))) and ".." not in path.parts
+
+    def name(self) -> str:
+        return self.catalog.records.head["name"]
+
+    def description(self) -> str:
+        return self.catalog.records.head["description"]
+
+    def status(self) -> dict[str, Any]:
+        catalog = self.catalog
+        return {"total": len(catalog.scans), "completed": len(catalog.labelled), "label_tags": dict(catalog.tags)}
+
+    def json(self) -> dict[str, Any]:
+        return json.loads(self.catalog.records.text())
+
+    def list_images(self) -> list[str]:
+        return [scan.id for scan in self._scans()]
+
+    def get_labeled_images(self, label_tag: Any = None, labels: Any = None) -> list[str]:
+        return list(self.catalog.labelled)
+
+    def get_unlabeled_images(self, label_tag: Any = None, labels: Any = None) -> list[str]:
+        return list(self.catalog.unlabelled)
+
+    def datalist(self) -> list[dict[str, Any]]:
+        labelled = (scan for scan in self._scans() if FINAL in scan.labels)
+        return [{"image": str(scan.path), "label": str(scan.labels[FINAL])} for scan in labelled]
+
+    def get_image_uri(self, image_id: str) -> str:
+        """What `open_volume` takes. Where a folder holds several DICOM series, that is no path on the disk."""
+        return str(scan.path) if (scan := self.catalog.find(image_id)) else ""
+
+    def get_image(self, image_id: str, params: Any = None) -> io.BytesIO | None:
+        scan = self.catalog.find(image_id)
+        return io.BytesIO(scan.path.read_bytes()) if scan and scan.is_one_file else None
+
+    def get_image_info(self, image_id: str) -> dict[str, Any]:
+        """Slicer opens `path` if it is there, and otherwise saves the download as `name`."""
+        if not (scan := self.catalog.find(image_id)):
+            return {}
+        info = copy.deepcopy(scan.info | {"name": download_name(scan), "path": str(scan.path)})
+        if "strategy" in info:
+            info["strategy"] = offers_of(info)
+        # Asked for a.nii.gz, ITK reads the voxels of an a.nii beside it.
+        if scan.twins or not scan.is_one_file or info["path"] != as_strict_json(info["path"]):
+            del info["path"]
+        return info
+
+    def get_labels_by_image_id(self, image_id: str) -> dict[str, str]:
+        return dict.fromkeys(scan.labels, scan.id) if (scan := self.catalog.find(image_id)) else {}
+
+    def get_label_by_image_id(self, image_id: str, tag: str) -> str:
+        return self.get_labels_by_image_id(image_id).get(tag_text(tag), "")
+
+    def get_label_uri(self, label_id: str, label_tag: str) -> str:
+        return str(scan.labels.get(tag_text(label_tag), "")) if (scan := self.catalog.find(label_id)) else ""
+
+    def get_label(self, label_id: str, label_tag: str, params: Any = None) -> io.BytesIO | None:
+        return io.BytesIO(Path(path).read_bytes()) if (path := self.get_label_uri(label_id, label_tag)) else None
+
+    def get_label_info(self, label_id: str, label_tag: str) -> dict[str, Any]:
+        labels = scan.record["labels"] if (scan := self.catalog.find(label_id)) else {}
+        return copy.deepcopy(labels.get(tag_text(label_tag), {}).get("info", {}))
+
+    def _scans(self) -> list[Scan]:
+        return list(self.catalog.scans.values())
+
+
+def tag_text(tag: Any) -> str:
+    return getattr(tag, "value", tag) or FINAL
+
+
+def download_name(scan: Scan) -> str:
+    return scan.id + (scan.extension.lower() if scan.is_one_file else ".nrrd")

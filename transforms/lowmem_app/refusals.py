@@ -1,0 +1,25 @@
+"""Get the reason for a refusal to the client, which shows an HTTP error's body but nothing of a traceback."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fastapi import HTTPException
+
+from lowmem import LowmemError
+from lowmem.utils.atomic import explaining_full_disk
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        with explaining_full_disk(Path(tempfile.gettempdir())):  # whatever writes elsewhere says so itself
+            yield
+    except (LowmemError, OSError) as error:
+        reason = str(error).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+        logger.error("%s", reason)
+        raise HTTPException(400 if isinstance(error, LowmemError) else 500, reason) from error

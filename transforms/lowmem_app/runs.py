@@ -1,0 +1,99 @@
+"""Run in a thread of its own, so that the server answers meanwhile. MONAI Label's route would block its event loop."""
+
+import asyncio
+import contextvars
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import BackgroundTasks, Depends, File, Form, HTTPException, Request, UploadFile
+from monailabel.config import settings
+from monailabel.endpoints.infer import ResultType, run_inference
+from monailabel.endpoints.user.auth import RBAC
+from starlette.concurrency import run_in_threadpool
+
+from lowmem.devices.ram import release_ram
+from lowmem.inference.segment import prepare
+from lowmem.models.model import Model
+from lowmem.utils.progress import CancelledError, cancelled_by
+from lowmem_app.guards import check_run
+from lowmem_app.refusals import refusing
+from lowmem_app.routes import add_route
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_CLIENT_HUNG_UP = 499
+# Runs take turns: each plans for the memory that is free when it starts.
+_thread = ThreadPoolExecutor(1, thread_name_prefix="Run")
+
+
+class _Preparations:
+    """Caches the scan that the user has just opened, while they look at it. It takes its turn among the Runs."""
+
+    def __init__(self) -> None:
+        self._image, self._superseded = "", threading.Event()
+
+    def start(self, image: str, scan: Path, model: Model) -> None:
+        self._superseded.set()
+        self._image, self._superseded = image, threading.Event()
+        _thread.submit(self._prepare, scan, model, self._superseded)
+
+    def give_way_to(self, image: str) -> None:
+        if image != self._image:
+            self._superseded.set()
+
+    @staticmethod
+    def _prepare(scan: Path, model: Model, superseded: threading.Event) -> None:
+        try:
+            with suppress(CancelledError), cancelled_by(superseded):
+                prepare(scan, model)
+        except Exception as error:  # a Run would meet the same, and report it
+            logger.warning("%s is not cached ahead of its Run. %s", scan.name, error)
+        release_ram()
+
+
+preparations = _Preparations()
+
+
+def serve_runs_in_a_thread() -> None:
+    dependencies = [Depends(RBAC(settings.MONAI_LABEL_AUTH_ROLE_USER))]
+    add_route("/infer/{model}", _run, methods=["POST"], dependencies=dependencies)
+
+
+async def _run(
+    request: Request,
+    cleanup: BackgroundTasks,
+    model: str,
+    image: str = "",
+    session_id: str = "",
+    params: Annotated[str, Form()] = "{}",
+    file: Annotated[UploadFile | None, File()] = None,
+    label: Annotated[UploadFile | None, File()] = None,
+    output: ResultType | None = None,
+) -> Any:
+    await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
+    preparations.give_way_to(image)
+    hung_up = threading.Event()
+
+    def work() -> Any:
+        try:
+            with cancelled_by(hung_up), refusing():
+                return run_inference(cleanup, model, image, session_id, params, file, label, output)
+        finally:
+            release_ram()
+
+    reply = asyncio.wrap_future(_thread.submit(contextvars.copy_context().run, work))
+    try:
+        while not (await asyncio.wait([reply], timeout=_POLL_SECONDS))[0]:
+            if await request.is_disconnected():
+                hung_up.set()
+        return reply.result()
+    except CancelledError as error:
+        logger.info("The Run on %s is cancelled, since its client has hung up.", image or "an upload")
+        raise HTTPException(_CLIENT_HUNG_UP, "The Run was cancelled.") from error
+    finally:
+        hung_up.set()  # should the server be shutting down

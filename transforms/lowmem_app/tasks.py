@@ -1,0 +1,126 @@
+"""MONAI Label's background tasks. None outlives its server, and a Train is checked first and says why it has failed."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from typing import Any
+
+from fastapi import HTTPException
+from monailabel.endpoints import train
+from monailabel.interfaces.utils.app import app_instance
+from monailabel.utils.async_tasks.task import AsyncTask
+from monailabel.utils.async_tasks.utils import processes, tasks
+
+from lowmem.utils.process_ids import end_with
+from lowmem_app.refusals import refusing
+
+_SERVER = "LOWMEM_SERVER_PID"  # in the environment of the tasks that a server starts
+_STOP_SECONDS = 10
+_KILLED = "The trainer ended without a word. The system may have killed it for lack of memory; see the server's log."
+
+
+def end_with_server() -> None:
+    """In a task's process. The next server would know nothing of it, and so could neither show it nor stop it."""
+    server, main = os.environ.get(_SERVER), getattr(sys.modules["__main__"], "__spec__", None)
+    if server and main and main.name == app_instance.__module__:  # which is what MONAI Label runs as a task
+        end_with(int(server))
+
+
+def watch_train_tasks() -> None:
+    """Have the app's `check_train` see each Train request while the client still waits for the reply.
+
+    MONAI Label offers no hook for this: it first shows the options to the app in a subprocess, whose
+    early failure Slicer presents as a finished run.
+    """
+    os.environ[_SERVER] = str(os.getpid())
+    run, status, stop = AsyncTask.run, AsyncTask.status, AsyncTask.stop
+
+    def checked_run(
+        method: str, request: Any = None, params: Any = None, force_sync: bool = False, enqueue: bool = False
+    ) -> Any:
+        if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
+            _explain_failures()  # before the next run replaces the stats
+            app_instance().check_train({**(request or {}), **(params or {})})
+        with refusing():
+            return run(method, request, params, force_sync, enqueue)
+
+    def explained_status(*args: Any, **kwargs: Any) -> Any:
+        _explain_failures()
+        return status(*args, **kwargs)
+
+    def awaited_stop(method: str) -> Any:
+        running = _started(method)
+        task = stop(method)
+        try:
+            for process in running[:1]:
+                process.wait(_STOP_SECONDS)  # Slicer may Train again at once, which needs its lock and its memory
+        except subprocess.TimeoutExpired as error:
+            raise HTTPException(500, f"The process {process.pid} was killed, but has not ended yet.") from error
+        if task is None and method == "train":
+            _refuse_to_stop_others()
+        return task
+
+    AsyncTask.run, AsyncTask.status = staticmethod(checked_run), staticmethod(explained_status)
+    AsyncTask.stop = staticmethod(awaited_stop)
+    train.run = _train_all
+
+
+def _started(method: str) -> list[subprocess.Popen]:
+    """The tasks' processes. One that is about to start is waited for, or Stop would miss it."""
+
+    def is_due() -> bool:
+        return not processes(method) and any(task["status"] == "SUBMITTED" for task in tasks(method))
+
+    deadline = time.monotonic() + _STOP_SECONDS
+    while is_due() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return list(processes(method).values())
+
+
+def _refuse_to_stop_others() -> None:
+    for name, trainer in app_instance()._trainers.items():
+        if trainer.is_running():
+            raise HTTPException(
+                409,
+                f"Model {name!r} is being trained, but not by a task of this server, which therefore cannot stop it. "
+                "End that run where it was started, as with Ctrl+C for 'lowmem train'.",
+            )
+
+
+def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> dict[str, Any]:
+    """OHIF's Train. A bad option queues nothing. A model that cannot train, as for lack of labels, is passed over."""
+    app, options = app_instance(), params or {}
+    requests = {model: {"model": model} | (options.get(model) or {}) for model in app.info()["trainers"]}
+    for request in requests.values():
+        app.check_train_options(request | options)
+    replies, refusals = {}, []
+    for model, request in requests.items():
+        try:
+            task, detail = AsyncTask.run("train", request, params, run_sync, enqueue=True)
+        except HTTPException as refusal:
+            refusals.append(refusal)
+            task, detail = None, refusal.detail
+        replies[model] = {"result": task, "detail": detail}
+    if refusals and len(refusals) == len(replies):
+        raise refusals[0]
+    return replies
+
+
+def latest_task(model: str) -> dict[str, Any]:
+    return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
+
+
+def last_words(task: dict[str, Any]) -> str:
+    """The exception with which a task's output ends."""
+    errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
+    return errors[-1] if errors else _KILLED
+
+
+def _explain_failures() -> None:
+    for task in tasks("train"):
+        if task["status"] == "ERROR" and "error" not in task:
+            model = task["request"].get("model")
+            stats = app_instance().info()["train_stats"].get(model, {}) if task is latest_task(model) else {}
+            task["error"] = stats.get("error") or last_words(task)

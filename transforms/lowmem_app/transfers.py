@@ -1,0 +1,70 @@
+"""The routes by which a client downloads from a studies folder."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import HTTPException
+from fastapi.responses import FileResponse, Response
+from monailabel.endpoints import datastore as routes
+from monailabel.interfaces.utils.app import app_instance
+from monailabel.utils.others.generic import file_checksum, get_mime_type
+from starlette.types import Receive, Scope, Send
+
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.names import DETACHED, extension_of
+from lowmem_app.downloads import as_one_file
+from lowmem_app.pairing import own_extension
+
+_ALGORITHMS = ("SHA256", "SHA512", "MD5")
+
+
+class _Download(FileResponse):
+    """Another client may remove the file before it is opened."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        except RuntimeError as error:
+            if isinstance(error.__context__, FileNotFoundError):
+                raise HTTPException(404, f"{self.filename} has just been removed.") from error
+            raise
+
+
+def serve_downloads() -> None:
+    summary = routes.datastore
+
+    def listing(output: Any = None) -> Any:
+        """Slicer asks for all the records at every Next Sample. They are kept as JSON already."""
+        if output == routes.ResultType.all:
+            return Response(app_instance().datastore().catalog.records.text(), media_type="application/json")
+        return summary(output)
+
+    routes.datastore, routes.download_image, routes.download_label = listing, _download_scan, _download_label
+
+
+def _download_scan(image: str, check_only: bool = False, check_sum: str | None = None) -> Any:
+    scan = app_instance().datastore().require(image)
+    if check_sum:
+        algorithm, _, digest = check_sum.rpartition(":")
+        if (algorithm := algorithm or _ALGORITHMS[0]) not in _ALGORITHMS:
+            raise HTTPException(400, f"A checksum cannot be {algorithm!r}. Choose from {', '.join(_ALGORITHMS)}.")
+        if file_checksum(as_one_file(scan.path), algorithm) != f"{algorithm}:{digest}":
+            raise HTTPException(404, f"The scan {image!r} has another checksum.")
+    return {} if check_only else _reply(scan.id, as_one_file(scan.path))
+
+
+def _download_label(label: str, tag: str, check_only: bool = False) -> Any:
+    scan = app_instance().datastore().require(label)
+    if tag not in scan.labels:
+        raise HTTPException(404, f"The scan {label!r} has no label with the tag {tag!r}.")
+    if check_only:
+        return {}
+    path = scan.labels[tag]
+    if path.is_dir() or (extension_of(path) in DETACHED and open_volume(path).channels > 1):
+        raise HTTPException(400, f"The label of {label!r} is several files. GET /datastore/dataset has them.")
+    return _reply(scan.id, as_one_file(path) if extension_of(path) else path)
+
+
+def _reply(image_id: str, file: Path) -> FileResponse:
+    name = image_id + own_extension(file).lower()
+    return _Download(file, media_type=get_mime_type(name), filename=name)

@@ -1,0 +1,52 @@
+"""What an uploaded file may be."""
+
+import logging
+from pathlib import Path
+
+from lowmem import LowmemError
+from lowmem.cache.keys import KEY_LENGTH, hash_files
+from lowmem.utils.atomic import copy_file
+from lowmem.volumes.dicom.headers import contents_of
+from lowmem.volumes.files import DETACHED, READABLE, open_volume
+from lowmem.volumes.names import extension_of
+from lowmem_app.pairing import DICOM, SEGMENTATION
+
+logger = logging.getLogger(__name__)
+
+SLICES = ".uploaded_dicom"
+
+
+def require_one_file(path: Path) -> None:
+    """A header could name any file of the server's. The readers let no other format do so."""
+    if extension_of(path) in DETACHED:
+        raise LowmemError("An upload cannot be a header that names another file. Save it as one .nrrd or .nii.gz file.")
+
+
+def uploaded_extension(upload: Path, is_scan: bool) -> str:
+    """The one that it is stored with. A scan may be a multi-frame DICOM file, of any name."""
+    require_one_file(upload)
+    if extension := extension_of(upload):
+        return ".nrrd" if extension == SEGMENTATION else extension
+    if is_scan and not contents_of(upload).is_unknown:
+        try:
+            open_volume(upload)
+        except LowmemError as error:
+            raise LowmemError(str(error).replace(str(upload), "The upload")) from error
+        return DICOM
+    known = [each for each in READABLE if each not in DETACHED] + [DICOM] * is_scan
+    raise LowmemError(f"An upload's name must end in one of {', '.join(known)}.")
+
+
+def is_slice(upload: Path) -> bool:
+    """Or any other DICOM file that is no scan by itself. Slicer's "Include DICOM files" sends one slice."""
+    if extension_of(upload):
+        return False
+    contents = contents_of(upload)
+    return not (contents.is_unknown or contents.fault) and len(contents.frames) <= 1
+
+
+def keep_slice(upload: Path, studies: Path) -> None:
+    """By its content, since Slicer gives every patient's the same name."""
+    target = studies / SLICES / f"{hash_files([upload])[:KEY_LENGTH]}{DICOM}"
+    copy_file(upload, target)
+    logger.info("The uploaded DICOM file is no scan by itself. It is kept as %s", target)
