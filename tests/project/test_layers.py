@@ -42,8 +42,9 @@ def import_graph(root):
 
 
 def depth(module):
-    """A package that `LAYERS` lacks is an error. The public names count as the top of `lowmem`."""
-    return 1 if module == "lowmem" else LAYERS.index(".".join(module.split(".")[: 1 + module.startswith("lowmem.")]))
+    """A package that `LAYERS` lacks is an error. The public names count as the highest layer that has one."""
+    module = "lowmem.monai_api" if module == "lowmem" else module
+    return LAYERS.index(".".join(module.split(".")[: 1 + module.startswith("lowmem.")]))
 
 
 def upward_imports(graph):

@@ -7,7 +7,8 @@ from lowmem import LowmemError
 from lowmem.inference.clicks import BACKGROUND
 from lowmem.settings.layers import setting_name
 from lowmem.settings.schema import NAMES, Settings
-from lowmem.volumes.labels import class_named, listing, name_key
+from lowmem.utils.label_names import name_key
+from lowmem.volumes.labels import class_named, listing
 
 
 def click_keys(request: Mapping[str, Any]) -> list[str]:

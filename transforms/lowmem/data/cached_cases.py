@@ -69,7 +69,7 @@ def cache_case(case: Case, settings: TrainSettings) -> CachedCase:
 
 
 def _cache_case(case: Case, file: Volume, settings: TrainSettings, cache: Cache) -> CachedCase:
-    truth = read_ground_truth(case, file, settings.labels, cache, settings.clicks == "object")
+    truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic)
     scan = cache.scan_of(file)
     notes = (*scan.notes, *truth.notes)
     if (is_ct := case.dataset.is_ct if case.dataset else None) is None and file.modality in ("CT", "MR", "PT"):

@@ -12,10 +12,11 @@ from typing import Any
 from lowmem.data.dataset_info import DATASET_JSON, DatasetInfo, read_dataset_info
 from lowmem.data.submissions import final_records, submitted_names
 from lowmem.errors import LowmemError
+from lowmem.utils.label_names import name_key
 from lowmem.volumes.channels import channel_files, joined_path
 from lowmem.volumes.files import list_volumes
 from lowmem.volumes.folders import Tree, sentences_on
-from lowmem.volumes.labels import is_anatomy, listing, name_key
+from lowmem.volumes.labels import is_anatomy, listing
 from lowmem.volumes.names import READABLE, extension_of, scan_name, split_name
 from lowmem.volumes.search import FoundScan, find_scans
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.volumes.labels import class_named, is_anatomy, listing, name_key
+from lowmem.utils.label_names import name_key
+from lowmem.volumes.labels import class_named, is_anatomy, listing
 
 DATASET_JSON = "dataset.json"
 _IGNORE = "ignore"

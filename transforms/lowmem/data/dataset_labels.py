@@ -8,7 +8,8 @@ from lowmem.data.cases import Case, datasets_of
 from lowmem.models.model import Model
 from lowmem.settings.layers import parse_layer
 from lowmem.settings.schema import AUTO, AUTOMATIC
-from lowmem.volumes.labels import listing, name_key
+from lowmem.utils.label_names import name_key
+from lowmem.volumes.labels import listing
 
 logger = logging.getLogger(__name__)
 

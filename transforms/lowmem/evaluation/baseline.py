@@ -38,7 +38,7 @@ def served_baseline(
     served = group.broadcast(lambda: _served(model, settings)) if held_out else None
     if served is None:
         return Baseline()
-    if takes_any := settings.clicks == "object":  # it is told no label, so it lacks none
+    if takes_any := settings.is_class_agnostic:  # it is told no label, so it lacks none
         served = replace(served, settings=served.settings.model_copy(update={"labels": settings.labels}))
     theirs = [class_named(name, served.settings.labels) for name in settings.labels]
     cases = held_out if takes_any else [_renumbered(case, theirs) for case in held_out]

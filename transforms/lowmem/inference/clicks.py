@@ -9,7 +9,8 @@ from lowmem.errors import LowmemError
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.preprocessing.orientation import Orientation
 from lowmem.settings.schema import RunSettings
-from lowmem.volumes.labels import class_named, listing, name_key
+from lowmem.utils.label_names import name_key
+from lowmem.volumes.labels import class_named, listing
 from lowmem.volumes.volume import Volume
 
 BACKGROUND = "background"

@@ -13,8 +13,9 @@ from lowmem.inference.roi import grown
 from lowmem.inference.run import Request, Segmentation, run_model
 from lowmem.models.pipeline import Pipeline
 from lowmem.settings.schema import RunSettings
+from lowmem.utils.label_names import name_key
 from lowmem.volumes.geometry import common_part
-from lowmem.volumes.labels import class_named, name_key
+from lowmem.volumes.labels import class_named
 from lowmem.volumes.volume import Volume
 
 _MARGIN = 10  # of the next stage's voxels, around what has been found

@@ -17,13 +17,13 @@ import torch
 from lowmem.errors import NotFiniteError
 from lowmem.networks.head import Head
 from lowmem.sliding_window.blending import Cell
+from lowmem.sliding_window.loop import NOT_FINITE
 from lowmem.volumes.geometry import Box, Size, spans, tiles
 
 _BORDER = -1
 _VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
 _LOGITS_AT_ONCE = 2**19
 _POOLED_PARTS = 16
-NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
 
 
 class Grid(Protocol):

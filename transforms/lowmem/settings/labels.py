@@ -5,7 +5,7 @@ from typing import Any
 
 from lowmem.settings.values import MOST_LABELS
 from lowmem.settings.yaml_reader import read_yaml
-from lowmem.volumes.labels import name_key
+from lowmem.utils.label_names import name_key
 
 _FORMS = "write [liver, spleen] or {liver: 5, spleen: 1}"
 # The = of a threshold or a sum is part of a name, as in `HU>=130` and `Gleason 3+4=7`.

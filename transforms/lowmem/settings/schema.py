@@ -54,6 +54,11 @@ class ModelSettings(_Frozen):
         return self.resize or self.is_cropped
 
     @property
+    def is_class_agnostic(self) -> bool:
+        """The network segments whatever object is clicked, and is told no label."""
+        return self.clicks == "object"
+
+    @property
     def classes(self) -> int:
         """Of the network, with the background."""
         return 2 if self.is_cropped else len(self.labels) + 1

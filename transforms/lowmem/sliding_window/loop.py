@@ -14,7 +14,6 @@ from lowmem.errors import NotFiniteError
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.spill import SpillBuffer
 from lowmem.networks.head import Head
-from lowmem.postprocessing.restore import NOT_FINITE
 from lowmem.sliding_window.blending import Blender, Cell, Cutter
 from lowmem.sliding_window.predictors import TorchPredictor
 from lowmem.sliding_window.reader import SlidingReader
@@ -22,6 +21,7 @@ from lowmem.sliding_window.window_plans import Index, WindowPlan
 from lowmem.utils.prefetch import prefetch
 from lowmem.volumes.geometry import Box
 
+NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
 T = TypeVar("T")
 
 

@@ -83,7 +83,7 @@ def _find_one_label(cases: Sequence[Case], settings: TrainSettings) -> None:
     for case in with_progress(cases, len(cases), "Looking for a usable label"):
         try:
             scan = checked_header(case, settings)
-            if read_ground_truth(case, scan, settings.labels, cache, settings.clicks == "object").class_of:
+            if read_ground_truth(case, scan, settings.labels, cache, settings.is_class_agnostic).class_of:
                 return
             faults[case.name] = f"{case.label} is empty."
         except DiskError:

@@ -4,12 +4,12 @@ import functools
 import json
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from lowmem.errors import LowmemError
+from lowmem.utils.label_names import name_key
 from lowmem.volumes.volume import Part, Volume
 
 # Slicer's own helper segments, which a .seg.nrrd keeps.
@@ -38,11 +38,6 @@ class Census:
 
 
 @functools.lru_cache(maxsize=4096)
-def name_key(name: str) -> str:
-    """What is left of a label's name without its case, and with spaces equal to underscores."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
-
-
 def class_named(name: str, labels: Iterable[str]) -> int:
     """The place of `name` in `labels`, from 1, or else 0. `LeftKidney` is `left_kidney` too, if nothing else is."""
     key, keys = name_key(name), [name_key(label) for label in labels]

@@ -1,0 +1,9 @@
+"""Compare the names of labels as people type them."""
+
+import re
+import unicodedata
+
+
+def name_key(name: str) -> str:
+    """Return a label's name without its case, and with spaces equal to underscores."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
