@@ -31,7 +31,7 @@ NAMES = ["a", "b", "c", "d"]
 def start(monkeypatch):
     """Gives the datastore of a server that has just started."""
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
-    from lowmem_app.studies import Studies
+    from lowmem_app.datastore.edits import Studies
 
     for name in NAMES:
         save_nifti(f"studies/{name}.nii.gz", blobs((5, 4, 3)))
@@ -41,8 +41,8 @@ def start(monkeypatch):
 @pytest.fixture
 def journalled(start, monkeypatch):
     """Every file of records counts as large, and no process lives to write its journal into it."""
-    monkeypatch.setattr("lowmem_app.records._JOURNAL_FROM_BYTES", 0)
-    monkeypatch.setattr("lowmem_app.catalog.Catalog._write_journal_soon", lambda _: None)
+    monkeypatch.setattr("lowmem_app.datastore.records._JOURNAL_FROM_BYTES", 0)
+    monkeypatch.setattr("lowmem_app.datastore.catalog.Catalog._write_journal_soon", lambda _: None)
 
 
 def submit(studies, image, segment):
@@ -119,8 +119,8 @@ def test_a_journal_never_undoes_what_the_stock_app_stored_later(start, journalle
 
 
 def test_the_journal_is_soon_in_the_file(start, monkeypatch):
-    monkeypatch.setattr("lowmem_app.records._JOURNAL_FROM_BYTES", 0)
-    monkeypatch.setattr("lowmem_app.catalog._JOURNAL_SECONDS", 0.1)
+    monkeypatch.setattr("lowmem_app.datastore.records._JOURNAL_FROM_BYTES", 0)
+    monkeypatch.setattr("lowmem_app.datastore.catalog._JOURNAL_SECONDS", 0.1)
     submit(start(), "a", "liver")
     wait_for(lambda: not JOURNAL.exists(), 30)
     assert segments(LocalDatastore("studies")) == {"a": "liver"}
@@ -164,7 +164,7 @@ def test_a_start_parses_only_the_dicom_folders_that_have_changed(start, monkeypa
 
 def test_changes_that_send_no_event_are_noticed_too(start, monkeypatch):
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", True)
-    monkeypatch.setattr("lowmem_app.watching.Watcher._observe", lambda _: None)
+    monkeypatch.setattr("lowmem_app.datastore.watcher.Watcher._observe", lambda _: None)
     studies = start()
     Path("studies/a.nii.gz").rename("studies/labels/final/b.nii.gz")
     write_series(Path("studies/CT"), blobs((5, 4, 3)), affine_for())
@@ -303,8 +303,8 @@ def test_a_folder_of_labels_with_a_latin_1_name_spoils_no_record(start, caplog):
 
 
 def test_what_a_killed_server_left_of_a_request_or_a_session_is_deleted(start, tmp_path, monkeypatch):
-    from lowmem_app.scratch import remove_abandoned_scratch, scratch_folder, scratch_space
-    from lowmem_app.sessions import TidySessions
+    from lowmem_app.routes.sessions import TidySessions
+    from lowmem_app.utils.temp_files import remove_abandoned_scratch, scratch_folder, scratch_space
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with scratch_space():

@@ -218,7 +218,7 @@ def test_names_in_a_record_without_a_checksum_are_tied_to_their_file(tmp_path, f
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
     from monailabel.datastore.local import LocalDatastore
 
-    from lowmem_app.studies import Studies
+    from lowmem_app.datastore.edits import Studies
 
     save_nifti(tmp_path / "studies" / "one.nii.gz", balls.scanned(*GRID), GRID[1])
     upload = save_nifti(tmp_path / "upload.nii.gz", TRUTH.clip(max=2), GRID[1])

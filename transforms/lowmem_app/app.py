@@ -19,25 +19,25 @@ from lowmem.inference.clicks import BACKGROUND
 from lowmem.inference.resident import network_of, served_now
 from lowmem.models.model import Model
 from lowmem.utils.atomic import remove_abandoned
-from lowmem_app.batch import run_batch
 from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
-from lowmem_app.guards import guard_routes
-from lowmem_app.infer import Segment, segment_tasks
-from lowmem_app.params import as_strict_json
-from lowmem_app.refusals import refusing
-from lowmem_app.routes import serve_in_threads
-from lowmem_app.runs import preparations, serve_runs_in_a_thread
-from lowmem_app.sampling import ByName, LeastRecent, Uncertainty
-from lowmem_app.scratch import remove_abandoned_scratch, scratch_space
-from lowmem_app.scribbles import graph_cuts
-from lowmem_app.sessions import TidySessions
-from lowmem_app.studies import Studies
-from lowmem_app.submit import submit_warnings
-from lowmem_app.tasks import end_with_server, watch_train_tasks
-from lowmem_app.train import Train
-from lowmem_app.transfers import serve_downloads
-from lowmem_app.uploads import require_one_file
-from lowmem_app.weights import check_uploaded_weights
+from lowmem_app.datastore.edits import Studies
+from lowmem_app.datastore.submit_warnings import submit_warnings
+from lowmem_app.datastore.uploads import require_one_file
+from lowmem_app.routes.downloads import serve_downloads
+from lowmem_app.routes.guards import guard_routes
+from lowmem_app.routes.run_queue import preparations, serve_runs_in_a_thread
+from lowmem_app.routes.sessions import TidySessions
+from lowmem_app.routes.subprocesses import end_with_server, watch_train_tasks
+from lowmem_app.routes.threads import serve_in_threads
+from lowmem_app.routes.weights_upload import check_uploaded_weights
+from lowmem_app.tasks.active_learning import ByName, LeastRecent, Uncertainty
+from lowmem_app.tasks.batch import run_batch
+from lowmem_app.tasks.infer import Segment, segment_tasks
+from lowmem_app.tasks.scribbles import graph_cuts
+from lowmem_app.tasks.train import Train
+from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.params import as_strict_json
+from lowmem_app.utils.temp_files import remove_abandoned_scratch, scratch_space
 
 logger = logging.getLogger(__name__)
 

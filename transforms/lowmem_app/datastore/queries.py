@@ -8,9 +8,9 @@ from typing import Any
 
 from monailabel.interfaces.datastore import Datastore
 
-from lowmem_app.catalog import Catalog, offers_of
-from lowmem_app.pairing import FINAL, Scan
-from lowmem_app.params import as_strict_json
+from lowmem_app.datastore.catalog import Catalog, offers_of
+from lowmem_app.datastore.pairing import FINAL, Scan
+from lowmem_app.utils.params import as_strict_json
 
 
 class CatalogDatastore(Datastore):

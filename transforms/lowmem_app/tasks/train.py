@@ -1,5 +1,6 @@
 """Train."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from monailabel.datastore.dicom import DICOMWebDatastore
 from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.train import TrainTask
-from monailabel.utils.async_tasks.utils import processes
+from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem import LowmemError, train
 from lowmem.data.cases import Case, paired
@@ -16,11 +17,11 @@ from lowmem.models.model import Model
 from lowmem.reporting.stats import Stats, read_stats
 from lowmem.training.lock import in_training, is_in_training
 from lowmem.training.precheck import check_training, sample_of
-from lowmem_app.archive import archive_cases
-from lowmem_app.options import option_table, requested_settings
-from lowmem_app.studies import FINAL, Studies
-from lowmem_app.tasks import last_words, latest_task
+from lowmem_app.datastore.dicomweb import archive_cases
+from lowmem_app.datastore.edits import FINAL, Studies
+from lowmem_app.tasks.options import option_table, requested_settings
 
+_KILLED = "The trainer ended without a word. The system may have killed it for lack of memory; see the server's log."
 _OPTIONS = (
     "multi_gpu",
     "all_in_gpu",
@@ -91,6 +92,16 @@ class Train(TrainTask):
 
     def requested(self, request: dict[str, Any]) -> Model:
         return self._model.with_request(requested_settings(request, ignored=self._trainer_names))
+
+
+def latest_task(model: str) -> dict[str, Any]:
+    return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
+
+
+def last_words(task: dict[str, Any]) -> str:
+    """The exception with which a task's output ends."""
+    errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
+    return errors[-1] if errors else _KILLED
 
 
 def _check_cases(model: Model, datastore: Datastore, starts_now: bool) -> None:

@@ -11,7 +11,7 @@ from pydicom import Dataset
 from lowmem.data.cases import Case
 from lowmem.data.submissions import submitted_names
 from lowmem.utils.progress import with_progress
-from lowmem_app.studies import FINAL
+from lowmem_app.datastore.edits import FINAL
 
 
 def archive_cases(datastore: Any) -> list[Case]:

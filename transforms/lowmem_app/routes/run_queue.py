@@ -19,9 +19,9 @@ from lowmem.devices.ram import release_ram
 from lowmem.inference.segment import prepare
 from lowmem.models.model import Model
 from lowmem.utils.progress import CancelledError, cancelled_by
-from lowmem_app.guards import check_run
-from lowmem_app.refusals import refusing
-from lowmem_app.routes import add_route
+from lowmem_app.routes.guards import check_run
+from lowmem_app.routes.threads import add_route
+from lowmem_app.utils.http_errors import refusing
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lowmem.volumes.names import DETACHED, READABLE, is_hidden, split_name
-from lowmem_app.pairing import own_extension
+from lowmem_app.datastore.pairing import own_extension
 
 SCANS = ""  # in place of a label's tag
 Entry = tuple[str, str]  # a tag, and the name of something in its folder

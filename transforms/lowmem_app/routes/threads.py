@@ -15,9 +15,9 @@ from monailabel.utils import sessions
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lowmem_app.params import MOST_BYTES, as_strict_json, json_object, too_large
-from lowmem_app.refusals import refusing
-from lowmem_app.scratch import redirect_temporary_files, scratch_space
+from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.params import MOST_BYTES, as_strict_json, json_object, too_large
+from lowmem_app.utils.temp_files import redirect_temporary_files, scratch_space
 
 _FORM_BYTES = 3 * MOST_BYTES  # a URL-encoded byte may take three
 

@@ -18,11 +18,11 @@ from monailabel.endpoints import datastore, session, wsi_infer
 from monailabel.interfaces.utils.app import app_instance
 from monailabel.utils.async_tasks.task import AsyncTask
 
-from lowmem_app.pairing import own_extension
-from lowmem_app.params import check_names, is_plain, json_object
-from lowmem_app.refusals import refusing
-from lowmem_app.scribbles import HISTOGRAM, MIXTURE
-from lowmem_app.studies import Studies
+from lowmem_app.datastore.edits import Studies
+from lowmem_app.datastore.pairing import own_extension
+from lowmem_app.tasks.scribbles import HISTOGRAM, MIXTURE
+from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.params import check_names, is_plain, json_object
 
 # A task gets its request on its command line.
 _MOST_TASK_BYTES = 16_000 if os.name == "nt" else 100_000

@@ -21,16 +21,16 @@ from lowmem.utils.backups import BACKUPS, keep_copy, move_away
 from lowmem.utils.disk import require_disk
 from lowmem.volumes.equality import is_same_scan
 from lowmem.volumes.files import DETACHED, open_volume, scan_name, split_name
-from lowmem_app.catalog import Catalog
-from lowmem_app.datastore import CatalogDatastore, tag_text
-from lowmem_app.downloads import write_archive
-from lowmem_app.listing import SCANS, Entry
-from lowmem_app.pairing import DICOM, FINAL, SEGMENTATION, Scan
-from lowmem_app.params import as_strict_json, check_names
-from lowmem_app.refusals import refusing
-from lowmem_app.series import LOOSE
-from lowmem_app.uploads import is_slice, keep_slice, uploaded_extension
-from lowmem_app.watching import Watcher
+from lowmem_app.datastore.catalog import Catalog
+from lowmem_app.datastore.dicom_series import LOOSE
+from lowmem_app.datastore.export import write_archive
+from lowmem_app.datastore.file_names import SCANS, Entry
+from lowmem_app.datastore.pairing import DICOM, FINAL, SEGMENTATION, Scan
+from lowmem_app.datastore.queries import CatalogDatastore, tag_text
+from lowmem_app.datastore.uploads import is_slice, keep_slice, uploaded_extension
+from lowmem_app.datastore.watcher import Watcher
+from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.params import as_strict_json, check_names
 
 logger = logging.getLogger(__name__)
 

@@ -22,9 +22,9 @@ from lowmem.settings.schema import Settings
 from lowmem.utils.units import size_text
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
-from lowmem_app.files import is_compressed, mask_path
-from lowmem_app.scratch import scratch_folder
-from lowmem_app.uploads import require_one_file
+from lowmem_app.datastore.uploads import require_one_file
+from lowmem_app.tasks.options import is_compressed, mask_path
+from lowmem_app.utils.temp_files import scratch_folder
 
 HISTOGRAM, MIXTURE = "Histogram+GraphCut", "GMM+GraphCut"
 _IN_PLANE_MM, _THROUGH_MM = 2.5, 5.0

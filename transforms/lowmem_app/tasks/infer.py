@@ -12,9 +12,8 @@ from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import Settings
-from lowmem_app.clicks import click_keys, clicks_on_labels, clicks_on_object
-from lowmem_app.files import is_compressed, mask_path
-from lowmem_app.options import option_table, requested_settings
+from lowmem_app.tasks.clicks import click_keys, clicks_on_labels, clicks_on_object
+from lowmem_app.tasks.options import is_compressed, mask_path, option_table, requested_settings
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """MONAI Label's background tasks. None outlives its server, and a Train is checked first and says why it has failed."""
 
 import os
-import re
 import subprocess
 import sys
 import time
@@ -14,11 +13,11 @@ from monailabel.utils.async_tasks.task import AsyncTask
 from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem.utils.process_ids import end_with
-from lowmem_app.refusals import refusing
+from lowmem_app.tasks.train import last_words, latest_task
+from lowmem_app.utils.http_errors import refusing
 
 _SERVER = "LOWMEM_SERVER_PID"  # in the environment of the tasks that a server starts
 _STOP_SECONDS = 10
-_KILLED = "The trainer ended without a word. The system may have killed it for lack of memory; see the server's log."
 
 
 def end_with_server() -> None:
@@ -106,16 +105,6 @@ def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> 
     if refusals and len(refusals) == len(replies):
         raise refusals[0]
     return replies
-
-
-def latest_task(model: str) -> dict[str, Any]:
-    return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
-
-
-def last_words(task: dict[str, Any]) -> str:
-    """The exception with which a task's output ends."""
-    errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
-    return errors[-1] if errors else _KILLED
 
 
 def _explain_failures() -> None:

@@ -13,8 +13,8 @@ from lowmem.utils.atomic import explaining_full_disk
 from lowmem.utils.disk import require_disk
 from lowmem.volumes.files import DETACHED, open_label, open_volume, scan_name, write_volume
 from lowmem.volumes.names import extension_of
-from lowmem_app.pairing import FINAL, Scan
-from lowmem_app.scratch import scratch_folder
+from lowmem_app.datastore.pairing import FINAL, Scan
+from lowmem_app.utils.temp_files import scratch_folder
 
 logger = logging.getLogger(__name__)
 

@@ -1,16 +1,21 @@
 """Settings on their way to a client's option tables, and back in its requests."""
 
 import logging
+import uuid
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from monailabel.utils.others import generic
 
+from lowmem import LowmemError
 from lowmem.devices.gpu import gpu_names
 from lowmem.settings.layers import as_text, nearest, setting_name
 from lowmem.settings.schema import AUTO, NAMES, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
+from lowmem.volumes.files import EXTENSIONS, split_name
+from lowmem_app.utils.temp_files import scratch_folder
 
 logger = logging.getLogger(__name__)
 
@@ -81,3 +86,17 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
         else:
             logger.warning("The request's key %r is no setting, and is ignored.", key)
     return settings
+
+
+def mask_path(scan: Path, request: Mapping[str, Any]) -> Path:
+    """The server deletes this file once it has replied."""
+    own = split_name(scan)[1]
+    extension = request.get("result_extension") or (own if own in EXTENSIONS else ".nrrd")
+    if extension not in EXTENSIONS:
+        raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
+    return scratch_folder() / f"mask-{uuid.uuid4().hex}{extension}"
+
+
+def is_compressed(request: Mapping[str, Any]) -> bool:
+    """Whether a NRRD mask is. OHIF asks for a raw one, and cannot unpack one with an odd number of voxels."""
+    return str(request.get("result_compress", True)).lower() != "false"

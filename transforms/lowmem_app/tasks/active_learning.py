@@ -20,8 +20,8 @@ from lowmem.inference.uncertainty import uncertainty
 from lowmem.models.model import Model
 from lowmem.settings.layers import changed_input_mode
 from lowmem.settings.schema import TRAINED
-from lowmem_app.catalog import offers_of
-from lowmem_app.studies import Studies
+from lowmem_app.datastore.catalog import offers_of
+from lowmem_app.datastore.edits import Studies
 
 logger = logging.getLogger(__name__)
 

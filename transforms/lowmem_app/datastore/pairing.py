@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.volumes.names import DETACHED, READABLE, extension_of
-from lowmem_app.params import as_strict_json
-from lowmem_app.records import Record
+from lowmem_app.datastore.records import Record
+from lowmem_app.utils.params import as_strict_json
 
 FINAL = "final"
 SEGMENTATION = ".seg.nrrd"

@@ -11,8 +11,8 @@ from watchdog import events
 from watchdog.observers import Observer
 
 from lowmem.volumes.names import is_hidden
-from lowmem_app.catalog import Catalog
-from lowmem_app.listing import SCANS, Entry
+from lowmem_app.datastore.catalog import Catalog
+from lowmem_app.datastore.file_names import SCANS, Entry
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from lowmem import LowmemError
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.training.publishing import keep_served_weights
 from lowmem.utils.atomic import atomic_write
-from lowmem_app.refusals import refusing
+from lowmem_app.utils.http_errors import refusing
 
 
 def check_uploaded_weights() -> None:

@@ -8,7 +8,7 @@ from lowmem.data.submissions import idx_warnings, submitted_names
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.labels import class_named, is_anatomy, listing
-from lowmem_app.studies import FINAL, Studies
+from lowmem_app.datastore.edits import FINAL, Studies
 
 
 def submit_warnings(

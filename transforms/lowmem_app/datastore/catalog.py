@@ -15,11 +15,11 @@ from filelock import FileLock
 
 from lowmem import LowmemError
 from lowmem.volumes.files import DETACHED, READABLE, scan_name
-from lowmem_app.listing import SCANS, Entry, Listing, has_volume_name
-from lowmem_app.pairing import FINAL, SEGMENTATION, Scan, own_extension, pair, possible_ids
-from lowmem_app.params import as_strict_json
-from lowmem_app.records import Changes, Record, Records
-from lowmem_app.series import LOOSE, Search, SeriesIndex
+from lowmem_app.datastore.dicom_series import LOOSE, Search, SeriesIndex
+from lowmem_app.datastore.file_names import SCANS, Entry, Listing, has_volume_name
+from lowmem_app.datastore.pairing import FINAL, SEGMENTATION, Scan, own_extension, pair, possible_ids
+from lowmem_app.datastore.records import Changes, Record, Records
+from lowmem_app.utils.params import as_strict_json
 
 logger = logging.getLogger(__name__)
 

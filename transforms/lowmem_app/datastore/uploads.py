@@ -9,7 +9,7 @@ from lowmem.utils.atomic import copy_file
 from lowmem.volumes.dicom.headers import contents_of
 from lowmem.volumes.files import DETACHED, READABLE, open_volume
 from lowmem.volumes.names import extension_of
-from lowmem_app.pairing import DICOM, SEGMENTATION
+from lowmem_app.datastore.pairing import DICOM, SEGMENTATION
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.names import DETACHED, extension_of
-from lowmem_app.downloads import as_one_file
-from lowmem_app.pairing import own_extension
+from lowmem_app.datastore.export import as_one_file
+from lowmem_app.datastore.pairing import own_extension
 
 _ALGORITHMS = ("SHA256", "SHA512", "MD5")
 

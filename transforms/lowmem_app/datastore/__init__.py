@@ -1,0 +1,1 @@
+"""Serve scans and labels from a studies folder (`edits.Studies`) or from a DICOMweb archive."""

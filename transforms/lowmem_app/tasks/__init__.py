@@ -1,0 +1,1 @@
+"""Implement MONAI Label's tasks: Run, Train, batches, scribbles and active learning."""

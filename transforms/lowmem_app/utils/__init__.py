@@ -1,0 +1,1 @@
+"""Provide what the routes, the tasks and the datastore all need."""
