@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python run.py demo", description=__doc__)
     parser.add_argument("--no-serve", action="store_true", help="exit instead of starting the server")
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--folder", type=Path, default=ROOT / "demo", help="for all that the demo writes")
+    parser.add_argument("--folder", type=Path, default=ROOT / "demo", help="where the demo writes its files")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lowmem").setLevel(logging.INFO)

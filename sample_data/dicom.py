@@ -1,4 +1,4 @@
-"""DICOM series, written with pydicom."""
+"""Write a CT as a DICOM series, with pydicom."""
 
 from pathlib import Path
 
@@ -10,9 +10,9 @@ from pydicom.dataset import Dataset, FileMetaDataset
 def write_series(
     folder: Path, voxels: np.ndarray, affine: np.ndarray, seed: int = 0, compress: bool = False, slopes: bool = False
 ) -> list[Path]:
-    """(I, J, K) Hounsfield units with an RAS affine. The files' names and numbers say nothing of their order.
+    """Write (I, J, K) Hounsfield units with an RAS affine, and return the files in the order of K.
 
-    With `slopes`, every other slice is stored on another scale. Return the files, in the order of K.
+    The files' names and numbers are shuffled. With `slopes`, every other slice is stored on another scale.
     """
     folder.mkdir(parents=True, exist_ok=True)
     lps, random = np.diag([-1, -1, 1, 1]) @ affine, np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""A CT phantom of any size: a body with ellipsoid organs and noise, on an anisotropic LPS grid."""
+"""Make a CT phantom of any size: a body with ellipsoid organs and noise, on an anisotropic LPS grid."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ AIR_HU, FAT_HU, NOISE_HU = -1000, -100, 12
 
 @dataclass(frozen=True)
 class Organ:
-    """Positions and radii are along L, P and S, with the field of view running from -1 to 1."""
+    """An organ is an ellipsoid. Its centre and radii are along L, P and S, where the scan runs from -1 to 1."""
 
     name: str
     hounsfield: int
