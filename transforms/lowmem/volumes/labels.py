@@ -1,6 +1,5 @@
 """From the values in a label file to a model's classes, by name."""
 
-import functools
 import json
 import math
 import re
@@ -37,7 +36,6 @@ class Census:
         return sizes
 
 
-@functools.lru_cache(maxsize=4096)
 def class_named(name: str, labels: Iterable[str]) -> int:
     """The place of `name` in `labels`, from 1, or else 0. `LeftKidney` is `left_kidney` too, if nothing else is."""
     key, keys = name_key(name), [name_key(label) for label in labels]
