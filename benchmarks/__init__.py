@@ -1,1 +1,1 @@
-"""Memory, time and agreement beside the stock radiology app. docs/benchmarks.md has the figures."""
+"""Measure memory, time and accuracy beside the stock radiology app. docs/benchmarks.md has the figures."""

@@ -1,4 +1,4 @@
-"""A stock model in both apps, from the same seeded checkpoint: memory, time, and how many voxels are equal."""
+"""Run a stock model in both apps from the same seeded checkpoint, and compare memory, time and masks."""
 
 import argparse
 import json
@@ -13,18 +13,18 @@ import torch
 
 import lowmem
 from benchmarks import apps
-from benchmarks.common import add_cap, add_scan, make_studies, workspace
-from benchmarks.comparison import equal_share
+from benchmarks.common import equal_share, load_nifti, make_parser, make_studies, read_voxels, workspace
+from benchmarks.measurement import Measurement, measure_server
 from benchmarks.models import NETWORKS, probe_state
 from benchmarks.server import APP, Server, copy_app, serving
 from lowmem.models.files import builtin_files
 from lowmem.models.model import Model
 from lowmem.models.pipeline import pipeline_file
 from lowmem.networks.build import build_network
-from lowmem.settings.schema import Settings
+from lowmem.settings.schema import ModelSettings, Settings
 
 # Without these replacements in its files, the stock app fails on UNETR, on its vertebra pipeline, and on a CPU.
-_MENDS = [
+_FIXES = [
     ("lib/configs/deepedit.py", "pos_embed=", "proj_type="),
     ("lib/infers/localization_vertebra.py", '"pred": data["pred"]}', '"pred": data["pred"], **data["result"]}'),
     ("lib/infers/vertebra_pipeline.py", 'r2["centroids"]', 'd2["centroids"]'),
@@ -47,9 +47,9 @@ _SAME_POINTS = [
 
 @torch.no_grad()
 def seeded_network(settings: Settings) -> torch.nn.Module:
-    """With batch norms that fit its random weights. Otherwise one class would win everywhere, and any masks agree."""
+    """Build a network with seeded weights and fit its batch norms to them, or one class would win everywhere."""
     network = build_network(settings, settings.seed).train()
-    if norms := [each for each in network.modules() if isinstance(each, torch.nn.BatchNorm3d)]:
+    if norms := [module for module in network.modules() if isinstance(module, torch.nn.BatchNorm3d)]:
         for norm in norms:
             norm.momentum = 1.0
         noise = torch.randn((2, settings.inputs, 8, 8, 8), generator=torch.Generator().manual_seed(0))
@@ -57,15 +57,14 @@ def seeded_network(settings: Settings) -> torch.nn.Module:
     return network.eval()
 
 
-def probe_for(settings: Settings) -> dict[str, Any]:
+def probe_spec(settings: ModelSettings) -> dict[str, Any]:
     return NETWORKS["probe"] | {"spatial_dims": settings.network.get("spatial_dims", 3)}
 
 
-def clicks_for(settings: Settings, shape: tuple[int, ...]) -> dict[str, Any]:
-    """As Slicer sends them, near the middle of the scan."""
-    first, second, third = (
-        (np.array(shape) // 2 + offset).tolist() for offset in ([9, 4, 0], [-12, 7, 0], [3, -30, 0])
-    )
+def central_clicks(settings: ModelSettings, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Return clicks near the middle of the scan, in the form that Slicer sends to this model."""
+    offsets = np.array([[9, 4, 0], [-12, 7, 0], [3, -30, 0]])
+    first, second, third = (np.array(shape) // 2 + offsets).tolist()
     names = list(settings.labels)
     if settings.clicks == "labels":
         return {name: [] for name in names} | {names[0]: [first, second], "background": [third]}
@@ -74,20 +73,20 @@ def clicks_for(settings: Settings, shape: tuple[int, ...]) -> dict[str, Any]:
     return {"label": names[0], "foreground": [first], "background": []} if settings.clicks == "centre" else {}
 
 
-def as_stock_needs(scan: Path, settings: Settings, middle: list[int] | None, target: Path) -> Path:
-    """The stock app puts clicks in the right place only in RAS, and a vertebra's crop only at 1 mm."""
-    image = nib.Nifti1Image.from_filename(scan)
+def write_comparable_scan(scan: Path, settings: ModelSettings, middle: list[int] | None, target: Path) -> Path:
+    """Copy the scan as the stock app needs it: clicks land right only in RAS, and a vertebra's crop only at 1 mm."""
+    image = load_nifti(scan)
     if middle:
-        image = image.slicer[
-            tuple(slice(max(n - m, 0) // 2, (n + m) // 2) for n, m in zip(image.shape, middle, strict=True))
-        ]
+        box = [slice(max(n - m, 0) // 2, (n + m) // 2) for n, m in zip(image.shape, middle, strict=True)]
+        image = image.slicer[tuple(box)]
     image = nib.as_closest_canonical(image) if settings.clicks != "none" else image
     affine = np.eye(4) if settings.clicks == "centre" else image.affine
     nib.save(nib.Nifti1Image(np.asanyarray(image.dataobj), affine), target)
     return target
 
 
-def measure(source: Path, name: str, stages: list[Model], studies: Path, args: argparse.Namespace) -> apps.Measurement:
+def measure(source: Path, name: str, stages: list[Model], studies: Path, args: argparse.Namespace) -> Measurement:
+    """Measure one Run of the model `name` in a copy of the app at `source`."""
     app = copy_app(studies.with_name(source.name), source)
     (app / "model").mkdir()
     conf = {"models": ",".join(stage.name for stage in stages), "sam2": "false", "scribbles": "false"}
@@ -95,11 +94,10 @@ def measure(source: Path, name: str, stages: list[Model], studies: Path, args: a
     for stage in stages:
         settings = stage.configured
         state = probe_state(settings) if args.probe else seeded_network(settings).state_dict()
-        is_under_net = stage.name == "sw_fastedit"
-        torch.save({"net": state} if is_under_net else state, app / "model" / stage.pretrained_path.name)
-        conf |= {f"{stage.name}.network": json.dumps(probe_for(settings))} if args.probe else {}
+        torch.save({"net": state} if stage.name == "sw_fastedit" else state, app / "model" / stage.pretrained_path.name)
+        conf |= {f"{stage.name}.network": json.dumps(probe_spec(settings))} if args.probe else {}
     if source != APP:
-        for file, old, new in _MENDS + _SAME_POINTS * args.same_points:
+        for file, old, new in _FIXES + _SAME_POINTS if args.same_points else _FIXES:
             (app / file).write_text((app / file).read_text().replace(old, new))
         if name == "deepedit_unetr":
             conf, name = conf | {"models": "deepedit", "network": "unetr"}, "deepedit"
@@ -107,43 +105,39 @@ def measure(source: Path, name: str, stages: list[Model], studies: Path, args: a
 
     request = {"result_extension": ".nii.gz", "result_dtype": "uint8"}
     if not name.endswith("_seg"):
-        request |= clicks_for(stages[0].configured, nib.Nifti1Image.from_filename(studies / "scan0.nii.gz").shape)
+        request |= central_clicks(stages[0].configured, load_nifti(studies / "scan0.nii.gz").shape)
 
     def run(server: Server) -> Path:
         return Path(server.client.infer(name, "scan0", request)[0]).replace(app / "mask.nii.gz")
 
     # The stock `sw_fastedit` asserts that its tensors are on a GPU, but works without one.
-    with (
-        patch.dict(os.environ, {} if source == APP else {"PYTHONOPTIMIZE": "1"}),
-        serving(app, studies, conf) as server,
-    ):
-        return apps.measure(server, args.cap, run)
+    environment = {} if source == APP else {"PYTHONOPTIMIZE": "1"}
+    with patch.dict(os.environ, environment), serving(app, studies, conf) as server:
+        return measure_server(server, args.cap, run)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.agreement", description=__doc__)
+    parser = make_parser("benchmarks.agreement", __doc__)
     parser.add_argument("model", choices=[*builtin_files(), "deepedit_seg"])
     parser.add_argument("--no-stock", action="store_true", help="measure our app only")
-    parser.add_argument("--probe", action="store_true", help="the same, with one 1×1×1 convolution for a network")
-    parser.add_argument("--middle", type=int, nargs=3, metavar="N", help="compare on only so many voxels of the scan")
+    parser.add_argument("--probe", action="store_true", help="measure our app only, with the probe as its network")
+    parser.add_argument("--middle", type=int, nargs=3, metavar="N", help="use only a central box of this many voxels")
     parser.add_argument("--same-points", action="store_true", help="give the stock DeepGrow pipeline our points")
-    add_scan(parser)
-    add_cap(parser)
     args = parser.parse_args()
     with workspace(args) as (folder, scan):
-        file, is_alone = pipeline_file(args.model, folder), args.no_stock or args.probe
+        file, is_ours_only = pipeline_file(args.model, folder), args.no_stock or args.probe
         stages = [lowmem.load_model(name, app_dir=folder) for name in (file.stages if file else [args.model])]
-        if not is_alone:
-            scan = as_stock_needs(scan, stages[-1].configured, args.middle, folder / "compared.nii.gz")
+        if not is_ours_only:
+            scan = write_comparable_scan(scan, stages[-1].configured, args.middle, folder / "compared.nii.gz")
         studies = make_studies(folder / "studies", scan)
         ours = measure(APP, args.model, stages, studies, args)
         print(f"ours:  {ours}", flush=True)
-        if is_alone or ours.capped:
+        if is_ours_only or ours.capped:
             return
         stock = measure(apps.STOCK_APP, args.model, stages, studies, args)
         print(f"stock: {stock}", flush=True)
         if not stock.capped:
-            labelled = np.mean(np.asanyarray(nib.Nifti1Image.from_filename(stock.result).dataobj) > 0)
+            labelled = np.mean(read_voxels(stock.result) > 0)
             print(f"{equal_share(ours.result, stock.result):.4%} of voxels equal; {labelled:.1%} have a label")
 
 

@@ -1,51 +1,48 @@
-"""A model with clicks at full resolution, through a server: the time of a click against that of a whole Run."""
+"""Compare the time of a click with that of a whole Run, for a served model with clicks at full resolution."""
 
 import time
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import nibabel as nib
 import numpy as np
 
 from benchmarks import apps
-from benchmarks.common import label_of, make_parser, make_studies, workspace
-from benchmarks.comparison import equal_share
+from benchmarks.common import equal_share, label_path, make_parser, make_studies, read_voxels, workspace
 from benchmarks.models import write_model
 from benchmarks.server import Server
 
 
-def timed(server: Server, clicks: dict[str, Any], mask: Path) -> float:
-    """Until the client has the mask."""
+def time_run(server: Server, clicks: dict[str, Any], mask: Path) -> float:
+    """Return the seconds until the client has the mask."""
     start = time.monotonic()
-    path, _ = server.client.infer(apps.MODEL, "scan0", {"result_extension": "".join(mask.suffixes)} | clicks)
-    seconds = time.monotonic() - start
-    Path(path).replace(mask)
-    return seconds
+    apps.run(server, extension="".join(mask.suffixes), **clicks).replace(mask)
+    return time.monotonic() - start
 
 
 def main() -> None:
-    parser = make_parser("clicks", __doc__, spacing_mm=1.5, in_ram=False)
-    parser.add_argument("--clicks", type=int, default=10, help="each on another of the scan's labels")
+    parser = make_parser("benchmarks.clicks", __doc__, spacing_mm=1.5, capped=False)
+    parser.add_argument("--clicks", type=int, default=10, help="the number of clicks, each on the next label")
     args = parser.parse_args()
     with workspace(args) as (folder, scan):
-        label, random = np.asanyarray(nib.Nifti1Image.from_filename(label_of(scan)).dataobj), np.random.default_rng(0)
+        label, random = read_voxels(label_path(scan)), np.random.default_rng(0)
         values = np.flatnonzero(np.bincount(label.ravel("K")))[1:]
         model = write_model(folder, "small", len(values) + 1, args.spacing, clicks="labels")
         with apps.ours(model, make_studies(folder / "studies", scan)) as server:
-            print(f"The first Run, which caches the scan: {timed(server, {}, folder / 'first.nrrd'):.1f} s", flush=True)
+            first = time_run(server, {}, folder / "first.nrrd")
+            print(f"The first Run, which caches the scan: {first:.1f} s", flush=True)
             clicks: dict[str, list[list[int]]] = {}
             seconds = []
             for number in np.arange(args.clicks) % len(values):
                 voxel = random.choice(np.argwhere(label == values[number])).tolist()
                 clicks.setdefault(f"label_{number + 1}", []).append(voxel)
-                seconds.append(timed(server, clicks, folder / "mask.nrrd"))
-            timed(server, clicks, updated := folder / "updated.nii.gz")
-            (folder / "bench.pt").touch()  # so that no window is recalled
-            whole = timed(server, clicks, computed := folder / "computed.nii.gz")
+                seconds.append(time_run(server, clicks, folder / "mask.nrrd"))
+            time_run(server, clicks, updated := folder / "updated.nii.gz")
+            (folder / "bench.pt").touch()  # the weights look new, so no cached patch mask is reused
+            whole = time_run(server, clicks, computed := folder / "computed.nii.gz")
         print(f"A whole Run with all the clicks, on the cached scan: {whole:.1f} s")
-        for name, each in {"median": median(seconds), "slowest": max(seconds)}.items():
-            print(f"A click, {name}: {each:.2f} s, {whole / each:.1f}× faster")
+        for name, click in {"median": median(seconds), "slowest": max(seconds)}.items():
+            print(f"A click, {name}: {click:.2f} s, {whole / click:.1f}× faster")
         print(f"{equal_share(updated, computed):.4%} of the updated mask's voxels equal that Run's")
 
 

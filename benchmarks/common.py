@@ -1,4 +1,4 @@
-"""Options and data that the benchmarks share."""
+"""Provide the options, scratch folders and NIfTI helpers that the benchmarks share."""
 
 import argparse
 import gzip
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import psutil
 
 from lowmem.utils.units import GIB
@@ -16,53 +18,74 @@ from sample_data.phantom import REFERENCE_SHAPE, write_phantom
 
 
 def make_parser(
-    name: str, summary: str | None, spacing_mm: float, slices: int = 500, in_ram: bool = True
+    module: str, summary: str | None, spacing_mm: float | None = None, capped: bool = True
 ) -> argparse.ArgumentParser:
+    """Return the parser of a benchmark on one scan. A benchmark that chooses its own models gives no spacing."""
     parser = argparse.ArgumentParser(
-        f"python -m benchmarks.{name}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        f"python -m {module}", description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add_scan(parser, slices)
-    parser.add_argument("--spacing", type=float, default=spacing_mm, help="of the model, in mm")
-    if in_ram:
-        parser.add_argument("--classes", type=int, default=13, help="with the background")
-        add_cap(parser)
+    parser.add_argument("--scan", type=Path, help="use this scan, and labels/final/NAME beside it, not a phantom")
+    parser.add_argument("--slices", type=int, default=500, help="the number of slices of the 512×512 phantom")
+    parser.add_argument("--work-dir", type=Path, help="put copies and caches here, not in the temporary folder")
+    if capped:
+        cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
+        parser.add_argument("--cap", type=float, default=cap_gib, help="end a program that grows by this many GiB")
+    if spacing_mm:
+        parser.add_argument("--spacing", type=float, default=spacing_mm, help="the model's spacing in mm")
+    if spacing_mm and capped:
+        parser.add_argument("--classes", type=int, default=13, help="the number of classes, with the background")
     return parser
 
 
-def add_scan(parser: argparse.ArgumentParser, slices: int = 500) -> None:
-    parser.add_argument("--scan", type=Path, help="instead of a phantom; its label is labels/final/NAME beside it")
-    parser.add_argument("--slices", type=int, default=slices, help="of the 512×512 phantom")
-    parser.add_argument("--work-dir", type=Path, help="for copies and caches, instead of the temporary folder")
-
-
-def add_cap(parser: argparse.ArgumentParser) -> None:
-    cap_gib = round(0.85 * psutil.virtual_memory().available / GIB - 1)
-    parser.add_argument("--cap", type=float, default=cap_gib, help="GiB above idle at which an app is ended")
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-", dir=parent) as name:
+        yield Path(name).resolve()
 
 
 @contextmanager
 def workspace(args: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
-    """A scratch folder, and the scan to work on."""
-    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-", dir=args.work_dir) as name:
-        folder = Path(name).resolve()
+    """Yield a scratch folder and the scan to work on, which is `--scan` or a new phantom."""
+    with scratch_folder(args.work_dir) as folder:
         scan = args.scan.resolve() if args.scan else folder / "phantom" / "phantom.nii.gz"
         if not args.scan:
-            write_phantom(scan, label_of(scan), seed=0, shape=(*REFERENCE_SHAPE[:2], args.slices))
+            write_phantom(scan, label_path(scan), seed=0, shape=(*REFERENCE_SHAPE[:2], args.slices))
         yield folder, scan
 
 
-def label_of(scan: Path) -> Path:
+def label_path(scan: Path) -> Path:
     return scan.parent / "labels" / "final" / scan.name
 
 
 def make_studies(folder: Path, scan: Path, count: int = 1, labelled: bool = False) -> Path:
-    """Copies called `scan0` and so on. Each ends in another empty gzip member, so no cache can share them."""
+    """Copy the scan to `scan0` and so on. Each copy ends in another empty gzip member, so no cache can share them."""
     (folder / "labels" / "final").mkdir(parents=True, exist_ok=True)
     for number in range(count):
         copy = folder / f"scan{number}{split_name(scan)[1]}"
-        for source, target in [(scan, copy), (label_of(scan), label_of(copy))][: 1 + labelled]:
+        copies = {scan: copy, label_path(scan): label_path(copy)} if labelled else {scan: copy}
+        for source, target in copies.items():
             shutil.copyfile(source, target)
             if number:
                 with target.open("ab") as file:
                     file.write(gzip.compress(b"", mtime=number))
     return folder
+
+
+def load_nifti(path: Path | str) -> nib.Nifti1Image:
+    return nib.Nifti1Image.from_filename(path)
+
+
+def read_voxels(path: Path | str) -> np.ndarray:
+    """Return all voxels of a NIfTI file, with their axes in the file's order."""
+    return np.asanyarray(load_nifti(path).dataobj)
+
+
+def equal_share(mask: Path, other: Path) -> float:
+    """Return the share of voxels in which two NIfTI masks are equal."""
+    return float(np.mean(read_voxels(mask) == read_voxels(other)))
+
+
+def write_reoriented(scan: Path, axis_codes: str, target: Path) -> Path:
+    image, wanted = load_nifti(scan), nib.orientations.axcodes2ornt(axis_codes)
+    nib.save(image.as_reoriented(nib.orientations.ornt_transform(nib.io_orientation(image.affine), wanted)), target)
+    return target

@@ -1,4 +1,4 @@
-"""Count a card's live tensors, be it real or simulated."""
+"""Count the live tensors of a real or a simulated GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

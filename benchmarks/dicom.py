@@ -1,29 +1,24 @@
-"""A CT from a CD's folder to its mask, by the command and through the server, beside the same scan as NIfTI."""
+"""Segment a CT from a CD's folder and from NIfTI, by the command and through the server, and compare the cost."""
 
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 import pydicom
 import SimpleITK as sitk
 
 from benchmarks import apps
-from benchmarks.common import make_parser, workspace
+from benchmarks.common import load_nifti, make_parser, read_voxels, workspace
+from benchmarks.measurement import measure_python, measure_server
 from benchmarks.models import write_model
 from benchmarks.server import Server
-from lowmem.memory.peak import PeakMemory, TreeMemory
-from lowmem.utils.units import GIB
 from sample_data.dicom import write_series
 
 
 def write_cd(scan: Path, folder: Path) -> Path:
-    """Nested, and with a localizer, a copy of one slice and a viewer's files."""
-    image = nib.Nifti1Image.from_filename(scan)
-    slices = write_series(folder / "DICOM" / "PA1" / "ST1" / "SE2", np.asarray(image.dataobj), image.affine)
+    """Write the scan as a CD has it: in nested folders, with a localizer, a duplicate slice and a viewer's file."""
+    slices = write_series(folder / "DICOM" / "PA1" / "ST1" / "SE2", read_voxels(scan), load_nifti(scan).affine)
     localizer = pydicom.dcmread(slices[0])
     localizer.ImageType, localizer.ImageOrientationPatient = ["ORIGINAL", "PRIMARY", "LOCALIZER"], [1, 0, 0, 0, 0, -1]
     localizer.save_as(slices[0].with_name("SCOUT"))
@@ -32,45 +27,36 @@ def write_cd(scan: Path, folder: Path) -> Path:
     return folder
 
 
-def peak_of(*arguments: object) -> tuple[int, float]:
-    """The peak bytes and the seconds of a `lowmem` command."""
-    command, start = [sys.executable, "-m", "lowmem", *map(str, arguments)], time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process, PeakMemory(TreeMemory(process.pid)) as memory:
-        if process.wait():
-            raise RuntimeError(f"{command} has failed.")
-    return memory.peak_bytes, time.monotonic() - start
-
-
-def run(server: Server) -> str:
-    """On the server's only scan, once it is listed."""
+def run_when_listed(server: Server) -> Path:
+    """Wait until the server lists its only scan, and Run on it."""
     deadline = time.monotonic() + 120
     while not (scans := server.client.datastore()["objects"]) and time.monotonic() < deadline:
         time.sleep(0.2)
-    mask, _ = server.client.infer(apps.MODEL, next(iter(scans)), {"result_extension": ".nrrd"})
-    return mask
+    return apps.run(server, next(iter(scans)))
 
 
-def voxels_of(mask: Path | str) -> np.ndarray:
+def read_lps_mask(mask: Path) -> np.ndarray:
     return sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage(str(mask)), "LPS"))
 
 
 def main() -> None:
-    args = make_parser("dicom", __doc__, spacing_mm=1.5).parse_args()
+    args = make_parser("benchmarks.dicom", __doc__, spacing_mm=1.5).parse_args()
     with workspace(args) as (folder, scan):
         model = write_model(folder, "probe", args.classes, args.spacing)
         (folder / "nifti").mkdir()
         forms = {"NIfTI": Path(shutil.copy(scan, folder / "nifti")), "CD": write_cd(scan, folder / "dicom" / "cd")}
-        idle, _ = peak_of("segment", "--help")  # which imports all that the command does
+        idle_gib, _ = measure_python("-c", "from lowmem import load_model, segment")
         expected = None
         for name, path in forms.items():
             options = ("--model", model, "--app", folder, "--set", f"cache_dir={folder / name}.cache")
-            peak, seconds = peak_of("segment", path, *options, "-o", mask := folder / f"{name}.nrrd")
-            expected = voxels_of(mask) if expected is None else expected
-            equal = np.mean(voxels_of(mask) == expected)
-            print(f"{name}, command: {(peak - idle) / GIB:.2f} GiB, {seconds:.1f} s, {equal:.4%} equal", flush=True)
+            mask = folder / f"{name}.nrrd"
+            gib, seconds = measure_python("-m", "lowmem", "segment", path, *options, "-o", mask)
+            expected = read_lps_mask(mask) if expected is None else expected
+            equal = np.mean(read_lps_mask(mask) == expected)
+            print(f"{name}, command: {gib - idle_gib:.2f} GiB, {seconds:.1f} s, {equal:.4%} equal", flush=True)
             with apps.ours(model, path.parent) as server:
-                served = apps.measure(server, args.cap, run)
-                equal = 0 if served.capped else np.mean(voxels_of(served.result) == expected)
+                served = measure_server(server, args.cap, run_when_listed)
+                equal = 0 if served.capped else np.mean(read_lps_mask(served.result) == expected)
             print(f"{name}, server: {served}, {equal:.4%} equal", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The memory and time of `lowmem.segment` on one scan in each format, each in a fresh process with a cold cache."""
+"""Measure `lowmem.segment` on one scan in each file format, each time in a fresh process with a cold cache."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -9,37 +9,34 @@ import numpy as np
 import SimpleITK as sitk
 
 import lowmem
-from benchmarks.common import make_parser, workspace
+from benchmarks.common import load_nifti, make_parser, read_voxels, workspace, write_reoriented
 from benchmarks.models import write_model
 from lowmem.utils.units import GIB
 from sample_data.dicom import write_series
 
 
 def write_formats(scan: Path, folder: Path) -> list[Path]:
-    """This takes whole volumes in RAM, unlike what is measured."""
-    image, through_itk = nib.Nifti1Image.from_filename(scan), sitk.ReadImage(str(scan))
-    voxels = np.asarray(image.dataobj)
+    """Return the scan and a copy in each format. Writing them holds whole volumes in RAM, and is not measured."""
+    voxels, affine, itk_image = read_voxels(scan), load_nifti(scan).affine, sitk.ReadImage(str(scan))
     for name, compressed in [("gzip.nrrd", True), ("raw.nhdr", False), ("zlib.mha", True)]:
-        sitk.WriteImage(through_itk, str(folder / name), compressed, compressionLevel=1)
-    nib.save(
-        nib.Nifti2Image(voxels, image.affine, nib.Nifti2Header(endianness=">"), dtype=">f8"), folder / "doubles.nii"
-    )
-    sagittal = nib.orientations.ornt_transform(nib.io_orientation(image.affine), nib.orientations.axcodes2ornt("PIL"))
-    nib.save(image.as_reoriented(sagittal), folder / "sagittal.nii")
-    write_series(folder / "dicom", voxels, image.affine)
+        sitk.WriteImage(itk_image, str(folder / name), compressed, compressionLevel=1)
+    nib.save(nib.Nifti2Image(voxels, affine, nib.Nifti2Header(endianness=">"), dtype=">f8"), folder / "doubles.nii")
+    write_reoriented(scan, "PIL", folder / "sagittal.nii")
+    write_series(folder / "dicom", voxels, affine)
     names = ("gzip.nrrd", "raw.nhdr", "zlib.mha", "dicom", "doubles.nii", "sagittal.nii")
     return [scan, *(folder / name for name in names)]
 
 
 def segment(scan: Path, model_file: Path, mask: Path) -> tuple[float, float]:
+    """Return the GiB above idle and the seconds that the Run reports."""
     model = lowmem.load_model(model_file, {"cache_dir": mask.with_suffix(".cache")}, model_file.parent)
     result = lowmem.segment(scan, model, mask)
     return result.memory["measured"]["ram_bytes"] / GIB, result.seconds
 
 
 def main() -> None:
-    sitk.ProcessObject.SetGlobalWarningDisplay(False)  # of NIfTI fields that MetaImage has no place for
-    args = make_parser("formats", __doc__, spacing_mm=1.5, in_ram=False).parse_args()
+    sitk.ProcessObject.SetGlobalWarningDisplay(False)  # ITK warns of NIfTI fields that MetaImage cannot hold
+    args = make_parser("benchmarks.formats", __doc__, spacing_mm=1.5, capped=False).parse_args()
     with workspace(args) as (folder, scan):
         model, masks = write_model(folder, "probe", 13, args.spacing), []
         for number, path in enumerate(write_formats(scan, folder)):

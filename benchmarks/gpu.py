@@ -1,6 +1,6 @@
-"""Run and Train on a card that is capped at 8 GB, beside plain MONAI: live tensors, reserved memory and time.
+"""Measure live tensors, reserved memory and time of Run and Train on a GPU capped at 8 GiB, beside plain MONAI.
 
-It needs no MONAI Label. Without a card, --simulated counts live tensors on the CPU.
+This needs no MONAI Label. Without a GPU, --simulated counts the live tensors of a simulated one.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from monai.inferers import SlidingWindowInferer
 from monai.losses import DiceCELoss
 
 import lowmem
-from benchmarks.common import label_of, make_parser, workspace
+from benchmarks.common import label_path, make_parser, workspace
 from benchmarks.counting import counting
 from benchmarks.models import NETWORKS, write_model
 from lowmem.data.cases import Case
@@ -30,12 +30,12 @@ from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, find_gpu, release_cache
 from lowmem.devices.out_of_memory import is_out_of_memory
 from lowmem.networks.build import build_network
 from lowmem.preprocessing.grid import ModelGrid
-from lowmem.settings.schema import Settings
+from lowmem.settings.schema import RunSettings, TrainSettings
 from lowmem.sliding_window.window_plans import WindowPlan
 from lowmem.utils.units import GIB
 from lowmem.volumes.files import open_volume
 
-# The network or a built-in model, its classes, its window, and the budget in GiB that we are given.
+# A job names a network or a built-in model, its classes, the side of its patch, and our `gpu_budget` in GiB.
 JOBS = {
     "run-13": ("stock", 13, 96, 2),
     "run-105": ("stock", 105, 96, 2),
@@ -45,11 +45,11 @@ JOBS = {
     "train-swin": ("swin", 13, 96, 4),
     "train-deepedit": ("deepedit", 8, 128, 4),
 }
-Work = Callable[[], dict[str, Any] | None]  # gives our report on memory
+Work = Callable[[], dict[str, Any] | None]  # our jobs return their memory report
 
 
-def plain_run(scan: Path, settings: Settings, device: torch.device) -> None:
-    """The stock app's steps, with the scan and its logits on the card."""
+def plain_run(scan: Path, settings: RunSettings, device: torch.device) -> None:
+    """Take the stock app's steps, with the scan and its logits on the GPU."""
     spatial = transforms.Compose([transforms.Orientation("RAS", labels=None), transforms.Spacing(settings.spacing)])
     intensity = [
         transforms.NormalizeIntensity(nonzero=True),
@@ -63,8 +63,8 @@ def plain_run(scan: Path, settings: Settings, device: torch.device) -> None:
         spatial.inverse(logits[0]).argmax(0).byte().cpu()
 
 
-def bare_passes(scan: Path, settings: Settings, device: torch.device) -> None:
-    """As many as a Run makes, on one window that is on the card already."""
+def bare_passes(scan: Path, settings: RunSettings, device: torch.device) -> None:
+    """Make as many forward passes as a Run does, on one patch that is on the GPU already."""
     shape = ModelGrid.over(open_volume(scan).geometry, settings.spacing).shape
     network, window = build_network(settings).eval().to(device), torch.randn(1, 1, *settings.roi_size).to(device)
     with torch.no_grad():
@@ -72,8 +72,8 @@ def bare_passes(scan: Path, settings: Settings, device: torch.device) -> None:
             network(window)
 
 
-def plain_train(settings: Settings, device: torch.device) -> None:
-    """On one patch of noise, so its time leaves out the data."""
+def plain_train(settings: TrainSettings, device: torch.device) -> None:
+    """Train in a plain loop on one patch of noise, so the time leaves out the loading of data."""
     with patch("lowmem.networks.build.join_in_slabs"):
         network = build_network(settings).to(device)
     optimizer, loss = torch.optim.AdamW(network.parameters()), DiceCELoss(to_onehot_y=True, softmax=True)
@@ -85,10 +85,11 @@ def plain_train(settings: Settings, device: torch.device) -> None:
         optimizer.zero_grad()
 
 
-def contenders(job: str, folder: Path, scan: Path, gpu: Gpu, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
+def variants(job: str, folder: Path, scan: Path, gpu: Gpu, args: argparse.Namespace) -> Iterator[tuple[str, Work]]:
+    """Yield each way of doing the job, ours and plain MONAI's, with its name."""
     network, classes, side, budget = JOBS[job]
     file = write_model(folder, network, classes, args.spacing) if network in NETWORKS else network
-    given = {
+    flags = {
         "roi_size": side,
         "device": "cuda",
         "precision": args.precision,
@@ -96,31 +97,31 @@ def contenders(job: str, folder: Path, scan: Path, gpu: Gpu, args: argparse.Name
         "steps_per_epoch": args.steps,
         "use_pretrained_model": False,
     }
-    settings = lowmem.load_model(file, given, folder).configured
+    settings = lowmem.load_model(file, flags, folder).configured
 
     def run(mode: str) -> dict[str, Any]:
         cold = {"cache_dir": tempfile.mkdtemp(dir=folder), "all_in_gpu": mode, "gpu_budget": budget * GIB}
-        return lowmem.segment(scan, lowmem.load_model(file, given | cold, folder), folder / "mask.nrrd").memory
+        return lowmem.segment(scan, lowmem.load_model(file, flags | cold, folder), folder / "mask.nrrd").memory
 
     def train(limit: dict[str, Any]) -> dict[str, Any]:
-        model = lowmem.load_model(file, given | limit | {"cache_dir": folder / "cache"}, tempfile.mkdtemp(dir=folder))
-        result = lowmem.train(model, [Case("scan", scan, label_of(scan))])
+        model = lowmem.load_model(file, flags | limit | {"cache_dir": folder / "cache"}, tempfile.mkdtemp(dir=folder))
+        result = lowmem.train(model, [Case("scan", scan, label_path(scan))])
         return result.memory | {"data_wait_share": result.data_wait_share}
 
     if job.startswith("run"):
         yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
-        if not args.simulated:  # whose tensors cannot be MetaTensors
+        if not args.simulated:  # simulated tensors cannot be MetaTensors
             yield "plain MONAI", partial(plain_run, scan, settings, gpu.device)
             yield "bare passes", partial(bare_passes, scan, settings, gpu.device)
         return
     yield f"gpu_budget={budget}GiB", partial(train, {"gpu_budget": budget * GIB})
     if not args.simulated:
-        yield "the whole card", partial(train, {})
+        yield "the whole GPU", partial(train, {})
     yield "plain MONAI", partial(plain_train, settings, gpu.device)
 
 
 def measure(work: Work, gpu: Gpu, is_real: bool) -> str:
-    """Counting slows the work, so a real card does it twice: counted, which also warms it up, and timed."""
+    """Report the work's cost. Counting slows it, so a real GPU first counts, which warms it up, and then times it."""
     gc.collect()
     try:
         with counting(gpu) as counter:
@@ -147,15 +148,13 @@ def measure(work: Work, gpu: Gpu, is_real: bool) -> str:
 
 
 def main() -> None:
-    parser = make_parser("gpu", __doc__, spacing_mm=1.5, in_ram=False)
+    parser = make_parser("benchmarks.gpu", __doc__, spacing_mm=1.5, capped=False)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--modes", nargs="+", choices=["false", "true", "auto"], default=["false", "true", "auto"])
-    parser.add_argument("--steps", type=int, default=20, help="of Train")
-    parser.add_argument("--precision", default="fp32", help="ours")
-    parser.add_argument(
-        "--card", dest="cap_gib", type=float, default=8, help="GiB to cap the card at, with its CUDA context"
-    )
-    parser.add_argument("--simulated", action="store_true", help="use a simulated card; slow")
+    parser.add_argument("--steps", type=int, default=20, help="the number of training steps")
+    parser.add_argument("--precision", default="fp32", help="our `precision` setting")
+    parser.add_argument("--gpu-cap", "--card", type=float, default=8, help="the GiB to use, with the CUDA context")
+    parser.add_argument("--simulated", action="store_true", help="use a simulated GPU, which is slow")
     args = parser.parse_args()
     logging.getLogger("lowmem").setLevel(logging.ERROR)
 
@@ -163,15 +162,15 @@ def main() -> None:
         if args.simulated:
             stack.enter_context(importlib.import_module("benchmarks.simulated").plugged_in())
         if (gpu := find_gpu("auto")) is None:
-            parser.error("there is no CUDA card. Add --simulated.")
-        allowed = min((args.cap_gib * GIB - CONTEXT_BYTES) / gpu.total_bytes, 1.0)
+            parser.error("there is no CUDA GPU. Add --simulated.")
+        allowed = min((args.gpu_cap * GIB - CONTEXT_BYTES) / gpu.total_bytes, 1.0)
         getattr(torch, gpu.device.type).set_per_process_memory_fraction(allowed, gpu.device)
         folder, scan = stack.enter_context(workspace(args))
         print(
-            f"{gpu.name}, capped at {args.cap_gib:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm"
+            f"{gpu.name}, capped at {args.gpu_cap:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm"
         )
         for job in args.jobs:
-            for name, work in contenders(job, folder, scan, gpu, args):
+            for name, work in variants(job, folder, scan, gpu, args):
                 print(f"{job:<16}{name:<18}{measure(work, gpu, not args.simulated)}", flush=True)
 
 

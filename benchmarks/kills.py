@@ -1,7 +1,7 @@
 """Kill the trainer at random moments, as Stop does, and check after each that nothing is lost or left behind.
 
-A quarter of the kills come at a random time. The others come at a random step of the trainer's work on files, which is
-where a kill could do harm, and which a random time would seldom hit.
+A quarter of the kills come at a random time. The others come at a random file operation, since that is where a kill
+could do harm, and a random time would seldom hit one.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import re
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -21,6 +20,7 @@ import numpy as np
 import psutil
 
 import lowmem
+from benchmarks.common import scratch_folder
 from lowmem.cache.store import Cache
 from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
@@ -28,9 +28,9 @@ from lowmem.models.model import Model
 from lowmem.reporting.stats import read_stats
 from sample_data.phantom import write_studies
 
-_PATIENCE_SECONDS = 300
-# Steps of the work on files, and about how many of them a Train has.
-_AIMS = {
+_TIMEOUT_SECONDS = 300
+# Each target has a pattern that matches some file operations, and about the number of them in one Train.
+_TARGETS = {
     "cache": (r"lowmem-v\d", 200),
     "model folder": (r"[/\\]model[/\\]", 150),
     "weights": (r"^os.rename .*\.pt'", 8),
@@ -44,14 +44,15 @@ def _model(folder: Path, seed: int = 0) -> Model:
     return lowmem.load_model("m", settings | schedule | {"cache_dir": folder / "cache"}, folder)
 
 
-def _train(folder: Path, seed: int, cases: int, fatal: tuple[str, int] | None, started: Any) -> None:
-    """`fatal` is one of `_AIMS`, and how many of its steps the process survives."""
-    steps = itertools.count()
+def _train(folder: Path, seed: int, cases: int, kill_at: tuple[str, int] | None, started: Any) -> None:
+    """Train in this process. `kill_at` names one of `_TARGETS` and how many of its file operations to survive."""
+    matches = itertools.count()
 
     def watch(event: str, arguments: tuple) -> None:
-        is_on_files = event in ("open", "os.rename", "os.remove", "os.mkdir")
-        if fatal and is_on_files and re.search(_AIMS[fatal[0]][0], f"{event} {arguments}") and next(steps) == fatal[1]:
-            psutil.Process().kill()
+        if kill_at and event in ("open", "os.rename", "os.remove", "os.mkdir"):
+            target, survived = kill_at
+            if re.search(_TARGETS[target][0], f"{event} {arguments}") and next(matches) == survived:
+                psutil.Process().kill()
 
     logging.disable(logging.WARNING)
     train, model, found = lowmem.train, _model(folder, seed), lowmem.find_cases(folder / "studies")[:cases]
@@ -65,7 +66,7 @@ def _leftovers(folder: Path) -> list[Path]:
 
 
 def trainer_context() -> Any:
-    """Its processes are spared the import of MONAI, where the system allows."""
+    """Return a multiprocessing context whose processes have MONAI imported already, where the system allows."""
     context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     if os.name != "nt":
         context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo", "torch.utils.tensorboard"])
@@ -73,44 +74,44 @@ def trainer_context() -> Any:
 
 
 def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
-    """Return how many kills came in each stage. Raises AssertionError at the first harm."""
+    """Return how many kills came in each stage of Train. Raise AssertionError at the first sign of harm."""
     context = trainer_context()
     write_studies(folder / "studies", 4, 0, (64, 64, 48), (1.5, 1.5, 2.0), organs=2)
     model, random = _model(folder), np.random.default_rng(seed)
     stages: Counter[str] = Counter()
 
-    def run(cases: int, fatal: tuple[str, int] | None = None, seconds: float = _PATIENCE_SECONDS) -> tuple[int, float]:
+    def run(cases: int, kill_at: tuple[str, int] | None = None, seconds: float = _TIMEOUT_SECONDS) -> tuple[int, float]:
         started = context.Event()
         # Half of the Trains have the seed of the one before, and so resume it.
-        process = context.Process(target=_train, args=(folder, int(random.integers(2)), cases, fatal, started))
+        process = context.Process(target=_train, args=(folder, int(random.integers(2)), cases, kill_at, started))
         process.start()
-        assert started.wait(_PATIENCE_SECONDS), "the trainer did not start"
+        assert started.wait(_TIMEOUT_SECONDS), "the trainer did not start"
         start = time.monotonic()
         process.join(seconds)
         children = psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []
         process.kill()
-        process.join()
+        process.join(_TIMEOUT_SECONDS)
         assert not psutil.wait_procs(children, timeout=5)[1], "a process has outlived the trainer"
         return process.exitcode, time.monotonic() - start
 
     status, whole_seconds = run(cases=4)
     assert status == 0, "the first Train failed"
     while stages.total() < kills:
-        aim = ("time", *_AIMS)[stages.total() % 4]
-        if aim == "cache" or random.random() < 0.5:
+        target = ("time", *_TARGETS)[stages.total() % 4]
+        if target == "cache" or random.random() < 0.5:
             Cache(folder / "cache").clear()
         served = model.published_path.read_bytes()
         # With two cases there is no score, so every epoch is published.
-        cases = 2 if aim == "weights" else int(random.choice([2, 4]))
-        if aim == "time":
+        cases = 2 if target == "weights" else int(random.choice([2, 4]))
+        if target == "time":
             status, _ = run(cases, seconds=random.uniform(0, whole_seconds))
         else:
-            status, _ = run(cases, (aim, int(random.integers(_AIMS[aim][1]))))
+            status, _ = run(cases, (target, int(random.integers(_TARGETS[target][1]))))
         if status == 0:
             assert not _leftovers(folder), f"a whole Train has left {_leftovers(folder)}"
             continue
         assert status != 1, f"the Train after a kill failed: {read_stats(model).get('error')}"
-        stages[_stage(model, folder)] += 1
+        stages[_stage_at_kill(model, folder)] += 1
 
         load_network(model.served())
         kept = [model.published_path, *model.earlier_dir.glob("[!.]*.pt"), *model.run_dir.glob("unpublished.pt")]
@@ -124,8 +125,8 @@ def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
     return stages
 
 
-def _stage(model: Model, folder: Path) -> str:
-    """By what the kill has left."""
+def _stage_at_kill(model: Model, folder: Path) -> str:
+    """Tell from the files that are left what the trainer was doing when it was killed."""
     if any(path.stat().st_size > 10_000 for path in model.weights_dir.rglob("*.partial")):
         return "writing weights"
     if any((folder / "cache").rglob("*.partial")):
@@ -138,8 +139,8 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-") as folder:
-        stages = kill_trainers(Path(folder).resolve(), args.kills, args.seed)
+    with scratch_folder() as folder:
+        stages = kill_trainers(folder, args.kills, args.seed)
     print(f"{args.kills} kills did no harm: {', '.join(f'{count} {stage}' for stage, count in stages.most_common())}.")
 
 

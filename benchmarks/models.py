@@ -1,4 +1,4 @@
-"""Model files with seeded weights, for both apps to run."""
+"""Write model files with seeded weights, for both apps to run."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 import yaml
 
 from lowmem.networks.build import build_network
-from lowmem.settings.schema import Settings
+from lowmem.settings.schema import ModelSettings, Settings
 
 NETWORKS: dict[str, dict] = {
-    # Costs next to nothing, so that a run measures the pipeline. Its activation leaves no shortcut:
-    # every class has to be blended.
+    # The probe costs next to nothing, so a Run with it measures all but the network. It ends in an activation, which
+    # rules out our shortcut of blending the last layer's input: every class has to be blended.
     "probe": {
         "_target_": "monai.networks.blocks.Convolution",
         "kernel_size": 1,
@@ -24,17 +24,21 @@ NETWORKS: dict[str, dict] = {
 }
 
 
-def probe_state(settings: Settings) -> dict[str, torch.Tensor]:
-    """level·x - level²/2 is largest for the level nearest to x, so the masks have real borders."""
-    levels = torch.linspace(-1, 1, settings.classes)
+def network_spec(name: str, classes: int) -> dict[str, Any]:
+    return NETWORKS[name] | {"spatial_dims": 3, "in_channels": 1, "out_channels": classes}
+
+
+def probe_state(settings: ModelSettings) -> dict[str, torch.Tensor]:
+    """Return weights that give a voxel the class of the nearest intensity level, so that masks have real borders."""
+    levels = torch.linspace(-1, 1, settings.classes)  # level·x - level²/2 is largest for the level nearest to x
     weight = torch.zeros((settings.classes, settings.inputs, *[1] * settings.network.get("spatial_dims", 3)))
     weight.flatten(1)[:, 0] = 50 * levels
     return {"conv.weight": weight, "conv.bias": -25 * levels.square()}
 
 
 def write_model(folder: Path, network: str, classes: int, spacing_mm: float, weights: bool = True, **more: Any) -> Path:
-    """Write `bench.yaml`, with the stock app's window, overlap and intensity recipe, and `more` settings."""
-    spec = NETWORKS[network] | {"spatial_dims": 3, "in_channels": 1, "out_channels": classes}
+    """Write `bench.yaml`, with the stock app's patch size, overlap and intensity recipe, and `more` settings."""
+    spec = network_spec(network, classes)
     model = {"labels": [f"label_{n}" for n in range(1, classes)], "spacing": spacing_mm, "network": spec} | more
     if weights:
         settings = Settings.model_validate(model)

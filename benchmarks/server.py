@@ -1,4 +1,4 @@
-"""A real MONAI Label server on loopback, for the benchmarks and the tests."""
+"""Start a real MONAI Label server on 127.0.0.1, for the benchmarks and the tests."""
 
 import os
 import shutil
@@ -26,6 +26,8 @@ def copy_app(target: Path, source: Path = APP) -> Path:
 
 @dataclass(frozen=True)
 class Server:
+    """A running server comes with a MONAI Label client for it and the file that holds its output."""
+
     url: str
     process: subprocess.Popen
     client: Any
@@ -57,6 +59,7 @@ def kill_tree(pid: int) -> None:
 def serving(
     app: Path, studies: Path | str, conf: Mapping[str, object], python: str = sys.executable
 ) -> Iterator[Server]:
+    """Yield a server on a free port once it answers, and kill it and its children afterwards."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -66,7 +69,7 @@ def serving(
         command += ["--conf", key, str(value)]
 
     url, log = f"http://127.0.0.1:{port}", app / "server.log"
-    # As from a user's shell, where importing `lowmem` has not asked for huge pages.
+    # Importing `lowmem` here has asked for huge pages, which a user's shell would not.
     env = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
     with (
         log.open("wb") as output,

@@ -1,10 +1,10 @@
-"""A stand-in for a CUDA card, on the CPU, for the tests and for `benchmarks.gpu --simulated`.
+"""Simulate a CUDA GPU on the CPU, for the tests and for `benchmarks.gpu --simulated`.
 
-Its tensors have real values, cannot be mixed with the CPU's, and fill a memory of a given size. It
-has no cuDNN workspace, no fragmentation and no speed. Only the thread that plugged it in can use it.
+Its tensors have real values, cannot be mixed with the CPU's, and fill a memory of a given size. It does not simulate
+cuDNN's workspace, fragmentation or speed. Only the thread that has entered `plugged_in` can use it.
 
-Import this before the process's first backward pass, and not beside a real card: it registers a
-device type with torch, for good.
+Importing this module registers a device type with torch for good. Do it before the process's first backward pass,
+and never beside a real GPU.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from lowmem.devices import gpu as gpu
+from lowmem.devices import gpu
 from lowmem.memory.tensor_counter import TensorCounter
 from lowmem.utils.units import GIB
 
@@ -28,7 +28,7 @@ _plain_backward = torch.Tensor.backward
 
 
 def fail(error: Exception) -> None:
-    """Raise `error`; within a backward pass, at its end. There, torch aborts on the errors of a device like this."""
+    """Raise `error`, or postpone it to the end of a backward pass, during which it would make torch abort."""
     if torch._C._current_graph_task_id() == -1:
         raise error
     _postponed.append(error)
@@ -44,7 +44,7 @@ def _backward(*args: Any, **kwargs: Any) -> None:
 
 
 class Driver(_DummyBackendModule):
-    """Answers as `torch.cuda` does."""
+    """The driver stands in for `torch.cuda`, and counts the memory that the simulated tensors take."""
 
     def __init__(self) -> None:
         self.counter = TensorCounter()
@@ -55,7 +55,7 @@ class Driver(_DummyBackendModule):
     def allocate(self, values: torch.Tensor) -> None:
         size, total = self.counter.new_bytes(values), self.facts.total_memory
         if size and self.counter.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
-            fail(torch.OutOfMemoryError(f"The simulated card has no room for {size} more bytes."))
+            fail(torch.OutOfMemoryError(f"The simulated GPU has no room for {size} more bytes."))
         else:
             self.counter.add(values)
 
@@ -100,15 +100,15 @@ _setup_privateuseone_for_python_backend(KIND, DRIVER)
 _DEVICE = torch.device(KIND, 0)
 
 
-class _CardTensor(torch.Tensor):
+class _GpuTensor(torch.Tensor):
     values_on_host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def holding(values: torch.Tensor) -> "_CardTensor":
+    def wrap(values: torch.Tensor) -> "_GpuTensor":
         DRIVER.allocate(values)
         layout: Any = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
-        tensor = _CardTensor._make_wrapper_subclass(_CardTensor, values.shape, device=_DEVICE, **layout)
+        tensor = _GpuTensor._make_wrapper_subclass(_GpuTensor, values.shape, device=_DEVICE, **layout)
         tensor.values_on_host = values
         return tensor
 
@@ -117,38 +117,39 @@ class _CardTensor(torch.Tensor):
         return _compute(op, args, kwargs or {})
 
 
-class _Socket(TorchDispatchMode):
-    """Catches what no card tensor would: the operations that make the first one."""
+class _CreationMode(TorchDispatchMode):
+    """This mode catches the operations that create a simulated tensor, which no such tensor would dispatch."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return _compute(op, args, kwargs or {})
 
 
 def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Compute an operation on the CPU, and wrap the results that belong on the simulated GPU."""
     inputs = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
-    places = {tensor.device.type for tensor in inputs}
+    device_types = {tensor.device.type for tensor in inputs}
     destination = kwargs["device"].type if kwargs.get("device") else None
-    if KIND not in (*places, destination):
+    if KIND not in (*device_types, destination):
         return op(*args, **kwargs)
     # As on CUDA, a CPU tensor may take part only as a scalar, as the indices of a lookup, or in a copy.
-    strays = [tensor for tensor in inputs if tensor.device.type != KIND and tensor.ndim]
-    if strays and not destination and op.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.index):
-        fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {sorted(places)}."))
+    cpu_tensors = [tensor for tensor in inputs if tensor.device.type != KIND and tensor.ndim]
+    if cpu_tensors and not destination and op.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.index):
+        fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {sorted(device_types)}."))
 
     originals = {id(getattr(tensor, "values_on_host", tensor)): tensor for tensor in inputs}
-    args, kwargs = tree_map_only(_CardTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
+    args, kwargs = tree_map_only(_GpuTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
     result = op(*args, **(kwargs | {"device": torch.device("cpu")} if destination == KIND else kwargs))
     if destination not in (None, KIND):
         return result
     return tree_map_only(
-        torch.Tensor, lambda made: originals[id(made)] if id(made) in originals else _CardTensor.holding(made), result
+        torch.Tensor, lambda made: originals[id(made)] if id(made) in originals else _GpuTensor.wrap(made), result
     )
 
 
 @contextmanager
 def plugged_in() -> Iterator[Driver]:
-    """Inside the block, `lowmem` takes this card, an 8 GiB Pascal, for `cuda`."""
+    """Make `lowmem` take the simulated GPU, a Pascal with 8 GiB, for `cuda` inside the block."""
     DRIVER.facts = SimpleNamespace(name="simulated card", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
     DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
-    with mock.patch.object(gpu, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _Socket():
+    with mock.patch.object(gpu, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _CreationMode():
         yield DRIVER

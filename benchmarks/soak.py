@@ -1,15 +1,14 @@
-"""Many Runs on one server, by id and as uploads of new scans: its memory, open files and disk along the way."""
+"""Send one server many Runs, by scan id and as uploads, and follow its memory, open files and disk."""
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 
 import psutil
 
 from benchmarks import apps
+from benchmarks.common import scratch_folder
 from benchmarks.models import NETWORKS, write_model
-from benchmarks.run import run
 from lowmem.memory.peak import tree_bytes
 from lowmem.utils.units import MIB
 from sample_data.phantom import write_phantom
@@ -22,8 +21,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--network", choices=NETWORKS, default="small")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="lowmem-benchmark-") as name:
-        folder = Path(name).resolve()
+    with scratch_folder() as folder:
         (folder / "tmp").mkdir()
         os.environ["TMPDIR"] = str(folder / "tmp")  # so that the server's temporary files are counted
         write_phantom(folder / "studies" / "scan0.nii.gz", None, 0, *_SIZE)
@@ -31,7 +29,7 @@ def main() -> None:
             process = psutil.Process(server.process.pid)
             for number in range(1, args.runs + 1):
                 if number % 2:
-                    mask = run(server)
+                    mask = apps.run(server)
                 else:
                     write_phantom(folder / "upload.nii.gz", None, number, *_SIZE)
                     mask, _ = server.client.infer(apps.MODEL, "upload", {}, file=str(folder / "upload.nii.gz"))

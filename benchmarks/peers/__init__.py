@@ -1,1 +1,1 @@
-"""Other programs, each given the same work in a process of its own. Only `launch` may import `lowmem`."""
+"""Run other programs on the same work, each in a process of its own. Only `launch` may import `lowmem`."""

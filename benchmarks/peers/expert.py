@@ -1,4 +1,4 @@
-"""MONAI set for little memory: buffered windows, and the argmax before resampling, which makes borders coarser."""
+"""Run MONAI as an expert would for little memory: with `buffer_steps`, and the argmax before resampling."""
 
 from typing import Any
 
@@ -25,13 +25,13 @@ def run(job: Job, network: torch.nn.Module) -> None:
     ]
     image: Any = transforms.Compose(steps)(job.scan)
     inferer = SlidingWindowInferer(
-        (job.window,) * 3, 1, job.overlap, "gaussian", padding_mode="replicate", buffer_steps=1, buffer_dim=-1
+        (job.patch_side,) * 3, 1, job.overlap, "gaussian", padding_mode="replicate", buffer_steps=1, buffer_dim=-1
     )
     logits: Any = inferer(image.as_tensor()[None], network)
-    classes = logits[0].max(dim=0, keepdim=True).indices.byte()  # on a CPU, faster than `argmax`
+    classes = logits[0].max(dim=0, keepdim=True).indices.byte()  # on a CPU this is faster than `argmax`
     del logits
     scan = nib.Nifti1Image.from_filename(job.scan)
-    back = transforms.SpatialResample("nearest", dtype=np.float32)
+    back = transforms.SpatialResample("nearest", dtype=np.float32)  # resampling labels makes borders coarser
     mask = back(MetaTensor(classes, image.affine), torch.tensor(scan.affine), scan.shape)
     nib.save(nib.Nifti1Image(mask[0].byte().numpy(), scan.affine), job.mask)
 

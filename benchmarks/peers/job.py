@@ -1,4 +1,4 @@
-"""What a peer is asked to do, and how it tells that its imports are done and that its work is."""
+"""Describe a peer's job, and let the peer tell the launcher when its imports and its work are done."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ READY, DONE = "peer is ready", "peer is done"
 
 @dataclass(frozen=True)
 class Job:
-    """The working directory is scratch space."""
+    """A job names a peer's files and settings. The peer may use its working directory as scratch space."""
 
     scan: str
     label: str
@@ -23,7 +23,7 @@ class Job:
     network: dict[str, Any]
     weights: str
     spacing_mm: float
-    window: int
+    patch_side: int
     overlap: float
 
     @property
@@ -32,7 +32,7 @@ class Job:
 
 
 def serve(work: Callable[[Job, torch.nn.Module], object]) -> None:
-    """The network is built before the clock starts, as in the stock server. Ours builds its own on the clock."""
+    """Do the job. The network is built before the clock starts, as in the stock server; ours builds on the clock."""
     job = Job(**json.loads(Path(sys.argv[1]).read_bytes()))
     network = ConfigParser({"network": job.network}).get_parsed_content("network").eval()
     network.load_state_dict(torch.load(job.weights))

@@ -1,4 +1,4 @@
-"""KonfAI, through its Python interface. That offers no Gaussian weights, so it blends in its own default way."""
+"""Run KonfAI through its Python interface. That offers no Gaussian weights, so it blends in its default way."""
 
 import os
 from pathlib import Path
@@ -18,8 +18,8 @@ def run(job: Job, network: torch.nn.Module) -> None:
         network,
         "./scans:nii.gz",
         inputs="CT",
-        patch=[job.window] * 3,
-        overlap=job.window - int(job.window * (1 - job.overlap)),
+        patch=[job.patch_side] * 3,
+        overlap=job.patch_side - int(job.patch_side * (1 - job.overlap)),
         transforms={"CT": steps},
         final_transforms=[Argmax(), TensorCast("uint8")],
         output="./masks:nii.gz",

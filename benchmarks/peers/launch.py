@@ -1,4 +1,4 @@
-"""Install the peers apart from ours, and measure one of them under a memory cap."""
+"""Install the peers in an environment of their own, and measure one of them under a memory cap."""
 
 import json
 import os
@@ -12,13 +12,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.apps import Measurement, is_out_of_ram
-from benchmarks.common import label_of
+from benchmarks.common import label_path
+from benchmarks.measurement import Measurement, capped_sampler, is_out_of_ram
 from benchmarks.peers.job import DONE, READY, Job
 from benchmarks.server import kill_tree
-from lowmem.memory.peak import PeakMemory, TreeMemory
 from lowmem.settings.schema import Settings
-from lowmem.utils.units import GIB
 
 _ROOT = Path(__file__).resolve().parents[2]
 _VENV = _ROOT / ".venv-peers"
@@ -27,29 +25,29 @@ PACKAGES = ("nnunetv2==2.8.1", "konfai==1.8.7")
 
 
 def install() -> None:
-    """Their environment falls back on ours, so that all compute with the same torch."""
+    """Install the peers once. Their environment falls back on ours, so that all compute with the same torch."""
     stamp = _VENV / "installed.txt"
     if stamp.exists() and stamp.read_text() == " ".join(PACKAGES):
         return
     subprocess.run([sys.executable, "-m", "venv", _VENV], check=True)
-    theirs = sysconfig.get_path("purelib", vars={"base": str(_VENV)})
-    Path(theirs, "base.pth").write_text(sysconfig.get_path("purelib"))
+    site_packages = sysconfig.get_path("purelib", vars={"base": str(_VENV)})
+    Path(site_packages, "base.pth").write_text(sysconfig.get_path("purelib"))
     subprocess.run([_PYTHON, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *PACKAGES], check=True)
     stamp.write_text(" ".join(PACKAGES))
 
 
 def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float) -> Measurement:
-    """`peer` is a module of this package, and `mask` a `.nii.gz` file."""
+    """Measure the peer, which is a module of this package, while it writes `mask`, a `.nii.gz` file."""
     model = yaml.safe_load(model_file.read_text())
     settings, weights = Settings.model_validate(model), model_file.parent / model["weights"]
     job = Job(
         scan=str(scan),
-        label=str(label_of(scan)),
+        label=str(label_path(scan)),
         mask=str(mask),
         network=model["network"],
         weights=str(weights),
         spacing_mm=settings.spacing[0],
-        window=settings.roi_size[0],
+        patch_side=settings.roi_size[0],
         overlap=settings.overlap,
     )
     with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
@@ -57,19 +55,20 @@ def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float)
         with subprocess.Popen(
             [_PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(_ROOT)},  # with lowmem's setting for huge pages, so they gain by it too
+            env=os.environ | {"PYTHONPATH": str(_ROOT)},  # peers inherit our huge pages, and gain by them too
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         ) as process:
             try:
-                return _measured(peer, process, cap_gib)
+                return _follow(peer, process, cap_gib)
             finally:
                 kill_tree(process.pid)
 
 
-def _measured(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Measurement:
+def _follow(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Measurement:
+    """Wait until the peer is ready, tell it to start, and measure it until it is done."""
     printed: list[str] = []
 
     def wait_for(words: str) -> str | None:
@@ -79,12 +78,8 @@ def _measured(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Meas
             printed.append(line)
         return None
 
-    def watch(now: int) -> None:
-        if now - memory.idle_bytes > cap_gib * GIB:
-            kill_tree(process.pid)
-
     if wait_for(READY) is not None:
-        memory, start = PeakMemory(TreeMemory(process.pid), watch), time.monotonic()
+        memory, start = capped_sampler(process.pid, cap_gib), time.monotonic()
         with memory:
             print(file=process.stdin, flush=True)
             result = wait_for(DONE)

@@ -1,4 +1,4 @@
-"""nnU-Net's patch loader on one core, with its own augmentation but for mirroring and deep supervision."""
+"""Time nnU-Net's patch loader on one core, with its own augmentation except mirroring and deep supervision."""
 
 import math
 import time
@@ -16,24 +16,24 @@ from benchmarks.peers.nnunet_plans import plans_for
 _PATCHES = 100
 
 
-def patches_a_second(job: Job, _: torch.nn.Module) -> float:
-    plans, configuration, described = plans_for(job)
+def patches_per_second(job: Job, _: torch.nn.Module) -> float:
+    plans, configuration, dataset_json = plans_for(job)
     configuration.configuration["resampling_fn_seg_kwargs"] |= {"memefficient_seg_resampling": True}
     configuration.preprocessor_class(False).run_case_save(
-        "scan", [job.scan], job.label, plans, configuration, described
+        "scan", [job.scan], job.label, plans, configuration, dataset_json
     )
     torch.set_num_threads(1)
     np.random.seed(0)
-    size, turns = (job.window,) * 3, (-math.radians(15), math.radians(15))  # as far as ours
+    size, angles = (job.patch_side,) * 3, (-math.radians(15), math.radians(15))  # we rotate as far
     loader = nnUNetDataLoader(
         nnUNetDatasetBlosc2(".", ["scan"]),
         1,
-        get_patch_size(size, turns, turns, turns, (0.85, 1.25)),
+        get_patch_size(size, angles, angles, angles, (0.85, 1.25)),
         size,
-        plans.get_label_manager(described),
+        plans.get_label_manager(dataset_json),
         0.33,
         probabilistic_oversampling=True,
-        transforms=nnUNetTrainer.get_training_transforms(size, turns, None, (), False),
+        transforms=nnUNetTrainer.get_training_transforms(size, angles, None, (), False),
     )
     next(loader)
     start = time.perf_counter()
@@ -43,4 +43,4 @@ def patches_a_second(job: Job, _: torch.nn.Module) -> float:
 
 
 if __name__ == "__main__":
-    serve(patches_a_second)
+    serve(patches_per_second)

@@ -1,4 +1,4 @@
-"""A job as nnU-Net's plans. They name its resampler in torch, which is much faster than its default."""
+"""Express a job as nnU-Net's plans. They name its torch resampler, which is much faster than its default."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from benchmarks.peers.job import Job
 
 
 def plans_for(job: Job) -> tuple[Any, Any, dict[str, Any]]:
-    """The plans, their one configuration, and the description of the data set."""
+    """Return the plans, their one configuration, and the content of nnU-Net's `dataset.json`."""
     configuration: dict[str, Any] = {
         "preprocessor_name": "DefaultPreprocessor",
-        "patch_size": [job.window] * 3,
+        "patch_size": [job.patch_side] * 3,
         "spacing": [job.spacing_mm] * 3,
         "normalization_schemes": ["ZScoreNormalization"],
         "use_mask_for_norm": [False],
@@ -30,5 +30,5 @@ def plans_for(job: Job) -> tuple[Any, Any, dict[str, Any]]:
         }
     )
     labels = {"background": 0} | {f"label_{number}": number for number in range(1, job.classes)}
-    described = {"labels": labels, "channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
-    return plans, plans.get_configuration("3d_fullres"), described
+    dataset_json = {"labels": labels, "channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
+    return plans, plans.get_configuration("3d_fullres"), dataset_json
