@@ -1,4 +1,4 @@
-"""`lowmem cache list`, `prepare` and `clear`."""
+"""List, fill or empty the disk cache: `lowmem cache`."""
 
 import argparse
 import logging
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
-from lowmem.cli.options import add_model_options, make_command, model_from, settings_from
+from lowmem.cli.options import model_from, settings_from
 from lowmem.data.cases import labelled_cases
 from lowmem.errors import LowmemError
 from lowmem.preprocessing.model_input import ModelInput
@@ -16,23 +16,11 @@ from lowmem.volumes.search import find_scans, scans_at
 logger = logging.getLogger(__name__)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(title="actions", required=True, metavar="ACTION")
-    for name, summary, run in [
-        ("list", "Show what is cached.", run_list),
-        ("prepare", "Cache scans and labels; with --model, measure intensities too.", run_prepare),
-        ("clear", "Delete every cached copy that is not in use. Scans and labels stay as they are.", run_clear),
-    ]:
-        action = actions.add_parser(name, help=summary, description=summary)
-        make_command(action, run)
-        add_model_options(action, required=False)
-        if run is run_prepare:
-            action.add_argument(
-                "paths", nargs="+", type=Path, metavar="PATH", help="scans, or folders of scans and labels"
-            )
+def run(args: argparse.Namespace) -> int:
+    return {"list": _list, "prepare": _prepare, "clear": _clear}[args.action](args)
 
 
-def run_list(args: argparse.Namespace) -> int:
+def _list(args: argparse.Namespace) -> int:
     cache = Cache(settings_from(args).cache_dir)
     for entry in sorted(cache.entries(), key=lambda entry: entry.source):
         kind, shape = entry.folder.name.partition("-")[0], "x".join(map(str, entry.geometry.shape))
@@ -41,7 +29,7 @@ def run_list(args: argparse.Namespace) -> int:
     return 0
 
 
-def run_prepare(args: argparse.Namespace) -> int:
+def _prepare(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     files = [file for path in args.paths for file in _scans_and_labels(path).items()]
     failed, can_measure = 0, args.model and not {"spacing", "intensity"} & set(model_from(args).to_choose())
@@ -62,7 +50,7 @@ def run_prepare(args: argparse.Namespace) -> int:
     return 0
 
 
-def run_clear(args: argparse.Namespace) -> int:
+def _clear(args: argparse.Namespace) -> int:
     cache = Cache(settings_from(args).cache_dir)
     sizes = {entry.folder: disk_bytes(entry.folder) for entry in cache.entries()}
     cache.clear()
@@ -74,7 +62,7 @@ def run_clear(args: argparse.Namespace) -> int:
 
 
 def _scans_and_labels(path: Path) -> dict[Path, Path | None]:
-    """Of a folder with a file for each structure, Train caches only the files that its model has labels for."""
+    """Map each scan to its label. A folder of structures is left to Train, which caches only the files it needs."""
     labelled = {case.scan: None if case.label.is_dir() else case.label for case in labelled_cases(path)}
     scans = find_scans(path).scans if labelled else scans_at(path)
     return {**dict.fromkeys(scan.path for scan in scans), **labelled}

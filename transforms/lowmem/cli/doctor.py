@@ -1,15 +1,10 @@
-"""`lowmem doctor`."""
+"""Check the installation: `lowmem doctor`."""
 
 import argparse
 
-from lowmem.cli.options import add_model_options, make_command, settings_from
+from lowmem.cli.options import settings_from
 from lowmem.doctor import examine
 from lowmem.errors import LowmemError
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    make_command(parser, run)
-    add_model_options(parser, required=False)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,24 +1,14 @@
-"""`lowmem evaluate`."""
+"""Score a model on labelled scans: `lowmem evaluate`."""
 
 import argparse
 import json
 from dataclasses import asdict
-from pathlib import Path
 
-from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
+from lowmem.cli.options import model_from
 from lowmem.data.cases import find_cases
 from lowmem.errors import LowmemError
 from lowmem.evaluation.evaluate import evaluate
 from lowmem.evaluation.validation import Scores
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    make_command(parser, run)
-    parser.add_argument("studies", type=Path, help=STUDIES_HELP)
-    add_model_options(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, with the scores of every case")
-    about = "of surface Dice; default: the longest side of the model's voxel"
-    parser.add_argument("--tolerance", type=float, metavar="MM", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tables(scores: Scores) -> str:
-    """That of all cases comes first."""
+    """Format the scores of all cases, and then those of the held-out and the trained-on cases apart."""
     seen, unseen = scores.trained_on, scores.held_out
     if not (seen and unseen and seen.by_case):
         return _table(scores)

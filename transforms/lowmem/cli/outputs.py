@@ -1,4 +1,4 @@
-"""Which scans `lowmem segment` takes, and where each mask goes."""
+"""Find the scans that `lowmem segment` takes, and choose a path for each mask."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def scans_to_segment(paths: list[Path], output: Path, channels: int) -> list[FoundScan]:
-    """Each scan once. Masks that an earlier run has put into a subfolder are no scans."""
+    """List each scan under `paths` once, leaving out the masks that an earlier run has written there."""
     scans: dict[Path, FoundScan] = {}
     in_output = []
     for path in paths:
@@ -37,7 +37,7 @@ def scans_to_segment(paths: list[Path], output: Path, channels: int) -> list[Fou
 
 
 def _with_its_channels(scan: FoundScan, channels: int) -> FoundScan:
-    """For a model with several channels, `CASE_0000.nii.gz`, `CASE_0001.nii.gz` and so on are one scan."""
+    """Join `CASE_0000.nii.gz`, `CASE_0001.nii.gz` and so on into one scan, if the model takes several channels."""
     if channels == 1 or not extension_of(scan.path) or not re.search(r"._\d{4}$", scan.name):
         return scan
     whole = joined_path(scan.path)
@@ -45,12 +45,12 @@ def _with_its_channels(scan: FoundScan, channels: int) -> FoundScan:
         return scan
     try:
         return FoundScan(scan.name[: -len("_0000")], whole) if open_volume(scan.path).channels == 1 else scan
-    except LowmemError:  # which its Run reports
+    except LowmemError:  # Its Run will report this.
         return scan
 
 
 def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool) -> dict[Path, Path]:
-    """The mask of each scan, by the scan's path."""
+    """Map the path of each scan to the path of its mask, and refuse to overwrite a scan or, unasked, a mask."""
     if output.name.lower().endswith(EXTENSIONS):
         if len(scans) > 1:
             raise LowmemError(
@@ -61,7 +61,8 @@ def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool) -> dict[Pa
     elif output.suffix.lower() in (".gz", ".mha", ".mhd", ".nhdr", ".hdr", ".img", ".dcm", ".png"):
         raise LowmemError(f"{output}: masks can be written as {', '.join(EXTENSIONS)}, or into a folder.")
     else:
-        masks = {scan: output / name for scan, name in _distinct({each.path: _name(each) for each in scans}).items()}
+        names = _distinct({scan.path: _mask_name(scan) for scan in scans})
+        masks = {scan: output / name for scan, name in names.items()}
     sources, taken = {scan.resolve() for scan in masks}, dict[Path, Path]()
     for scan, mask in masks.items():
         if taken.setdefault(mask, scan) != scan:
@@ -73,17 +74,17 @@ def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool) -> dict[Pa
     return masks
 
 
-def _name(scan: FoundScan) -> str:
-    """The scan's own, if its format can be written. Otherwise NRRD, which holds any grid, a tilted one too."""
+def _mask_name(scan: FoundScan) -> str:
+    """Keep the scan's name and format if that can be written. Otherwise use NRRD, which holds even a tilted grid."""
     extension = "" if scan.summary else extension_of(scan.path)
     if extension not in EXTENSIONS:
         return scan.name + (".seg.nrrd" if extension == ".seg.nhdr" else ".nrrd")
-    stem, own = scan.path.name[: -len(extension)], scan.path.name[-len(extension) :]
-    return (stem if scan_name(stem) == scan.name else scan.name) + own
+    stem, suffix = scan.path.name[: -len(extension)], scan.path.name[-len(extension) :]
+    return (stem if scan_name(stem) == scan.name else scan.name) + suffix
 
 
 def _distinct(names: dict[Path, str]) -> dict[Path, str]:
-    """Where names are equal, each starts with the folders that tell its scan from the others: `A_CT_image.nrrd`."""
+    """Prefix equal names with the folders that tell their scans apart, as in `A_CT_image.nrrd`."""
     counts = Counter(names.values())
     equal: dict[str, dict[Path, Path]] = {}
     for scan, name in names.items():
@@ -94,8 +95,9 @@ def _distinct(names: dict[Path, str]) -> dict[Path, str]:
         levels = zip(*(path.parent.parts for path in scans.values()), strict=False)
         shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
         for scan, path in scans.items():
-            steps = [re.sub(r"[:\\/]", "", scan_name(step)) for step in path.parent.parts[shared:]]  # a drive too
+            # The first of the folders may be a Windows drive.
+            folders = [re.sub(r"[:\\/]", "", scan_name(part)) for part in path.parent.parts[shared:]]
             # The name of a scan that was found in a subfolder starts with that folder already.
-            own = next((n for n in range(len(steps)) if name.startswith("_".join([*steps[n:], ""]))), len(steps))
-            distinct[scan] = joined_name([*steps[:own], name])
+            named = (n for n in range(len(folders)) if name.startswith("_".join([*folders[n:], ""])))
+            distinct[scan] = joined_name([*folders[: next(named, len(folders))], name])
     return distinct

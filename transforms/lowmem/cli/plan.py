@@ -1,8 +1,7 @@
-"""`lowmem plan`."""
+"""Show the memory that Run and Train would take: `lowmem plan`."""
 
 import argparse
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from lowmem.autoconfig.choose import choose, described, with_workers
 from lowmem.autoconfig.fingerprint import Fingerprint
-from lowmem.cli.options import add_model_options, make_command, model_from
+from lowmem.cli.options import model_from
 from lowmem.data.cases import Case, labelled_cases
 from lowmem.data.dataset_labels import with_labels_of
 from lowmem.data.survey import with_channels_of
@@ -33,18 +32,10 @@ from lowmem.volumes.search import scans_at
 _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    make_command(parser, run)
-    about = "files or folders, whose headers are read; default: a 512x512x500 CT"
-    parser.add_argument("scans", nargs="*", type=Path, metavar="SCAN", help=about)
-    add_model_options(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON, in bytes")
-
-
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
     model = with_labels_of([case for cases in labelled.values() for case in cases], model_from(args))
-    files = [scan for path, cases in labelled.items() for scan in _scans(path, cases)]
+    files = [scan for path, cases in labelled.items() for scan in _scan_paths(path, cases)]
     volumes = [open_volume(file) for file in files]
     scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
     for_train, names = with_channels_of(files, model.training_settings()), model.to_choose()
@@ -80,26 +71,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _scans(path: Path, cases: list[Case]) -> list[Path]:
+def _scan_paths(path: Path, cases: list[Case]) -> list[Path]:
     return [case.scan for case in cases] or [scan.path for scan in scans_at(path)]
 
 
 def _budget(settings: RunSettings) -> Budget:
-    """Where the settings speak of a card and there is none, one is imagined."""
-    imagines = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
-    gpu = None
-    with suppress(*[NoGpuError] if imagines else []):
+    """Return this machine's budget, with an imagined GPU if the settings ask for a GPU and there is none."""
+    wants_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
+    try:
         gpu = find_gpu(settings.device)
-    if gpu or not imagines:
+    except NoGpuError:
+        if not wants_gpu:
+            raise
+        gpu = None
+    if gpu or not wants_gpu:
         return find_budget(settings, gpu, gpu.free_bytes() if gpu else 0)
-    # One that has every precision that is asked for, and for `auto` none but fp32.
+    # The imagined GPU has any precision that is asked for. Under `auto` it has only fp32.
     capability = (6, 1) if settings.precision == "auto" else (8, 0)
-    name, size = ("imagined card", 2**50) if settings.gpu_budget else ("imagined 8 GiB card", 8 * GIB)
+    name, size = ("imagined GPU", 2**50) if settings.gpu_budget else ("imagined 8 GiB GPU", 8 * GIB)
     return find_budget(settings, Gpu(torch.device("cuda"), name, capability, size, ""), size - CONTEXT_BYTES)
 
 
 def _describe(planner: Planner) -> dict[str, Any]:
-    """A job that does not fit is shown at its smallest."""
+    """Return a job's plan as JSON. A job that does not fit is shown with its smallest plan."""
     try:
         plan, refusal = planner.choose(), None
     except NoFitError as error:
@@ -132,6 +126,7 @@ def _table(title: str, plan: dict[str, Any]) -> str:
         if any(sizes):
             lines.append(f"  {name:<12}" + "".join(f"{size_text(size) if size else '-':>10}" for size in sizes))
     how = f"{as_text(plan['roi_size'])} voxels, {plan['batch']} at a time, {plan['precision']}"
-    lines.append(f"  {how}{', checkpointing' * plan['checkpointing']}{'' if plan['fits'] else ': DOES NOT FIT'}")
+    how += ", checkpointing" if plan["checkpointing"] else ""
+    lines.append(f"  {how}" if plan["fits"] else f"  {how}: DOES NOT FIT")
     lines.append("  " + ", ".join(f"{stage} on {device}" for stage, device in plan["stages"].items()))
     return "\n".join([*lines, *(f"  {note}" for note in plan["notes"])])

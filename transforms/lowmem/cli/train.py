@@ -1,26 +1,19 @@
-"""`lowmem train`."""
+"""Train a model on labelled scans: `lowmem train`."""
 
 import argparse
 import os
-from pathlib import Path
 
-from lowmem.cli.options import STUDIES_HELP, add_model_options, make_command, model_from
+from lowmem.cli.options import model_from
 from lowmem.data.cases import find_cases
 from lowmem.data.dataset_labels import dataset_labels
 from lowmem.models.model import NoLabelsError
 from lowmem.training.trainer import train
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    make_command(parser, run)
-    parser.add_argument("studies", type=Path, help=STUDIES_HELP)
-    add_model_options(parser)
-
-
 def run(args: argparse.Namespace) -> int:
     try:
         model, cases = model_from(args), find_cases(args.studies)
-    except NoLabelsError:  # a model file that leaves them to the data set
+    except NoLabelsError:  # The model file leaves its labels to the data set.
         if not (labels := dataset_labels(cases := find_cases(args.studies))):
             raise
         args.set.append(("labels", labels))

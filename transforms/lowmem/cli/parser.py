@@ -1,0 +1,100 @@
+"""Declare the arguments and the help of every command. Only the standard library is imported, so help is quick."""
+
+import argparse
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_STUDIES = "a studies folder, or a data set such as nnU-Net's or the Decathlon's"
+_SET = "change a setting, as in --set device=cpu; repeat it for more (docs/reference/settings.md lists them)"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Return the parser of `lowmem`. Its result's `command` names the module of this package that does the work."""
+    parser = argparse.ArgumentParser("lowmem", description="Train and run segmentation models in little memory.")
+    parser.add_argument("--version", action="version", version=f"lowmem {_version()}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="COMMAND")
+
+    _add_segment_options(_add_command(commands, "segment", "Write a mask for each scan."))
+
+    train = _add_command(commands, "train", "Train a model on labelled scans and publish its weights.")
+    train.add_argument("studies", type=Path, help=_STUDIES)
+
+    evaluate = _add_command(commands, "evaluate", "Run a model on labelled scans and print Dice and surface Dice.")
+    evaluate.add_argument("studies", type=Path, help=_STUDIES)
+    evaluate.add_argument("--json", action="store_true", help="print JSON, with the scores of every case")
+    text = "the distance at which surface Dice counts two surfaces as one; default: the model's largest spacing"
+    evaluate.add_argument("--tolerance", type=float, metavar="MM", help=text)
+
+    restore = _add_command(commands, "restore", "Go back to a model's earlier weights.", takes_weights=False)
+    which = restore.add_mutually_exclusive_group()
+    which.add_argument("weights", nargs="?", type=Path, help="a weights file; default: the one that was in use before")
+    which.add_argument("--list", action="store_true", help="list the weights that are kept, the latest first")
+
+    plan = _add_command(commands, "plan", "Show the patch size, the GPU memory and the RAM of a Run and a Train.")
+    text = "files or folders, of which only the headers are read; default: a CT of 512x512x500 voxels"
+    plan.add_argument("scans", nargs="*", type=Path, metavar="SCAN", help=text)
+    plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+
+    _add_command(commands, "doctor", "Check the GPU, the packages, the RAM and the cache's disk.", needs_model=False)
+
+    text = "List, fill or empty the disk cache."
+    cache = commands.add_parser("cache", help=text, description=text)
+    actions = cache.add_subparsers(title="actions", dest="action", required=True, metavar="ACTION")
+    _add_command(actions, "list", "Show what is cached.", needs_model=False)
+    text = "Cache scans and labels ahead of time. With --model, measure their intensities too."
+    prepare = _add_command(actions, "prepare", text, needs_model=False)
+    prepare.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="scans, or folders of scans and labels")
+    text = "Delete every cached copy that is not in use. Scans and labels stay as they are."
+    _add_command(actions, "clear", text, needs_model=False)
+    return parser
+
+
+def _add_command(
+    commands: Any, name: str, summary: str, needs_model: bool = True, takes_weights: bool = True
+) -> argparse.ArgumentParser:
+    """Add a command with the options that choose a model and its settings."""
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(chosen_weights=None)
+    text = "a model's name, its YAML file, or a .pt file that Train wrote"
+    parser.add_argument("--model", required=needs_model, metavar="NAME_OR_FILE", help=text)
+    if needs_model and takes_weights:
+        text = "use these weights, or start training from them, in place of the published ones"
+        parser.add_argument("--weights", dest="chosen_weights", type=Path, metavar="FILE", help=text)
+    text = "the folder that holds model/ (weights) and models/ (model files); default: the current folder"
+    parser.add_argument("--app", type=Path, default=Path(), metavar="DIR", help=text)
+    parser.add_argument("--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help=_SET)
+    return parser
+
+
+def _add_segment_options(parser: argparse.ArgumentParser) -> None:
+    text = "NIfTI, Analyze, NRRD or MetaImage files, or folders with such files or with DICOM at any depth"
+    parser.add_argument("scans", nargs="+", type=Path, metavar="SCAN", help=text)
+    text = "a folder for the masks or, for one scan, a .nii.gz, .nii, .nrrd or .seg.nrrd file"
+    parser.add_argument("-o", "--output", type=Path, required=True, help=text)
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--overwrite", action="store_true", help="replace masks that exist")
+    existing.add_argument("--resume", action="store_true", help="skip scans that have a mask (default under torchrun)")
+    parser.add_argument("--preview", action="store_true", help="also draw three planes of a mask in NAME.preview.png")
+    text = "segment only this box of the file's voxel indices, in which I1, J1 and K1 are not included"
+    parser.add_argument("--roi", nargs=6, type=int, metavar=("I0", "I1", "J0", "J1", "K0", "K1"), help=text)
+    text = "click the voxel I J K as LABEL or as background, if the model takes clicks; repeat it for more"
+    parser.add_argument("--click", nargs=4, action="append", default=[], metavar=("LABEL", "I", "J", "K"), help=text)
+    text = "give each label the value that the model's 'labels' setting declares (default)"
+    parser.add_argument("--declared-values", action="store_true", default=True, help=text)
+    text = "number the labels 1, 2, 3 and so on, in the model's order"
+    parser.add_argument("--no-declared-values", "--contiguous", dest="declared_values", action="store_false", help=text)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write {text!r} as KEY=VALUE")
+    return key, value
+
+
+def _version() -> str:
+    try:
+        return metadata.version("radiology-lowmem")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
