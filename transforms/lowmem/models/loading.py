@@ -50,7 +50,7 @@ def load_model(
     """
     name_or_file, app_dir = str(name_or_file), Path(app_dir).absolute()
     name = model_name(name_or_file, app_dir)
-    flags = parse_layer(settings or {}, f"Model {name!r}", Path.cwd())
+    flags = parse_layer(dict(settings or {}), f"Model {name!r}", Path.cwd())
     if own_weights := find_weights(name_or_file, app_dir):
         model = _model_of_weights(own_weights, flags, app_dir)
         return model.with_weights(weights) if weights else model

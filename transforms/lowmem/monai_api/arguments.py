@@ -1,4 +1,4 @@
-"""An argument that has a setting's name takes that setting's values."""
+"""Parse the arguments of the public transforms, which take the values of the settings of the same names."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from lowmem.settings.schema import Settings
 
 
 def parsed(**arguments: Any) -> Settings:
-    """Those that are None keep their defaults."""
-    return resolve(
-        parse_layer({name: value for name, value in arguments.items() if value is not None}, "Arguments", Path.cwd())
-    )
+    """Return the default settings, changed by the `arguments` that are not None."""
+    stated = {name: value for name, value in arguments.items() if value is not None}
+    return resolve(parse_layer(stated, "Arguments", Path.cwd()))

@@ -20,7 +20,7 @@ def read_labels(value: Any) -> dict[str, int]:
         value = read_yaml(value) if value.lstrip().startswith(("[", "{")) else list(filter(str.strip, value.split(",")))
     if isinstance(value, dict):
         value = [value]
-    if not isinstance(value, list):
+    if not isinstance(value, list | tuple):
         raise ValueError("give names, as in liver,spleen")
 
     given = [(_checked_name(name), _whole(number)) for item in value for name, number in _pairs(item)]

@@ -1,7 +1,7 @@
 """Parse the settings that one source states into a layer, and merge layers into `Settings`."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MappingView
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
         name = setting_name(key)
         try:
             limits.check_extent(value)
+            value = _plain(value)
             value = read_yaml(value) if name.startswith("network.") and isinstance(value, str) else value
         except ValueError as error:
             raise LowmemError(f"{source}: {key} cannot be read: {error}.") from error
@@ -70,6 +71,15 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
         name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
         for name, value in layer.items()
     }
+
+
+def _plain(value: Any) -> Any:
+    """Turn NumPy's and torch's arrays and numbers, and any mapping or view of one, into Python's plain types."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | MappingView):
+        return [_plain(item) for item in value]  # type: ignore[union-attr]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _shortened(value: Any) -> str:
