@@ -1,1 +1,1 @@
-"""Scans and labels in a compressed, chunked store on disk."""
+"""The cache keeps scans and labels on disk in compressed chunks, so that any region can be read on its own."""

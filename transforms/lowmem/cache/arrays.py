@@ -8,8 +8,8 @@ from typing import Any
 import blosc2
 import numpy as np
 
-from lowmem.cache.checksums import checksum, write_with_checksum
-from lowmem.cache.entry import RECORD, blosc2_path, open_array
+from lowmem.cache.crc import file_crc, write_checked_json
+from lowmem.cache.entry import RECORD_FILE, blosc2_path, open_array
 from lowmem.utils.disk import MORE_DISK, require_disk
 from lowmem.utils.prefetch import read_ahead
 from lowmem.utils.progress import with_progress
@@ -17,21 +17,21 @@ from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles, w
 from lowmem.volumes.limits import slices_at_once
 from lowmem.volumes.volume import Volume
 
-BLOCK = 32  # voxels along each axis of the unit that is decoded
-CHUNK = 128  # voxels along each in-plane axis of the unit that is written
+BLOCK = 32  # voxels along each axis of a Blosc2 block, which is the unit of reading
+CHUNK = 128  # voxels along each in-plane axis of a Blosc2 chunk, which is the unit of writing
 
 
 def fill_bytes(geometry: Geometry) -> int:
-    """An upper bound on the memory of caching a file: three slabs of 8-byte voxels."""
+    """Return an upper bound on the memory that caching a file takes, which is three slabs of 8-byte voxels."""
     return 3 * 8 * min(slices_at_once(geometry.shape, BLOCK), geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
 
 
-def _thickness(volume: Volume) -> int:
+def _slab_thickness(volume: Volume) -> int:
     return max(slices_at_once(volume.geometry.shape, BLOCK) // (volume.channels if volume.interleaved else 1), 1)
 
 
 def chunk_shape(volume: Volume) -> Size:
-    return tuple(_thickness(volume) if axis == volume.geometry.slab_axis else CHUNK for axis in range(3))
+    return tuple(_slab_thickness(volume) if axis == volume.geometry.slab_axis else CHUNK for axis in range(3))
 
 
 def create_array(path: Path, shape: Size, chunks: Size, dtype: np.dtype) -> Any:
@@ -48,9 +48,9 @@ def create_array(path: Path, shape: Size, chunks: Size, dtype: np.dtype) -> Any:
 
 
 def read_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np.ndarray]]:
-    """Each channel of the file as RAS views that fill one chunk each, so that no chunk is compressed twice."""
+    """Yield the channel, RAS box and (R, A, S) voxels of each whole chunk, so that no chunk is compressed twice."""
     geometry = volume.geometry
-    layers = spans(geometry.shape[2], _thickness(volume))[:: -1 if geometry.slabs_descend else 1]
+    layers = spans(geometry.shape[2], _slab_thickness(volume))[:: -1 if geometry.slabs_descend else 1]
     with closing(read_ahead(volume.read_slabs([len(layer) for layer in layers]))) as slabs:
         for channel, number, slab in with_progress(slabs, len(layers) * volume.channels, f"Caching {volume.path.name}"):
             require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", MORE_DISK)
@@ -59,16 +59,16 @@ def read_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np.ndar
                 yield channel, with_span(tile, geometry.slab_axis, layers[number]), in_ras[slices(tile)]
 
 
-def write_record(folder: Path, source: Path, geometry: Geometry, **facts: Any) -> None:
-    """Last of all, since it vouches for the other files. `geometry` is in RAS order."""
+def write_record(folder: Path, source: Path, ras_geometry: Geometry, **fields: Any) -> None:
+    """Write the entry's description. Call this last, since it holds the size and the CRC of every other file."""
     files = sorted(folder.iterdir())
     for array in folder.glob("*.b2nd"):
         open_array(array)[-1, -1, -1]  # Blosc2 does not report every write that fails
     record = {
         "source": str(source.resolve()),
-        "shape": geometry.shape,
-        "voxel_to_world": geometry.voxel_to_world.tolist(),
+        "shape": ras_geometry.shape,
+        "voxel_to_world": ras_geometry.voxel_to_world.tolist(),
         "sizes": {file.name: file.stat().st_size for file in files},
-        "checksums": {file.name: checksum(file) for file in files},
+        "checksums": {file.name: file_crc(file) for file in files},
     }
-    write_with_checksum(folder / RECORD, record | facts)
+    write_checked_json(folder / RECORD_FILE, record | fields)

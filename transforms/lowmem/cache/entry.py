@@ -1,4 +1,4 @@
-"""One cached volume: a folder with its voxels in RAS order and what is known of them."""
+"""Read a cache entry, which is a folder with the voxels of one volume in RAS order and a record that describes them."""
 
 import functools
 import locale
@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 import blosc2
 import numpy as np
 
-from lowmem.cache.checksums import checksum, read_with_checksum, write_with_checksum
+from lowmem.cache.crc import file_crc, read_checked_json, write_checked_json
 from lowmem.cache.keys import KEY_LENGTH, digest, file_signature
 from lowmem.errors import DiskError, LowmemError
 from lowmem.volumes.geometry import Box, Geometry, slices
-from lowmem.volumes.labels import Census
+from lowmem.volumes.labels import LabelCounts
 
-RECORD = "entry.json"
-POINTS = "points.npz"
-_DAMAGE = (RuntimeError, OSError, ValueError, zipfile.BadZipFile)
+RECORD_FILE = "entry.json"
+POINTS_FILE = "points.npz"
+_READ_ERRORS = (RuntimeError, OSError, ValueError, zipfile.BadZipFile)
 
 T = TypeVar("T")
 Repair = Callable[[Path, str], None]  # takes the file that failed, and the signature that it had
@@ -33,7 +33,7 @@ def voxels_name(channel: int = 0) -> str:
 
 
 def key_of(folder: Path) -> str:
-    """Of the file that the entry was made from."""
+    """Return the content key of the file that the entry in `folder` was made from."""
     return folder.name.partition("-")[2][:KEY_LENGTH]
 
 
@@ -46,7 +46,7 @@ def disk_bytes(folder: Path) -> int:
 
 
 def blosc2_path(path: Path) -> str:
-    """Blosc2 hands the C library a path's UTF-8, which Windows reads in its legacy code page unless told otherwise."""
+    """Return `path` as text for Blosc2, whose C library gets it as UTF-8. Windows is told to read it as such."""
     text = str(path)
     if text.isascii():
         return text
@@ -67,26 +67,26 @@ def open_array(path: Path) -> Any:
 
 @dataclass(frozen=True)
 class Entry:
-    """Holds no voxels and no open file, so a data set of any size can be a list of these."""
+    """An entry is one cached scan or label. It holds no voxels and no open file, so any data set can be a list."""
 
     folder: Path
     source: Path  # the file that was asked for, which messages name
     geometry: Geometry  # in RAS order
     slope: float
     intercept: float
-    ranges: list[tuple[float, float]]  # of a scan: for each channel, the 0.5th and 99.5th percentile
-    census: Census  # of a label
+    ranges: list[tuple[float, float]]  # the 0.5th and 99.5th percentile of each channel of a scan
+    census: LabelCounts  # empty for a scan
     notes: tuple[str, ...]  # what the user should know about the file
     repair: Repair | None
-    file: Geometry | None = None  # in file order, if the entry was found by its file
-    modality: str | None = None  # DICOM's, if the entry was found by its file and that has one
+    file: Geometry | None = None  # the grid in file order, if the entry was looked up by its file
+    modality: str | None = None  # as DICOM states it, if the entry was looked up by its file
 
     @classmethod
     def load(
         cls, folder: Path, source: Path | None = None, notes: tuple[str, ...] = (), repair: Repair | None = None
     ) -> "Entry | None":
-        """None if it is missing or cut. Checksums are left to the first read, so that this stays cheap."""
-        record = read_with_checksum(folder / RECORD)
+        """Return the entry, or None if a file is missing or truncated. CRCs wait for the first read, to save time."""
+        record = read_checked_json(folder / RECORD_FILE)
         try:
             if not record or any((folder / name).stat().st_size != size for name, size in record["sizes"].items()):
                 return None
@@ -95,9 +95,9 @@ class Entry:
         source = source or Path(record["source"])
         if count := record.get("not_finite"):
             notes += (f"{source} has {count:,} NaN or infinite voxels, which are read as 0.",)
-        census = Census(
+        census = LabelCounts(
             {int(code): count for code, count in record.get("voxel_counts", {}).items()},
-            {int(code): tuple(map(tuple, parts)) for code, parts in record.get("parts", {}).items()},
+            {int(code): tuple(map(tuple, keys)) for code, keys in record.get("parts", {}).items()},
             record.get("roughness", 0.0),
         )
         geometry = Geometry(tuple(record["shape"]), np.array(record["voxel_to_world"]))
@@ -114,37 +114,37 @@ class Entry:
         return self.census.voxel_counts
 
     def read(self, box: Box, channel: int = 0) -> np.ndarray:
-        """Stored values, before slope and intercept. Only the 32³ blocks that `box` touches are decoded."""
-        return self._use(voxels_name(channel), lambda path: open_array(path)[slices(box)])
+        """Return the (R, A, S) stored values in `box`, before slope and intercept. Only its blocks are decoded."""
+        return self._read_or_repair(voxels_name(channel), lambda path: open_array(path)[slices(box)])
 
     def points(self, code: int) -> np.ndarray:
-        """Of a label: an (N, 3) uniform sample of the voxels that hold `code`."""
+        """Return the (N, 3) RAS indices of a uniform sample of the voxels of a label that hold `code`."""
 
         def read(path: Path) -> np.ndarray:
             with np.load(path) as archive:
                 return archive[str(code)]
 
-        return self._use(POINTS, read)
+        return self._read_or_repair(POINTS_FILE, read)
 
-    def remember(self, question: str, compute: Callable[[], Any]) -> Any:
-        """`compute()`, kept on disk as JSON. `question` must name everything else that shapes the answer."""
-        path = self.folder / f"answer-{digest(question)}.json"
-        if known := read_with_checksum(path):
-            return known["answer"]
-        answer = compute()
+    def remember(self, key: str, compute: Callable[[], Any]) -> Any:
+        """Return `compute()`, and keep it on disk as JSON. `key` must name all that it depends on but the voxels."""
+        path = self.folder / f"answer-{digest(key)}.json"
+        if stored := read_checked_json(path):
+            return stored["answer"]
+        result = compute()
         if self.folder.is_dir():  # unless the cache was cleared meanwhile
             with suppress(OSError):
-                write_with_checksum(path, {"question": question, "answer": answer})
-        return answer
+                write_checked_json(path, {"question": key, "answer": result})
+        return result
 
-    def _use(self, name: str, read: Callable[[Path], T]) -> T:
+    def _read_or_repair(self, name: str, read: Callable[[Path], T]) -> T:
         path, is_repaired = self.folder / name, False
         while True:
             signature = file_signature(path)
             try:
                 _verify(path, signature)
                 return read(path)
-            except _DAMAGE as error:
+            except _READ_ERRORS as error:
                 if is_repaired or not self.repair:
                     raise LowmemError(
                         f"The cached copy of {self.source} cannot be read, even when made anew ({error}). "
@@ -156,7 +156,7 @@ class Entry:
 
 @functools.lru_cache(maxsize=2**16)
 def _verify(path: Path, signature: str) -> None:
-    """A file is read for this once in a process, and again whenever it has been touched."""
-    record = read_with_checksum(path.with_name(RECORD))
-    if not record or record["checksums"][path.name] != checksum(path):
+    """Check a file's CRC. That happens once in a process, and again whenever the file's `signature` changes."""
+    record = read_checked_json(path.with_name(RECORD_FILE))
+    if not record or record["checksums"][path.name] != file_crc(path):
         raise ValueError("its checksum does not match")

@@ -1,4 +1,4 @@
-"""Where each value of a label lies, gathered tile by tile."""
+"""Count and sample the foreground voxels of a label, tile by tile, so that training can centre patches on them."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ POINTS_PER_VALUE = 1000
 
 
 class ForegroundIndex:
-    """Counts the voxels of each non-zero value and keeps a uniform sample of their positions."""
+    """The index counts the voxels of each non-zero value, and keeps a uniform sample of their (N, 3) positions."""
 
     def __init__(self) -> None:
         self.counts: dict[int, int] = {}
@@ -18,17 +18,17 @@ class ForegroundIndex:
 
     @property
     def roughness(self) -> float:
-        """The share of labelled voxels that differ from the next one."""
+        """Return the share of labelled voxels that differ from the next one."""
         return self._changes / max(sum(self.counts.values()), 1)
 
     def add(self, box: Box, values: np.ndarray) -> None:
-        places = np.flatnonzero(values)
-        found = values.ravel()[places]
+        indices = np.flatnonzero(values)
+        found = values.ravel()[indices]
         self._changes += int(np.count_nonzero(found[1:] != found[:-1]))
         counts, order = np.bincount(found), np.argsort(found, kind="stable")
         ends = np.cumsum(counts)
         for value in np.flatnonzero(counts).tolist():
-            new = places[order[ends[value] - counts[value] : ends[value]]]
+            new = indices[order[ends[value] - counts[value] : ends[value]]]
             seen = self.counts.get(value, 0)
             self.counts[value] = seen + len(new)
             size = min(POINTS_PER_VALUE, seen + len(new))

@@ -1,6 +1,6 @@
-"""Name a volume by its content, without reading it again while it stays untouched.
+"""Give a volume a key that depends on its content, without hashing it again while its files stay untouched.
 
-A *memo* for each path holds its key. The memos therefore also say which entries still have a file.
+The key of each path is saved in a small file. Those files therefore also say which entries still have a source.
 """
 
 import hashlib
@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lowmem.cache.checksums import read_with_checksum, write_with_checksum
+from lowmem.cache.crc import read_checked_json, write_checked_json
+from lowmem.utils.disk import file_version
 
 # A file that was written a moment ago can be written again without a new timestamp: FAT counts in 2 s.
 _SETTLED_SECONDS = 2.0
@@ -21,19 +22,12 @@ def digest(text: str) -> str:
 
 
 def file_signature(*paths: Path) -> str:
-    """Changes whenever one of the files is written, replaced or deleted."""
-    return digest(" ".join(map(_status_text, paths)))
-
-
-def _status_text(path: Path) -> str:
-    try:
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return "missing"
-    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
+    """Return a text that changes whenever one of the files is written, replaced or deleted."""
+    return digest(" ".join("-".join(map(str, file_version(path))) or "missing" for path in paths))
 
 
 def hash_files(files: Iterable[Path]) -> str:
+    """Return the SHA-256 of the files' contents, joined in this order."""
     content = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
@@ -42,29 +36,29 @@ def hash_files(files: Iterable[Path]) -> str:
     return content.hexdigest()
 
 
-def content_key(path: Path, files: Sequence[Path], memo_folder: Path, selection: str = "") -> str:
-    """The start of the SHA-256 of `files`, which are the volume at `path`, or hold it as `selection`."""
-    signature, memo = file_signature(*files), memo_folder / digest(f"{path.resolve()}{selection}")
-    known = read_with_checksum(memo)
-    if known and known["signature"] == signature:
-        return known["key"]
+def content_key(path: Path, files: Sequence[Path], keys_folder: Path, selection: str = "") -> str:
+    """Return the key of the volume at `path`, which is the start of the SHA-256 of its `files` and `selection`."""
+    signature, key_file = file_signature(*files), keys_folder / digest(f"{path.resolve()}{selection}")
+    saved = read_checked_json(key_file)
+    if saved and saved["signature"] == signature:
+        return saved["key"]
 
     latest = max(max(status.st_mtime, status.st_ctime) for status in map(Path.stat, files))
-    settled = time.time() - latest > _SETTLED_SECONDS
+    is_settled = time.time() - latest > _SETTLED_SECONDS
     key = hash_files(files)[:KEY_LENGTH]
     key = digest(f"{key} {selection}") if selection else key
     source = str((path if path.exists() else files[0]).resolve())  # a series among several has a path but is no file
-    write_with_checksum(memo, {"source": source, "signature": signature if settled else "", "key": key})
+    write_checked_json(key_file, {"source": source, "signature": signature if is_settled else "", "key": key})
     return key
 
 
-def keys_with_a_file(memo_folder: Path) -> set[str]:
-    """Also deletes the memos of files that are gone."""
+def keys_of_existing_files(keys_folder: Path) -> set[str]:
+    """Return the keys whose source still exists, and delete the saved keys of the others."""
     keys = set()
-    for memo in memo_folder.glob("[!.]*"):
+    for key_file in keys_folder.glob("[!.]*"):
         with suppress(OSError):
-            if (known := read_with_checksum(memo)) and Path(known["source"]).exists():
-                keys.add(known["key"])
+            if (saved := read_checked_json(key_file)) and Path(saved["source"]).exists():
+                keys.add(saved["key"])
             else:
-                memo.unlink()
+                key_file.unlink()
     return keys

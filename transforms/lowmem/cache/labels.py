@@ -1,7 +1,7 @@
 """Cache a label with all that its file holds, so that the entry outlives a change of the model's labels."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,48 +9,50 @@ from typing import Any
 import numpy as np
 
 from lowmem.cache.arrays import BLOCK, CHUNK, chunk_shape, create_array, read_tiles, write_record
-from lowmem.cache.entry import POINTS, Entry, voxels_name
+from lowmem.cache.entry import POINTS_FILE, Entry, voxels_name
 from lowmem.cache.foreground import ForegroundIndex
 from lowmem.errors import LowmemError
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, corners_of, slices, tiles, with_span
-from lowmem.volumes.volume import Part, Volume
+from lowmem.volumes.volume import SegmentsByCode, Volume
 
-_CODES = np.dtype(np.uint16)
+_CODE_TYPE = np.dtype(np.uint16)
 LARGEST_LABEL_VALUE = 2**16 - 1
 _MOST_VALUES = 1024  # in one channel
 _MOST_COMBINATIONS = 2**14
 _VOXELS_PER_READ = 2**22
 _TIE = 1e-6  # so that voxels which lie exactly halfway all go the same way
+_Tiles = Generator[tuple[Box, np.ndarray], None, None]  # each tile's RAS box and codes
 
 
 def fill_label(volume: Volume, folder: Path) -> None:
+    """Write the entry of a label file into `folder`. The channels of a voxel are combined into one code."""
     geometry = volume.geometry.in_ras_order()
-    array = create_array(folder / voxels_name(), geometry.shape, chunk_shape(volume), _CODES)
+    array = create_array(folder / voxels_name(), geometry.shape, chunk_shape(volume), _CODE_TYPE)
     combinations = _Combinations(volume.path)
 
-    def of_one_channel() -> Generator[tuple[Box, np.ndarray], None, None]:
+    def write_one_channel() -> _Tiles:
         for _, box, values in _labelled_tiles(volume, folder):
             array[slices(box)] = values
             yield box, values
 
-    def of_all_channels() -> Generator[tuple[Box, np.ndarray], None, None]:
+    def write_all_channels() -> _Tiles:
         boxes: dict[Box, None] = {}
         for channel, box, values in _labelled_tiles(volume, folder):
             array[slices(box)] = combinations.add(array[slices(box)], channel, values)
             boxes[box] = None
         return ((box, array[slices(box)]) for box in boxes)
 
-    with closing(of_one_channel() if volume.channels == 1 else of_all_channels()) as codes:
-        _finish(folder, volume.path, geometry, codes, combinations.parts)
+    with closing(write_one_channel() if volume.channels == 1 else write_all_channels()) as codes:
+        _finish(folder, volume.path, geometry, codes, combinations.segments)
 
 
 def fill_resampled(label: Entry, scan_to_label: np.ndarray, scan: Geometry, folder: Path) -> None:
     """Give each voxel of `scan` the code of the label's nearest voxel, or 0 where the label does not reach."""
     chunks = (CHUNK, CHUNK, BLOCK)
-    array = create_array(folder / voxels_name(), scan.shape, chunks, _CODES)
+    array = create_array(folder / voxels_name(), scan.shape, chunks, _CODE_TYPE)
 
-    def resampled() -> Iterator[tuple[Box, np.ndarray]]:
+    def resampled() -> _Tiles:
         boxes = list(tiles(scan.shape, chunks))
         for box in with_progress(boxes, len(boxes), f"Resampling {label.source.name}"):
             codes = _nearest(label, scan_to_label, box)
@@ -58,49 +60,50 @@ def fill_resampled(label: Entry, scan_to_label: np.ndarray, scan: Geometry, fold
                 array[slices(box)] = codes
                 yield box, codes
 
-    _finish(folder, label.source, scan, resampled(), label.census.parts)
+    _finish(folder, label.source, scan, resampled(), label.census.segments)
 
 
 def _nearest(label: Entry, scan_to_label: np.ndarray, box: Box) -> np.ndarray:
+    """Return the label's code nearest to each voxel of `box`, which is a box of the scan's grid."""
     shape = tuple(map(len, box))
     corners = np.floor((scan_to_label @ corners_of(box))[:3] + 0.5 + _TIE).astype(np.int64)
     first, end = np.maximum(corners.min(axis=1), 0), np.minimum(corners.max(axis=1) + 1, label.geometry.shape)
     if (first >= end).any():
-        return np.zeros(shape, _CODES)
-    if math.prod((end - first).tolist()) > _VOXELS_PER_READ:  # the label is much finer, or turned
+        return np.zeros(shape, _CODE_TYPE)
+    if math.prod((end - first).tolist()) > _VOXELS_PER_READ:  # the label is much finer, or rotated
         axis = int(np.argmax(shape))
         halves = box[axis][: shape[axis] // 2], box[axis][shape[axis] // 2 :]
         return np.concatenate([_nearest(label, scan_to_label, with_span(box, axis, half)) for half in halves], axis)
     region = label.read(tuple(map(range, first, end)))
     if not region.any():
-        return np.zeros(shape, _CODES)
+        return np.zeros(shape, _CODE_TYPE)
     along, indices = np.ix_(*map(np.array, box)), []
     for row, start, size in zip(scan_to_label[:3], first, region.shape, strict=True):
-        position = sum(step * each for step, each in zip(row[:3], along, strict=True) if step) + (row[3] + 0.5 + _TIE)
+        position = sum(step * ijk for step, ijk in zip(row[:3], along, strict=True) if step) + (row[3] + 0.5 + _TIE)
         indices.append(np.clip(np.floor(position) - start, -1, size).astype(int) + 1)
-    return np.pad(region, 1)[tuple(indices)]  # whose rim of zeros stands for all that lies outside
+    return np.pad(region, 1)[tuple(indices)]  # the rim of zeros stands for all that lies outside
 
 
 class _Combinations:
-    """A code for each set of parts that some voxel holds. Which of them wins is left to whoever knows the labels."""
+    """This gives a code to each set of overlapping segments. Which segment wins is decided with a model's labels."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._codes: dict[int, int] = {}
-        self.parts: dict[int, tuple[Part, ...]] = {}
+        self.segments: SegmentsByCode = {}
 
     def add(self, codes: np.ndarray, channel: int, values: np.ndarray) -> np.ndarray:
-        """`codes` with another channel's `values`."""
-        held = values != 0
-        pairs, places = np.unique(codes[held].astype(np.uint32) << 16 | values[held], return_inverse=True)
-        codes[held] = np.array([self._code(channel, pair) for pair in pairs.tolist()], _CODES)[places]
+        """Update `codes` in place with the `values` of another channel, and return them."""
+        labelled = values != 0
+        pairs, inverse = np.unique(codes[labelled].astype(np.uint32) << 16 | values[labelled], return_inverse=True)
+        codes[labelled] = np.array([self._code(channel, pair) for pair in pairs.tolist()], _CODE_TYPE)[inverse]
         return codes
 
     def _code(self, channel: int, pair: int) -> int:
         code = self._codes.setdefault(channel << 32 | pair, len(self._codes) + 1)
         if code > _MOST_COMBINATIONS:
             raise LowmemError(f"{self._path} holds more values than a label can. Is it a scan?")
-        self.parts[code] = (*self.parts.get(pair >> 16, ()), (channel, pair & 0xFFFF))
+        self.segments[code] = (*self.segments.get(pair >> 16, ()), (channel, pair & 0xFFFF))
         return code
 
 
@@ -112,36 +115,31 @@ def _labelled_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np
 
 def _whole_numbers(volume: Volume, tile: np.ndarray) -> np.ndarray:
     if tile.dtype == np.uint8 and (volume.slope, volume.intercept) == (1, 0):
-        return np.array(tile, _CODES, order="C")
+        return np.array(tile, _CODE_TYPE, order="C")
     with np.errstate(over="ignore", invalid="ignore"):
         exact = tile.astype(np.float64) * volume.slope + volume.intercept
-        whole = np.rint(exact)
+        rounded = np.rint(exact)
         # Writers that scale on saving leave values such as 0.9882.
-        usable = (np.abs(exact - whole) < 0.1) & (whole >= 0) & (whole <= LARGEST_LABEL_VALUE)
+        usable = (np.abs(exact - rounded) < 0.1) & (rounded >= 0) & (rounded <= LARGEST_LABEL_VALUE)
     if not usable.all():
         raise LowmemError(
             f"{volume.path} holds the value {exact[~usable][0]:g}. A label must hold whole numbers from 0 to "
             f"{LARGEST_LABEL_VALUE}. Is it a scan, or was it resampled with interpolation?"
         )
-    return np.array(whole, _CODES, order="C")
+    return np.array(rounded, _CODE_TYPE, order="C")
 
 
-def _finish(
-    folder: Path,
-    source: Path,
-    geometry: Geometry,
-    codes: Iterable[tuple[Box, np.ndarray]],
-    parts: Mapping[int, tuple[Part, ...]],
-) -> None:
+def _finish(folder: Path, source: Path, geometry: Geometry, codes: _Tiles, segments: SegmentsByCode) -> None:
+    """Index the foreground in the tiles of `codes`, and write the index and the entry's record."""
     index = ForegroundIndex()
     for box, tile in codes:
         index.add(box, tile)
-        if len(index.counts) > _MOST_VALUES and not parts:
+        if len(index.counts) > _MOST_VALUES and not segments:
             raise LowmemError(
                 f"{source} holds over {_MOST_VALUES} values, from {min(index.counts)} to {max(index.counts)}. "
                 "It looks like a scan, not like a label."
             )
     points: dict[str, Any] = {str(code): sample for code, sample in index.points.items()}
-    np.savez(folder / POINTS, **points)
-    present = {code: parts[code] for code in index.counts if code in parts}
+    np.savez(folder / POINTS_FILE, **points)
+    present = {code: segments[code] for code in index.counts if code in segments}
     write_record(folder, source, geometry, voxel_counts=index.counts, parts=present, roughness=index.roughness)

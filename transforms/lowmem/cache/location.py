@@ -1,4 +1,4 @@
-"""Where the cache is kept."""
+"""Choose the cache's folder: the one that the user has set, or the platform's own for caches."""
 
 from pathlib import Path
 

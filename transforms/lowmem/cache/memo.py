@@ -1,4 +1,4 @@
-"""Arrays that were computed from an entry, kept in its folder. Losing one costs only time."""
+"""Keep arrays that were computed from a cache entry in its folder. Losing one costs only time."""
 
 import io
 import shutil
@@ -14,20 +14,20 @@ from lowmem.utils.disk import require_disk
 
 
 class Memo:
-    """Holds one `version` of its `topic`: the arrays of any other are deleted once one of this is kept."""
+    """This holds the arrays of one `topic`, by key. Saving one deletes those of any other `version` of the topic."""
 
     def __init__(self, entry: Entry, topic: str, version: str = "") -> None:
         self._prefix = f"memo-{digest(topic)[:16]}-"
         self._folder = entry.folder / f"{self._prefix}{digest(version)[:16]}"
 
-    def recall(self, question: str) -> np.ndarray | None:
-        """None if it is missing, half written or damaged, which gzip's checksum shows."""
+    def recall(self, key: str) -> np.ndarray | None:
+        """Return the array, or None if it is missing, half written or damaged, which gzip's checksum shows."""
         try:
-            return np.load(io.BytesIO(igzip.decompress((self._folder / digest(question)).read_bytes())))
-        except Exception:  # each layer has errors of its own
+            return np.load(io.BytesIO(igzip.decompress((self._folder / digest(key)).read_bytes())))
+        except Exception:  # the file, gzip and NumPy each have errors of their own
             return None
 
-    def keep(self, question: str, array: np.ndarray) -> None:
+    def keep(self, key: str, array: np.ndarray) -> None:
         np.save(buffer := io.BytesIO(), array)
         packed = igzip.compress(buffer.getbuffer(), compresslevel=1)
         with suppress(OSError):  # a full disk, or a cache that was cleared meanwhile
@@ -36,9 +36,10 @@ class Memo:
                     shutil.rmtree(other, ignore_errors=True)
                 self._folder.mkdir(exist_ok=True)
             require_disk(self._folder, len(packed), "keeping a result")
-            (self._folder / digest(question)).write_bytes(packed)
+            (self._folder / digest(key)).write_bytes(packed)
 
-    def remember(self, question: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        if (array := self.recall(question)) is None:
-            self.keep(question, array := compute())
+    def remember(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return the saved array, or else compute it and save it."""
+        if (array := self.recall(key)) is None:
+            self.keep(key, array := compute())
         return array

@@ -13,11 +13,11 @@ from lowmem.volumes.volume import Volume
 
 _SAMPLED_VOXELS = 100_000
 _PERCENTILES = (0.5, 99.5)
-_LARGEST_SCALED = 1e18  # whose square is still a float32
+_LARGEST_SCALED = 1e18  # its square still fits a float32
 
 
 def fill_scan(volume: Volume, folder: Path) -> None:
-    """Store the scan's own voxels, so that one entry serves every model and spacing."""
+    """Write the entry of a scan into `folder`. It holds the scan's own voxels, to serve every model and spacing."""
     is_float = volume.dtype.kind == "f"
     # Torch has no arithmetic on 64-bit unsigned integers, and networks see float32 in any case.
     dtype = np.dtype(np.float32) if is_float or volume.dtype.itemsize == 8 else volume.dtype.newbyteorder("=")
@@ -46,8 +46,8 @@ def fill_scan(volume: Volume, folder: Path) -> None:
         np.percentile(np.concatenate(sample).astype(float) * volume.slope + volume.intercept, _PERCENTILES).tolist()
         for sample in samples
     ]
-    facts = {"slope": volume.slope, "intercept": volume.intercept, "ranges": ranges, "not_finite": not_finite}
-    write_record(folder, volume.path, geometry, **facts)
+    fields = {"slope": volume.slope, "intercept": volume.intercept, "ranges": ranges, "not_finite": not_finite}
+    write_record(folder, volume.path, geometry, **fields)
 
 
 def _check_scaled(volume: Volume, voxels: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Find an entry by content, or make it atomically under a lock."""
+"""Find a cache entry by the content of its file, or make it atomically under a lock."""
 
 import logging
 import os
@@ -11,10 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from lowmem.cache.entry import Entry
-from lowmem.cache.eviction import PARTIAL, Evictor
+from lowmem.cache.eviction import PARTIAL, Evictor, InUseList
 from lowmem.cache.keys import content_key, digest, file_signature
 from lowmem.cache.labels import fill_label, fill_resampled
-from lowmem.cache.leases import Lease
 from lowmem.cache.location import cache_folder
 from lowmem.cache.scans import fill_scan
 from lowmem.errors import DiskError, LowmemError
@@ -31,7 +30,7 @@ FORMAT = 3
 
 @dataclass(frozen=True)
 class _Recipe:
-    """How to make one entry, now or after it has been damaged."""
+    """A recipe says how to make one entry, now or after it has been damaged."""
 
     folder: Path
     source: Path
@@ -40,18 +39,18 @@ class _Recipe:
 
 
 class _ChangedError(LowmemError):
-    """The file is no longer the one that gave its entry's folder a name."""
+    """The file no longer has the content that its entry is named after."""
 
 
 class Cache:
-    """Safe to share between threads and processes. Within a `with` block, the entries that it gives are not evicted."""
+    """Threads and processes may share a cache. The entries that it returns within a `with` block are not evicted."""
 
     def __init__(self, folder: Path | None = None, limit_bytes: int | None = None) -> None:
         folder = cache_folder(folder)
-        # A folder of our own, so that clearing cannot touch anything else that `folder` holds.
+        # The cache has a subfolder of its own, so that clearing it cannot touch anything else in `folder`.
         self.root = folder / f"lowmem-v{FORMAT}"
         self.evictor = Evictor(self.root, limit_bytes)
-        self._lease: Lease | None = None
+        self._in_use: InUseList | None = None
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -62,36 +61,37 @@ class Cache:
     def __enter__(self) -> "Cache":
         with suppress(OSError):
             self.evictor.remove_leftovers()
-        self._lease = Lease(self.evictor.leases)
+        self._in_use = InUseList(self.evictor.in_use_folder)
         return self
 
     def __exit__(self, *_: object) -> None:
-        lease, self._lease = self._lease, None
+        in_use, self._in_use = self._in_use, None
         with suppress(OSError):  # the job's own outcome matters more
-            assert lease is not None
-            lease.end()
+            assert in_use is not None
+            in_use.release()
             self.evictor.tidy()
 
     def scan(self, path: Path) -> Entry:
-        return self._of_file("scan", path, open_volume)
+        return self._entry_for_file("scan", path, open_volume)
 
     def scan_of(self, volume: Volume) -> Entry:
-        """For a caller that has relied on this header."""
+        """Return the entry of a scan whose header the caller relies on. Refuse a file that has been replaced since."""
         entry = self.scan(volume.path)
         if not entry.geometry.coincides_with(volume.geometry.in_ras_order()) or entry.channels != volume.channels:
             raise LowmemError(f"{volume.path} was replaced while it was read. Try again once it has been written.")
         return entry
 
     def label(self, path: Path, only: Collection[str] | None = None) -> Entry:
-        """`only` names the files that count, of a folder with a file for each structure."""
-        return self._of_file("label", path, partial(open_label, only=only))
+        """Return the entry of a label. For a folder with a file for each structure, `only` names those that count."""
+        return self._entry_for_file("label", path, partial(open_label, only=only))
 
     def resampled(self, label: Entry, label_grid: Geometry, scan_grid: Geometry) -> Entry:
-        """The label on the scan's grid. Both grids are in RAS order."""
+        """Return the entry of `label` resampled to the scan's grid. Both grids are in RAS order."""
         scan_to_label = scan_grid.to_voxels_of(label_grid)
         scan_to_label[abs(scan_to_label) < 1e-9] = 0
         folder = self.root / f"{label.folder.name}-{digest(f'{scan_grid.shape} {scan_to_label.tolist()}')}"
-        return self._entry(_Recipe(folder, label.source, partial(fill_resampled, label, scan_to_label, scan_grid)))
+        fill = partial(fill_resampled, label, scan_to_label, scan_grid)
+        return self._load_or_build(_Recipe(folder, label.source, fill))
 
     def entries(self) -> list[Entry]:
         return [entry for folder in self.evictor.folders() if not folder.suffix and (entry := Entry.load(folder))]
@@ -99,7 +99,7 @@ class Cache:
     def clear(self) -> None:
         self.evictor.clear()
 
-    def _of_file(self, kind: str, path: Path, opener: Callable[[Path], Volume]) -> Entry:
+    def _entry_for_file(self, kind: str, path: Path, opener: Callable[[Path], Volume]) -> Entry:
         # A file may be overwritten in place while it is being read here.
         for _ in range(3):
             before = file_signature(path)
@@ -107,19 +107,18 @@ class Cache:
             key = self._key(volume)
             packed = sum(file.stat().st_size for file in volume.files)
             # LZ4 packs less tightly than gzip. A raw file may be mostly air, and a label packs to next to nothing.
-            sizes = (
-                (packed if volume.source.is_compressed else packed // 16, volume.nbytes) if kind == "scan" else (0, 0)
-            )
+            least = packed if volume.source.is_compressed else packed // 16
+            sizes = (least, volume.nbytes) if kind == "scan" else (0, 0)
             recipe = _Recipe(self.root / f"{kind}-{key}", path, partial(self._fill, kind, path, opener, key), sizes)
             with suppress(_ChangedError):
-                entry = self._entry(recipe, volume.notes)
+                entry = self._load_or_build(recipe, volume.notes)
                 if file_signature(path) == before:
                     return replace(entry, file=volume.geometry, modality=volume.modality)
         raise LowmemError(f"{path} keeps changing while it is read. Try again once it has been written.")
 
     def _key(self, volume: Volume) -> str:
         try:
-            return content_key(volume.path, volume.files, self.evictor.memos, volume.selection)
+            return content_key(volume.path, volume.files, self.evictor.keys_folder, volume.selection)
         except OSError as error:
             if error.filename in map(str, volume.files):
                 raise LowmemError(f"{volume.path} cannot be read ({error}).") from error
@@ -127,6 +126,7 @@ class Cache:
             raise DiskError(f"Cannot write to the cache in {self.root} ({reason}). {MORE_DISK}") from error
 
     def _fill(self, kind: str, path: Path, opener: Callable[[Path], Volume], key: str, folder: Path) -> None:
+        """Write the entry into `folder`, or raise `_ChangedError` if the file's content is not that of `key`."""
         volume = opener(path)
         signature = file_signature(*volume.files)
         changed = _ChangedError(f"{path} has changed since its job began, and its cached copy is lost. Start again.")
@@ -140,11 +140,11 @@ class Cache:
         if file_signature(*volume.files) != signature:
             raise changed
 
-    def _entry(self, recipe: _Recipe, notes: tuple[str, ...] = ()) -> Entry:
+    def _load_or_build(self, recipe: _Recipe, notes: tuple[str, ...] = ()) -> Entry:
         load = partial(Entry.load, recipe.folder, recipe.source, notes, partial(self._repair, recipe))
-        with self._holding(recipe):
-            if self._lease:
-                self._lease.add(recipe.folder.name)
+        with self._locked(recipe):
+            if self._in_use:
+                self._in_use.add(recipe.folder.name)
             is_new = not (entry := load())
             if is_new:
                 self._build(recipe)
@@ -156,13 +156,13 @@ class Cache:
         return entry
 
     def _repair(self, recipe: _Recipe, file: Path, signature: str) -> None:
-        with self._holding(recipe):
+        with self._locked(recipe):
             if file_signature(file) == signature:  # else another thread or process has been quicker
                 logger.warning("The cached copy of %s is damaged or gone, and is made anew.", recipe.source)
                 self._build(recipe)
 
     @contextmanager
-    def _holding(self, recipe: _Recipe) -> Iterator[None]:
+    def _locked(self, recipe: _Recipe) -> Iterator[None]:
         try:
             with self.evictor.lock(recipe.folder):
                 yield

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from lowmem.errors import DiskError, LowmemError
 from lowmem.utils.process_ids import is_abandoned, this_process
 
-_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 
 
 @contextmanager
@@ -31,8 +31,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it
         if isinstance(cause, OSError) and not isinstance(cause, LowmemError):
-            if cause.errno in _NO_ROOM:
-                raise _full_disk(path, cause) from error
+            if cause.errno in _DISK_FULL:
+                raise _disk_full_error(path, cause) from error
             if cause.filename == str(partial):
                 cause.filename = str(path)
         raise
@@ -43,16 +43,16 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def explaining_full_disk(path: Path) -> Iterator[None]:
-    """For a file that is written in place."""
+    """Turn a full disk into a DiskError that names `path`, for a file that is written in place."""
     try:
         yield
     except OSError as error:
-        if error.errno in _NO_ROOM:
-            raise _full_disk(path, error) from error
+        if error.errno in _DISK_FULL:
+            raise _disk_full_error(path, error) from error
         raise
 
 
-def _full_disk(path: Path, error: OSError) -> DiskError:
+def _disk_full_error(path: Path, error: OSError) -> DiskError:
     return DiskError(f"Cannot write {path} ({error.strerror}). Free some disk space.")
 
 
@@ -67,7 +67,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def remove_abandoned(*folders: Path) -> None:
-    """Delete what killed processes were writing there."""
+    """Delete the unfinished files that `atomic_write` left in these folders when its process was killed."""
     for folder in folders:
         for partial in folder.glob(".lowmem.*.*.partial"):
             if is_abandoned(partial, partial.name.split(".")[2]):

@@ -1,4 +1,4 @@
-"""Refuse work for which a disk has no room, before it is full for everyone else too."""
+"""Look up files and free space, and refuse work that would fill the disk for everyone else too."""
 
 import os
 import shutil
@@ -12,13 +12,23 @@ _RESERVE_BYTES = 16 * MIB  # so that a label can still be submitted
 
 
 def nearest_existing(folder: Path) -> Path:
-    """Itself or a parent. `Path.exists` would raise where a parent cannot be entered."""
-    return next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    """Return `folder` or its nearest parent that exists. `Path.exists` would raise where a parent cannot be entered."""
+    return next(filter(os.path.exists, (folder.absolute(), *folder.absolute().parents)))
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Return numbers that change whenever the file does, or an empty tuple if it cannot be found."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def usable_disk(folder: Path, spare: bool = True) -> int:
+    """Return the free bytes on the disk of `folder`. With `spare`, a small reserve does not count as free."""
     usage = shutil.disk_usage(nearest_existing(folder))
-    return usage.free - min(_RESERVE_BYTES, usage.total // 100) * spare
+    return usage.free - (min(_RESERVE_BYTES, usage.total // 100) if spare else 0)
 
 
 def require_disk(

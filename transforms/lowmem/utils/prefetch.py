@@ -12,11 +12,11 @@ R = TypeVar("R")
 
 
 def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
-    """`map(function, items)`, with up to `workers` results being prepared while the last one is used.
+    """Yield `map(function, items)`, preparing up to `workers` results while the caller uses the last one.
 
-    Workers are threads. Decompression and tensor arithmetic release the GIL, and unlike a process a
-    thread needs no torch of its own (some 400 MB where workers are spawned) and dies with its parent.
-    Close the generator: the garbage collector may do so in a worker, which cannot wait for itself.
+    Workers are threads. Decompression and tensor arithmetic release the GIL, and unlike a process a thread needs no
+    torch of its own (some 400 MB where workers are spawned) and dies with its parent. The caller must close the
+    generator, or the garbage collector may do so in a worker, which cannot wait for itself.
     """
     if workers == 0:
         yield from map(function, items)
@@ -32,25 +32,25 @@ def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Ge
 
 
 def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """`items`, of which a thread makes the next while the last one is used. Close the generator."""
+    """Yield `items`, fetching the next in a thread while the last one is used. The caller must close the generator."""
 
-    def fetch(following: Future[list[T]]) -> None:
+    def fetch(next_item: Future[list[T]]) -> None:
         try:
-            following.set_result(list(islice(items, 1)))
+            next_item.set_result(list(islice(items, 1)))
         except BaseException as error:
-            following.set_exception(error)
+            next_item.set_exception(error)
 
-    def started() -> tuple[Thread, Future[list[T]]]:
-        following: Future[list[T]] = Future()
-        # Not an executor's thread: those are refused once the main thread has ended.
-        (thread := Thread(target=fetch, args=(following,), name="lowmem")).start()
-        return thread, following
+    def start_fetch() -> tuple[Thread, Future[list[T]]]:
+        next_item: Future[list[T]] = Future()
+        # An executor would refuse to start a thread once the main thread has ended.
+        (thread := Thread(target=fetch, args=(next_item,), name="lowmem")).start()
+        return thread, next_item
 
-    thread, following = started()
+    thread, next_item = start_fetch()
     try:
-        while found := following.result():
+        while found := next_item.result():
             thread.join()
-            thread, following = started()
+            thread, next_item = start_fetch()
             yield found.pop()
     finally:
         thread.join()

@@ -1,4 +1,4 @@
-"""Tell what a living process keeps on disk from what a killed one has left behind, and end with a parent."""
+"""Tell the files of a living process from those that a killed one left behind, and exit when a parent does."""
 
 import os
 import platform
@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-# A process on another machine cannot be looked up.
+# A process on another machine cannot be looked up, so its files count as abandoned after this long.
 _LONGEST_SILENCE_SECONDS = 7 * 24 * 3600
 _CLOCK_SLACK_SECONDS = 600  # a file server has a clock of its own
 _WATCH_SECONDS = 0.25
 
 
-def _machine() -> str:
+def _machine_id() -> str:
     name = platform.node()
     with suppress(OSError):  # containers may share a name, yet number their processes apart
         name += str(Path("/proc/self/ns/pid").readlink())
@@ -24,8 +24,8 @@ def _machine() -> str:
 
 
 def this_process() -> str:
-    """Fit for a file's name."""
-    return f"{_machine()}p{os.getpid()}"
+    """Return an ID for this machine and this process, which can be part of a file name."""
+    return f"{_machine_id()}p{os.getpid()}"
 
 
 def end_with(ancestor: int) -> None:
@@ -48,26 +48,26 @@ def end_with(ancestor: int) -> None:
 
 
 def _descends_from(ancestor: int) -> bool:
-    """On Windows, a virtual environment's launcher stands between a Python process and its parent."""
+    """Look beyond the parent, since on Windows a virtual environment's launcher stands between Python and it."""
     process: psutil.Process | None = psutil.Process()
     try:
         while process and process.pid != ancestor:
             process = process.parent()
-    except psutil.Error:  # one that has just ended, or that lies above all of the user's
+    except psutil.Error:  # the process has just ended, or belongs to the system
         return False
     return process is not None
 
 
 def is_abandoned(path: Path, owner: str) -> bool:
-    """Whether the process that wrote `path`, and called itself `owner`, has ended."""
+    """Return True if the process that wrote `path` has ended. `owner` is what `this_process` returned in it."""
     machine, _, pid = owner.partition("p")
     try:
         written = path.stat().st_mtime
-        if machine != _machine():
+        if machine != _machine_id():
             return time.time() - written > _LONGEST_SILENCE_SECONDS
         process = psutil.Process(int(pid))
-        has_inherited_the_number = process.create_time() > written + _CLOCK_SLACK_SECONDS
-        return has_inherited_the_number or process.status() == psutil.STATUS_ZOMBIE
+        is_pid_reused = process.create_time() > written + _CLOCK_SLACK_SECONDS
+        return is_pid_reused or process.status() == psutil.STATUS_ZOMBIE
     except (psutil.NoSuchProcess, ValueError):
         return True
     except (psutil.Error, OSError):

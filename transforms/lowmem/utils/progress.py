@@ -1,4 +1,4 @@
-"""Progress as log lines, which reach the terminal, the server's log and Slicer's status alike.
+"""Report progress as log lines, which reach the terminal, the server's log and Slicer's status alike.
 
 Every long loop reports here, so this is also where work is cancelled.
 """
@@ -20,12 +20,12 @@ _cancel: ContextVar[threading.Event | None] = ContextVar("cancel", default=None)
 
 
 class CancelledError(Exception):
-    """Nobody waits for the result any more."""
+    """The work was stopped because nobody waits for its result any more."""
 
 
 @contextmanager
 def cancelled_by(event: threading.Event) -> Iterator[None]:
-    """Once `event` is set, the block's work ends at its next window or slab, with `CancelledError`."""
+    """Raise `CancelledError` at the next step of any `with_progress` loop in the block, once `event` is set."""
     token = _cancel.set(event)
     try:
         _check_cancelled()
@@ -40,6 +40,7 @@ def _check_cancelled() -> None:
 
 
 def clock(seconds: float) -> str:
+    """Format a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
 

@@ -1,1 +1,1 @@
-"""Scans and masks as files: geometry, slab readers and writers, labels by name."""
+"""This package finds scans and labels on disk, reads them slab by slab whatever their format, and writes masks."""

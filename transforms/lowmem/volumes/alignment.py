@@ -1,4 +1,4 @@
-"""How a label file lies on its scan, from their headers."""
+"""Tell from their headers whether a label file lies on the grid of its scan."""
 
 import itertools
 
@@ -10,10 +10,10 @@ from lowmem.volumes.volume import Volume
 
 
 def shares_grid(label: Volume, scan: Volume) -> bool:
-    """Whether their voxels pair off, once both are in RAS order. Refuses a label that cannot be placed at all."""
-    for ours, theirs in itertools.product((scan.geometry, scan.as_shown), (label.geometry, label.as_shown)):
+    """Return True if their voxels pair off in RAS order, or False if the label needs resampling. Refuse a stray one."""
+    for grid, other in itertools.product((scan.geometry, scan.as_shown), (label.geometry, label.as_shown)):
         # Slicer squares the axes when it saves the label of a tilted scan as NIfTI, and leaves the voxels as they are.
-        if ours.in_ras_order().coincides_with(theirs.in_ras_order()) or ours.is_tilted_form_of(theirs):
+        if grid.in_ras_order().coincides_with(other.in_ras_order()) or grid.is_tilted_form_of(other):
             return True
     grids = f"{label.path} ({label.as_shown}) and its scan {scan.path} ({scan.as_shown})"
     advice = "Export the label with the scan as its reference volume."

@@ -1,4 +1,4 @@
-"""Whether two files hold the same scan, whatever their formats."""
+"""Tell whether two files hold the same scan, whatever their formats."""
 
 import itertools
 import tempfile
@@ -12,11 +12,11 @@ from lowmem.volumes.geometry import Geometry, spans
 from lowmem.volumes.volume import Volume
 
 _SLAB_BYTES = 16 * 2**20
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # of a value that was scaled and saved as float32
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # the relative error of a value that was scaled and saved as float32
 
 
 def is_same_scan(first: Volume, second: Volume) -> bool:
-    """Whether they have equal values at equal places, as a scan has with the copy that Slicer saves of it.
+    """Return True if they have equal values at equal places, as a scan and the copy that Slicer saves of it do.
 
     That copy may have another data type or order of axes, its slope applied, and no tilt. Peak memory is a few slabs.
     Where the two files order their voxels differently, `first` passes through a temporary file.
@@ -27,16 +27,17 @@ def is_same_scan(first: Volume, second: Volume) -> bool:
     pairs: Iterator[tuple[np.ndarray, np.ndarray]]
     with tempfile.TemporaryFile() as spill:
         if first.channels == 1 and np.array_equal(reorientation, [[0, 1], [1, 1], [2, 1]]):
-            pairs = ((ours, theirs) for (*_, ours), (*_, theirs) in zip(_planes(first), _planes(second), strict=True))
+            pairs = ((a, b) for (*_, a), (*_, b) in zip(_planes(first), _planes(second), strict=True))
         else:
             pairs = _reordered_pairs(first, second, reorientation, spill)
-        return all(_are_equal(first, second, ours, theirs) for ours, theirs in pairs)
+        return all(_are_equal(first, second, *pair) for pair in pairs)
 
 
 def _equal_grids(first: Volume, second: Volume) -> tuple[Geometry, Geometry] | None:
+    """Return a grid of each volume such that the two agree up to the order of axes and a tilt, or None."""
     for grids in itertools.product((first.geometry, first.as_shown), (second.geometry, second.as_shown)):
-        ours, theirs = (grid.in_ras_order() for grid in grids)
-        if ours.coincides_with(theirs) or _differ_by_tilt(*grids) or _differ_by_tilt(ours, theirs):
+        a, b = (grid.in_ras_order() for grid in grids)
+        if a.coincides_with(b) or _differ_by_tilt(*grids) or _differ_by_tilt(a, b):
             return grids
     return None
 
@@ -53,7 +54,7 @@ def _planes(volume: Volume) -> Iterator[tuple[int, int, np.ndarray]]:
 def _reordered_pairs(
     first: Volume, second: Volume, reorientation: np.ndarray, spill: IO[bytes]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each slab of `first` is written to `spill` in the order of `second`, whose planes then take a piece of each."""
+    """Yield pieces of both that lie at the same place. `first` is written to `spill` in the order of `second`."""
     depth, axis, is_reversed = first.geometry.shape[2], int(reorientation[2, 0]), reorientation[2, 1] < 0
     steps = spans(depth, max(1, _SLAB_BYTES * depth // first.nbytes))
     slabs: list[list[tuple[int, list[range]]]] = [[] for _ in range(first.channels)]
@@ -71,15 +72,15 @@ def _reordered_pairs(
                 yield piece, plane[i.start : i.stop, j.start : j.stop]
 
 
-def _are_equal(first: Volume, second: Volume, ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Of stored values. What is not finite counts as 0, which is what ITK makes of it in a NIfTI file."""
+def _are_equal(first: Volume, second: Volume, a: np.ndarray, b: np.ndarray) -> bool:
+    """Compare stored values `a` of `first` and `b` of `second`. NaN and infinity count as 0, as ITK reads NIfTI."""
     if (first.slope, first.intercept) == (second.slope, second.intercept):
-        if np.array_equal(ours, theirs):
+        if np.array_equal(a, b):
             return True
-        if ours.dtype.kind != "f" and theirs.dtype.kind != "f":
+        if a.dtype.kind != "f" and b.dtype.kind != "f":
             return False
-    ours, theirs = (
+    a, b = (
         np.nan_to_num(stored.astype(float), copy=False, posinf=0, neginf=0) * volume.slope + volume.intercept
-        for volume, stored in ((first, ours), (second, theirs))
+        for volume, stored in ((first, a), (second, b))
     )
-    return np.allclose(ours, theirs, _ROUNDING, _ROUNDING * max(abs(first.intercept), abs(second.intercept)))
+    return np.allclose(a, b, _ROUNDING, _ROUNDING * max(abs(first.intercept), abs(second.intercept)))

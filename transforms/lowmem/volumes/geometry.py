@@ -1,8 +1,8 @@
-"""Where voxels lie in the world.
+"""Describe where voxels lie in the world, and work with boxes of voxels.
 
-Two axis orders occur. *File* order (I, J, K) is the one on disk, with K the slowest. *RAS* order is
-the same axes permuted and flipped to point nearest to right, anterior and superior. Everything
-past the readers and writers is in RAS order.
+Two axis orders occur. *File* order (I, J, K) is the one on disk, with K the slowest. *RAS* order is the same axes
+permuted and flipped to point nearest to right, anterior and superior. Everything past the readers and writers is in RAS
+order.
 """
 
 import itertools
@@ -31,28 +31,29 @@ def with_span(box: Box, axis: int, span: range) -> Box:
 
 
 def common_part(box: Box, other: Box) -> Box:
-    """An empty one still lies within `box`."""
-    starts = [min(max(own.start, theirs.start), own.stop) for own, theirs in zip(box, other, strict=True)]
-    stops = [min(own.stop, theirs.stop) for own, theirs in zip(box, other, strict=True)]
+    """Return the intersection of two boxes. An empty one still lies within `box`."""
+    starts = [min(max(a.start, b.start), a.stop) for a, b in zip(box, other, strict=True)]
+    stops = [min(a.stop, b.stop) for a, b in zip(box, other, strict=True)]
     return tuple(range(start, max(stop, start)) for start, stop in zip(starts, stops, strict=True))
 
 
 def slices_within(part: Box, box: Box) -> tuple[slice, ...]:
-    """Where `part` lies in an array that holds `box`."""
-    return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in zip(part, box, strict=True))
+    """Return the slices that select `part` from an array that holds `box`."""
+    return tuple(slice(span.start - out.start, span.stop - out.start) for span, out in zip(part, box, strict=True))
 
 
 def corners_of(box: Box) -> np.ndarray:
-    """Its eight outermost voxels, as the columns of a (4, 8) array that a 4×4 matrix can move."""
+    """Return the box's eight corner voxels as the columns of a (4, 8) array, which a 4×4 matrix can transform."""
     return np.array(list(itertools.product(*((span[0], span[-1]) for span in box), [1])), float).T
 
 
 def spans(length: int, step: int) -> list[range]:
+    """Cut `range(length)` into consecutive ranges of at most `step`."""
     return [range(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:
-    """Boxes of at most `tile` voxels that cover `shape` once."""
+    """Yield boxes of at most `tile` voxels that cover `shape` once."""
     return itertools.product(*(spans(length, step) for length, step in zip(shape, tile, strict=True)))
 
 
@@ -63,7 +64,7 @@ def _orientation_of(matrix: bytes) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """A voxel grid: its shape, and the 4×4 matrix from voxel indices to RAS world millimetres."""
+    """A geometry is a voxel grid: its shape, and the 4×4 affine from voxel indices to RAS world millimetres."""
 
     shape: Size
     voxel_to_world: np.ndarray
@@ -80,17 +81,17 @@ class Geometry:
 
     @property
     def ras_axes(self) -> tuple[tuple[int, bool], ...]:
-        """For each axis: the RAS axis that it is nearest to, and whether it runs against that one."""
+        """Return for each axis the RAS axis that it is nearest to, and whether it runs against that one."""
         return tuple((int(axis), bool(sign < 0)) for axis, sign in self._orientation)
 
     @property
     def slab_axis(self) -> int:
-        """The RAS axis along which the file's slices are stacked."""
+        """Return the RAS axis along which the file's slices are stacked."""
         return int(self._orientation[2, 0])
 
     @property
     def slabs_descend(self) -> bool:
-        """Whether the file's first slice is the last one along `slab_axis`."""
+        """Return True if the file's first slice is the last one along `slab_axis`."""
         return bool(self._orientation[2, 1] < 0)
 
     def in_ras_order(self) -> "Geometry":
@@ -103,15 +104,15 @@ class Geometry:
         return Geometry(shape, self.voxel_to_world @ ras_to_file)
 
     def file_to_ras(self, voxels: np.ndarray) -> np.ndarray:
-        """A view in RAS order of an (I, J, K) array."""
+        """Return an (R, A, S) view of an (I, J, K) array."""
         return orientations.apply_orientation(voxels, self._orientation)
 
     def to_voxels_of(self, other: "Geometry") -> np.ndarray:
-        """The 4×4 matrix from this grid's indices to those of `other`."""
+        """Return the 4×4 matrix from this grid's voxel indices to those of `other`."""
         return np.linalg.solve(other.voxel_to_world, self.voxel_to_world)
 
     def coincides_with(self, other: "Geometry", voxels: float = 0.1) -> bool:
-        """Whether equal indices lie within this many `voxels` of each other, all over both grids."""
+        """Return True if equal indices lie within this many `voxels` of each other, all over both grids."""
         if self.shape != other.shape:
             return False
         corners = corners_of(tuple(range(max(size, 2)) for size in self.shape))
@@ -119,7 +120,7 @@ class Geometry:
         return bool(np.abs((self.directions / self.spacing_mm).T @ apart_mm).max() < voxels)
 
     def overlaps(self, other: "Geometry") -> bool:
-        """False only if they are sure to lie apart."""
+        """Return False only if the two grids are sure to lie apart."""
         for first, second in ((self, other), (other, self)):
             corners = corners_of(tuple(range(size + 1) for size in first.shape)) - [[0.5], [0.5], [0.5], [0]]
             moved = (first.to_voxels_of(second) @ corners)[:3] + 0.5
@@ -133,16 +134,16 @@ class Geometry:
 
     @property
     def shear(self) -> float:
-        """How far the axes are from right angles, in about radians."""
+        """Return how far the axes are from right angles, roughly in radians."""
         return float(np.abs(self.directions.T @ self.directions - np.eye(3)).max())
 
     @property
     def is_sheared(self) -> bool:
-        """By ITK's measure: such axes cannot be had from a NIfTI file in Slicer."""
+        """Return True if ITK finds the axes oblique to each other. Slicer cannot read such axes from NIfTI."""
         return not np.allclose(self.directions @ self.directions.T, np.eye(3), rtol=0, atol=1e-4)
 
     def is_tilted_form_of(self, other: "Geometry") -> bool:
-        """Whether `other` is what a format or a program that knows only right angles makes of this grid."""
+        """Return True if `other` is what a format or a program that knows only right angles makes of this grid."""
         return bool(
             self.shape == other.shape
             and self.is_sheared

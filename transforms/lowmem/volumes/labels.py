@@ -1,4 +1,4 @@
-"""From the values in a label file to a model's classes, by name."""
+"""Map the values in a label file to a model's classes, by the names of the segments."""
 
 import json
 import math
@@ -9,39 +9,42 @@ from dataclasses import dataclass
 
 from lowmem.errors import LowmemError
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.volume import Part, Volume
+from lowmem.utils.text import listing
+from lowmem.volumes.volume import SegmentKey, SegmentsByCode, Volume
 
-# Slicer's own helper segments, which a .seg.nrrd keeps.
+# These are Slicer's own helper segments, which a .seg.nrrd keeps.
 _NO_ANATOMY = ("background", "background_scribbles", "foreground_scribbles")
-# A file with this many unknown values, in which most neighbours differ, is a picture.
+# A file with this many unknown values, in which most neighbours differ, is a scan and not a label.
 _MANY_VALUES, _ROUGH = 16, 0.5
-_CLASSES = 256  # of uint8
+_CLASSES = 256  # classes are stored as uint8
+_Declared = Mapping[str, int]  # a model's labels, with the value of each in a label file
 
 
 @dataclass(frozen=True)
-class Census:
-    """What a label file holds. A *code* stands for all that one voxel holds: a value, or one in several channels."""
+class LabelCounts:
+    """These count what a label file holds. A *code* stands for one voxel's value, or its values in all channels."""
 
     voxel_counts: Mapping[int, int]  # by non-zero code
-    parts: Mapping[int, tuple[Part, ...]]  # of each code; empty for one channel, where a code is the value
+    segments: SegmentsByCode  # empty for one channel, where a code is the value.
     roughness: float  # the share of labelled voxels that differ from the next one
 
-    def parts_of(self, code: int) -> tuple[Part, ...]:
-        return self.parts.get(code, ((0, code),))
+    def segments_of(self, code: int) -> tuple[SegmentKey, ...]:
+        return self.segments.get(code, ((0, code),))
 
-    def part_sizes(self) -> Counter[Part]:
-        sizes: Counter[Part] = Counter()
+    def part_sizes(self) -> Counter[SegmentKey]:
+        """Return the number of voxels in each segment."""
+        sizes: Counter[SegmentKey] = Counter()
         for code, count in self.voxel_counts.items():
-            sizes.update(dict.fromkeys(self.parts_of(code), count))
+            sizes.update(dict.fromkeys(self.segments_of(code), count))
         return sizes
 
 
 def class_named(name: str, labels: Iterable[str]) -> int:
-    """The place of `name` in `labels`, from 1, or else 0. `LeftKidney` is `left_kidney` too, if nothing else is."""
+    """Return the position of `name` in `labels`, from 1, or 0. `LeftKidney` is `left_kidney` unless ambiguous."""
     key, keys = name_key(name), [name_key(label) for label in labels]
     if key in keys:
         return keys.index(key) + 1
-    alike = [number for number, each in enumerate(keys, start=1) if each.replace("_", "") == key.replace("_", "")]
+    alike = [n for n, other in enumerate(keys, start=1) if other.replace("_", "") == key.replace("_", "")]
     return alike[0] if len(alike) == 1 else 0
 
 
@@ -49,65 +52,63 @@ def is_anatomy(name: str) -> bool:
     return name_key(name) not in _NO_ANATOMY
 
 
-def listing(items: Collection[str], most: int = 12) -> str:
-    return ", ".join(list(items)[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
 def value_listing(names: Mapping[int, str]) -> str:
     return listing([f"{name}: {value}" for value, name in names.items()])
 
 
 def classes_by_code(
-    label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int], takes_any: bool = False
+    label: Volume, counts: LabelCounts, submitted: Mapping[int, str], declared: _Declared, takes_any: bool = False
 ) -> tuple[dict[int, int], list[str]]:
-    """A class, counted from 1 in `declared` order, for each code that has one; and what the user should be told.
+    """Return the class of each code that has one, counted from 1 in `declared` order, and notes for the user.
 
-    Whatever the model has no class for is background. Where segments overlap, the smallest one gets the voxel,
-    so that a lesion is not lost in its organ, whatever their order. For a model that `takes_any` object, the other
-    segments get the classes after the declared ones.
+    Whatever the model has no class for is background. Where segments overlap, the smallest one gets the voxel, so that
+    a lesion is not lost in its organ, whatever their order. With `takes_any`, which is for a model that segments any
+    object, the other segments get the classes after the declared ones.
     """
-    sizes = census.part_sizes()
-    names = _names(label, census, submitted, declared)
-    class_of = {part: number for part in sizes if part in names and (number := class_named(names[part], declared))}
-    others = [part for part in sorted(sizes) if part not in class_of and is_anatomy(names.get(part, ""))]
-    if takes_any and not _is_picture(census, others):
+    sizes = counts.part_sizes()
+    names = _segment_names(label, counts, submitted, declared)
+    class_of = {key: number for key in sizes if key in names and (number := class_named(names[key], declared))}
+    others = [key for key in sorted(sizes) if key not in class_of and is_anatomy(names.get(key, ""))]
+    if takes_any and not _looks_like_scan(counts, others):
         class_of |= dict(zip(others, range(len(declared) + 1, _CLASSES), strict=False))
-        names = {part: str(part[1]) for part in others if part in class_of} | names
-    unknown = {part: names.get(part) for part in others if part not in class_of}
-    notes = [_about_unknown(label, census, unknown, declared, bool(class_of))] if unknown else []
+        names = {key: str(key[1]) for key in others if key in class_of} | names
+    unknown = {key: names.get(key) for key in others if key not in class_of}
+    notes = [_note_on_unknown(label, counts, unknown, declared, bool(class_of))] if unknown else []
 
     classes: dict[int, int] = {}
-    contested: Counter[str] = Counter()
-    for code, count in census.voxel_counts.items():
-        claims = sorted((part for part in census.parts_of(code) if part in class_of), key=lambda part: sizes[part])
-        if claims:
-            classes[code] = class_of[claims[0]]
-            losers = (part for part in claims if class_of[part] != classes[code])
-            contested.update({f"{names[claims[0]]} over {names[part]}": count for part in losers})
-    if contested:
-        pairs = listing([f"{pair} in {count:,} voxels" for pair, count in contested.most_common()])
+    overlaps: Counter[str] = Counter()
+    for code, count in counts.voxel_counts.items():
+        rivals = sorted((key for key in counts.segments_of(code) if key in class_of), key=lambda key: sizes[key])
+        if rivals:
+            classes[code] = class_of[rivals[0]]
+            losers = (key for key in rivals if class_of[key] != classes[code])
+            overlaps.update({f"{names[rivals[0]]} over {names[key]}": count for key in losers})
+    if overlaps:
+        pairs = listing([f"{pair} in {count:,} voxels" for pair, count in overlaps.most_common()])
         notes.append(f"Segments overlap in {label.path}, and the smaller one wins: {pairs}.")
     return classes, notes
 
 
-def _is_picture(census: Census, unknown: Collection[object]) -> bool:
-    return len(unknown) >= _MANY_VALUES and census.roughness > _ROUGH
+def _looks_like_scan(counts: LabelCounts, unknown: Collection[object]) -> bool:
+    return len(unknown) >= _MANY_VALUES and counts.roughness > _ROUGH
 
 
-def _about_unknown(
-    label: Volume, census: Census, unknown: Mapping[Part, str | None], declared: Mapping[str, int], any_known: bool
+def _note_on_unknown(
+    label: Volume, counts: LabelCounts, unknown: Mapping[SegmentKey, str | None], declared: _Declared, any_known: bool
 ) -> str:
-    """`unknown` has the names of the parts that have one."""
-    is_picture = _is_picture(census, unknown)
+    """Return a note on the segments that the model has no label for, or refuse a file that has only such segments."""
+    is_scan = _looks_like_scan(counts, unknown)
     values = [str(value) if name is None else f"{value} ({name})" for (_, value), name in unknown.items()]
-    found = f"{label.path} holds the value{'s' * (len(values) > 1)} {listing(values, 12 if is_picture else 256)}"
-    if is_picture:
+    noun = "values" if len(values) > 1 else "value"
+    found = f"{label.path} holds the {noun} {listing(values, 12 if is_scan else 256)}"
+    if is_scan:
         raise LowmemError(f"{found}, which change from voxel to voxel. It looks like a scan, not like a label.")
     names = list(dict.fromkeys(name for name in unknown.values() if name))
     if any_known:
-        advice = " To have a segment learnt, rename it to one of the model's labels." * any(map(is_unnamed, names))
-        return f"{found}, for which the model has no label. Those voxels count as background.{advice}"
-    if names:  # they come before any value, so stating values would change nothing
+        note = f"{found}, for which the model has no label. Those voxels count as background."
+        advice = "To have a segment learnt, rename it to one of the model's labels."
+        return f"{note} {advice}" if any(map(is_unnamed, names)) else note
+    if names:  # names take precedence over values, so stating values would change nothing
         advice = (
             "Segments go by name: rename them to the model's labels in Slicer, and Submit or save the label again. "
             f"Or give the model their names: labels={json.dumps(names, ensure_ascii=False)}"
@@ -120,34 +121,37 @@ def _about_unknown(
 
 
 def is_unnamed(name: str) -> bool:
-    """Whether it is the name that Slicer gives a new segment."""
+    """Return True for a name that Slicer gives a new segment, such as `Segment_1`."""
     return bool(re.fullmatch(r"segment_\d+", name_key(name)))
 
 
-def _names(label: Volume, census: Census, submitted: Mapping[int, str], declared: Mapping[str, int]) -> dict[Part, str]:
-    """The file's own names come first, then those that came with a Submit, then the model's."""
+def _segment_names(
+    label: Volume, counts: LabelCounts, submitted: Mapping[int, str], declared: _Declared
+) -> dict[SegmentKey, str]:
+    """Name each segment by the file's own names, or else by those of its Submit, or else by the model's values."""
     if label.segment_names:
         return dict(label.segment_names)
-    parts = census.part_sizes()
+    keys = counts.part_sizes()
     by_value = submitted or {value: name for name, value in declared.items()}
-    values, used_channels = {value for _, value in parts}, {channel for channel, _ in parts}
+    values, used_channels = {value for _, value in keys}, {channel for channel, _ in keys}
     are_masks = values <= {1, 255} or len(values) == 1 < len(used_channels)
     if label.channels == 1 or not are_masks:
-        if label.channels > 1 and len(parts) == len(used_channels) and not values <= by_value.keys():
+        if label.channels > 1 and len(keys) == len(used_channels) and not values <= by_value.keys():
             raise LowmemError(
-                f"{label.path} has a value for each channel ({listing([str(value) for _, value in sorted(parts)])}), "
+                f"{label.path} has a value for each channel ({listing([str(value) for _, value in sorted(keys)])}), "
                 "and no segment names. Write every channel as 0 and 1, or with the value that 'labels' declares."
             )
-        return {part: by_value[part[1]] for part in parts if part[1] in by_value}
+        return {key: by_value[key[1]] for key in keys if key[1] in by_value}
 
     in_order = list(by_value.values())
-    is_full = sum(census.voxel_counts.values()) == math.prod(label.geometry.shape)
+    is_full = sum(counts.voxel_counts.values()) == math.prod(label.geometry.shape)
     first_is_background = is_full or 0 not in used_channels
     if label.channels == len(in_order) + 1 and first_is_background:
         in_order.insert(0, "background")
     elif label.channels != len(in_order) or is_full:
+        cover = " that cover every voxel" if is_full else ""
         raise LowmemError(
-            f"{label.path} has {label.channels} channels{' that cover every voxel' * is_full}, and no segment names. "
+            f"{label.path} has {label.channels} channels{cover}, and no segment names. "
             f"It needs one channel for each of {listing(in_order)}, perhaps after one for the background."
         )
-    return {part: in_order[part[0]] for part in parts}
+    return {key: in_order[key[0]] for key in keys}

@@ -1,4 +1,4 @@
-"""The largest volumes that are read. A header past these is far more likely to be damaged than true."""
+"""Limit the size of the volumes that are read. A header past these limits is more likely damaged than true."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ LONGEST_HEADER = 2**22  # bytes
 
 def check_size(path: Path, shape: Sequence[int], channels: int) -> None:
     stated = f"The header of {path} states {'x'.join(map(str, shape))} voxels"
-    stated += f" in {channels} channels" * (channels != 1)
+    stated += f" in {channels} channels" if channels != 1 else ""
     if min(*shape, channels) < 1:
         raise LowmemError(f"{stated}, so it is empty or damaged. Export it again.")
     for found, limit, what in [
@@ -31,5 +31,5 @@ def check_size(path: Path, shape: Sequence[int], channels: int) -> None:
 
 
 def slices_at_once(shape: Sequence[int], wanted: int) -> int:
-    """Fewer than `wanted` where slices are larger than 1024², so that a slab's memory has a ceiling."""
+    """Return `wanted`, or fewer where slices are larger than 1024², so that a slab's memory has a ceiling."""
     return min(max(wanted * 2**20 // (shape[0] * shape[1]), 1), wanted)

@@ -1,11 +1,11 @@
-"""A volume on disk, known by its header and read one slab at a time."""
+"""Define `Volume`, which every format's reader returns, and the header that every format's writer takes."""
 
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,25 +13,38 @@ from lowmem.errors import LowmemError
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.limits import check_size
 
-Part = tuple[int, int]  # of a label file: a channel, and a value in it
+SegmentKey = tuple[int, int]  # a segment of a label file: its channel, and its value there
+SegmentsByCode = dict[int, tuple[SegmentKey, ...]]  # the segments that overlap in the voxels with each code
 _SPACINGS_MM = (1e-6, 1e6)
 _FARTHEST_ORIGIN_MM = 1e9
 
 
-class Source(Protocol):
-    """Where a volume's voxels are kept."""
+class VoxelSource(Protocol):
+    """A voxel source decodes a volume's files, front to back and one plane at a time."""
 
     @property
     def files(self) -> tuple[Path, ...]: ...
 
     @property
-    def is_compressed(self) -> bool: ...
+    def is_compressed(self) -> bool:
+        return False
 
-    def check_holds(self, nbytes: int) -> None:
-        """Refuse, without reading it, what cannot hold this much."""
+    def check_length(self, nbytes: int) -> None:
+        """Refuse files that are too short for `nbytes` of voxels, unless the reader has checked that already."""
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
-        """`count` flat arrays of `values` each. One may be overwritten by the next."""
+        """Yield `count` flat arrays of `values` numbers, with I fastest. Each may be overwritten by the next."""
+
+
+class OutputHeader(NamedTuple):
+    """This is what a writer is told of a file. `write_volume` explains the fields."""
+
+    extension: str
+    geometry: Geometry
+    dtype: np.dtype
+    untilted: Geometry | None
+    compress: bool
+    segments: Mapping[str, int]
 
 
 def no_orientation_note(path: Path) -> str:
@@ -39,7 +52,7 @@ def no_orientation_note(path: Path) -> str:
 
 
 def shape_and_channels(path: Path, sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:
-    """Of a header whose spatial axes come first. Further axes of length 1 do not count."""
+    """Check a header's `sizes`, which begin with the spatial axes, and return (I, J, K) and the channels."""
     sizes = tuple(int(n) for n in sizes)
     others = [n for n in sizes[3:] if n != 1]
     if len(sizes) < 3 or len(others) > 1:
@@ -50,21 +63,21 @@ def shape_and_channels(path: Path, sizes: Sequence[int]) -> tuple[tuple[int, ...
 
 @dataclass(frozen=True)
 class Volume:
-    """The header of a file whose voxels follow each other with I fastest and K slowest."""
+    """A volume is a scan or a label on disk. It holds the header, and reads the voxels only in `read_slabs`."""
 
     path: Path
     geometry: Geometry
     dtype: np.dtype
-    source: Source
+    source: VoxelSource
     channels: int = 1
     interleaved: bool = False  # whether a voxel's channels lie together. Otherwise each is a whole volume.
     slope: float = 1.0
     intercept: float = 0.0
-    segment_names: Mapping[Part, str] = field(default_factory=dict)  # where the header has them
+    segment_names: Mapping[SegmentKey, str] = field(default_factory=dict)  # if the header has them
     untilted: Geometry | None = None  # the grid that Slicer takes, where it drops a tilt that the file states
     notes: tuple[str, ...] = ()  # what the user should know about the header
     modality: str | None = None  # as DICOM states it, such as CT, MR or PT
-    selection: str = ""  # which part of its files it is, where the same files can give several volumes
+    selection: str = ""  # tells it from other volumes that the same files can give
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in "iuf":
@@ -73,16 +86,16 @@ class Volume:
             raise LowmemError(
                 f"{self.path} has no usable spacing and orientation in its header. Export the scan again."
             )
-        self.source.check_holds(self.nbytes)
+        self.source.check_length(self.nbytes)
 
     @property
     def as_shown(self) -> Geometry:
-        """Where Slicer shows the voxels."""
+        """Return the grid on which Slicer shows the voxels."""
         return self.untilted or self.geometry
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """All that it is read from."""
+        """Return every file that the volume is read from."""
         header = [self.path] if self.path.is_file() else []
         return tuple(dict.fromkeys([*header, *self.source.files]))
 
@@ -91,23 +104,23 @@ class Volume:
         return math.prod(self.geometry.shape) * self.channels * self.dtype.itemsize
 
     def read_slabs(self, thicknesses: Sequence[int]) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each channel and each of `thicknesses`, in the file's order: their indices, and (I, J, thickness) voxels.
+        """Yield (channel, slab number, (I, J, thickness) voxels) for each channel and each of `thicknesses`.
 
-        These are the stored values, before slope and intercept. The file is decoded once, front to back.
-        Peak memory is one slab, of all channels if they are interleaved, beside those that the caller keeps.
+        These are the stored values, before slope and intercept. The file is decoded once, in its own order. Peak memory
+        is one slab, of all channels if they are interleaved, beside those that the caller keeps.
         """
         columns, rows, depth = self.geometry.shape
-        together = self.channels if self.interleaved else 1
-        passes = self.channels // together
-        with closing(self.source.planes(passes * depth, rows * columns * together, self.dtype)) as planes:
+        per_voxel = self.channels if self.interleaved else 1
+        passes = self.channels // per_voxel
+        with closing(self.source.planes(passes * depth, rows * columns * per_voxel, self.dtype)) as planes:
             for first_channel in range(passes):
                 for number, thickness in enumerate(thicknesses):
-                    slab = np.empty((thickness, rows, columns, together), self.dtype)
+                    slab = np.empty((thickness, rows, columns, per_voxel), self.dtype)
                     for plane in slab:
                         plane.reshape(-1)[:] = next(planes)
-                    for channel in range(together):
+                    for channel in range(per_voxel):
                         yield first_channel + channel, number, slab[..., channel].T
-            next(planes, None)  # has the source check its end
+            next(planes, None)  # lets the source check the end of its data
 
 
 def _is_usable(geometry: Geometry) -> bool:

@@ -1,1 +1,1 @@
-"""DICOM: headers are read by pydicom, and compressed pixels are decoded by SimpleITK."""
+"""Read DICOM: `headers` turns files into frames, `stacks` sorts those, `series` names them and `reader` opens one."""

@@ -1,4 +1,4 @@
-"""What one file holds: frames of a scan, something else, or damage."""
+"""Read the DICOM header of one file, and tell whether it holds frames of a scan, holds something else or is damaged."""
 
 import functools
 import warnings
@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pydicom
+from pydicom import Dataset, dcmread
 from pydicom.datadict import tag_for_keyword
 from pydicom.filereader import read_file_meta_info
 from pydicom.uid import UID
 
 from lowmem.errors import LowmemError
+from lowmem.utils.disk import file_version
 from lowmem.volumes.dicom.pixels import PIXEL_DATA, PixelData
 from lowmem.volumes.limits import LONGEST_SIDE, check_size
 from lowmem.volumes.names import DICOM_SUFFIXES
@@ -23,14 +24,14 @@ BLANK = "empty or blank"
 _NOT_DICOM = "neither a volume nor DICOM"
 _NOT_READABLE = "not open to reading"
 _NO_IMAGE = "DICOM without a scan, such as an index, a report or a segmentation"
-NO_SLICE = "a localizer, a screenshot or a projection"
+NOT_A_SLICE = "a localizer, a screenshot or a projection"
 _OTHER_MODALITIES = ("SR", "PR", "KO", "REG", "DOC", "RTSTRUCT", "RTPLAN", "RTDOSE")
 _NO_SLICE_TYPES = {"LOCALIZER", "SCREEN SAVE"}
 _MODALITY_OF_CLASS = {"CT Image": "CT", "MR Image": "MR", "PET Image": "PT", "Positron Emission": "PT"}
 # A file without the preamble starts with a tag of the meta group or of the first group, in either byte order.
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00", b"\x00\x08")
-# What tells apart the volumes of one series that lie at the same positions.
-VARIANTS = (
+# These tags tell apart the volumes of one series that lie at the same positions.
+PHASE_TAGS = (
     "ImageType",
     "FrameType",
     "StackID",
@@ -47,6 +48,8 @@ Vector = tuple[float, ...]
 
 
 class SeriesTags(NamedTuple):
+    """These tags describe a series. A tag that is missing is an empty text."""
+
     uid: str
     patient: str
     number: str
@@ -56,23 +59,23 @@ class SeriesTags(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One slice. Vectors are in LPS millimetres."""
+    """A frame is one slice of a scan, without its pixels. Vectors are in LPS millimetres."""
 
     pixels: PixelData
     index: int  # among the frames of its file
-    version: tuple[int, ...]  # of the file, so that nothing is remembered of a frame past its change
+    version: tuple[int, ...]  # the file's version, so that results cached for a frame expire when the file changes
     series: SeriesTags
-    study: str  # its UID, with that of the frame of reference
+    study: str  # StudyInstanceUID and FrameOfReferenceUID
     instance_uid: str
     number: int | None  # InstanceNumber
-    axes: Vector  # the step to the next column, and that to the next row
+    axes: Vector  # six numbers: the step to the next column, and the step to the next row
     is_oriented: bool  # whether the file states the directions of `axes`
     position: Vector | None
     location: float | None  # SliceLocation
     thickness: float | None
     slope: float
     intercept: float
-    variant: tuple[str, ...]  # the values of `VARIANTS`
+    phase_tags: tuple[str, ...]  # the values of `PHASE_TAGS`
 
     @property
     def path(self) -> Path:
@@ -84,8 +87,8 @@ class Frame:
 
     @property
     def is_screenshot(self) -> bool:
-        """By its type, which reformatted slices share. Those have a position."""
-        return self.position is None and "SECONDARY" in self.variant[VARIANTS.index("ImageType")]
+        """Return True for a secondary image without a position. Reformatted slices are secondary, but have one."""
+        return self.position is None and "SECONDARY" in self.phase_tags[PHASE_TAGS.index("ImageType")]
 
     @property
     def normal(self) -> np.ndarray:
@@ -99,40 +102,42 @@ def _normal_of(axes: Vector) -> Vector:
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class FileInfo:
+    """This says what one file holds. It has either `frames`, a `reason` or a `fault`."""
+
     path: Path
     frames: tuple[Frame, ...] = ()
-    other: str = ""  # what it is, if it is no part of a scan
-    fault: str = ""  # the message, if it is DICOM and cannot be read
-    series_uid: str = ""  # of a file with a fault, if that much can be read
+    reason: str = ""  # why it is no part of a scan, such as "a colour picture"
+    fault: str = ""  # the error message, if it is DICOM and cannot be read
+    series_uid: str = ""  # set for a file with a fault, if that much can be read
 
     @property
     def is_unknown(self) -> bool:
-        """Whether it might be a slice that is damaged past recognition."""
-        return self.other in (BLANK, _NOT_DICOM, _NOT_READABLE)
+        """Return True if the file might be a slice that is damaged past recognition."""
+        return self.reason in (BLANK, _NOT_DICOM, _NOT_READABLE)
 
 
 class FrameTags:
-    """The tags that apply to one frame: from its own functional groups, the shared ones, or the file's top level."""
+    """This looks up a frame's tags in its own functional groups, the shared ones, and the file's top level."""
 
-    def __init__(self, header: pydicom.Dataset, index: int) -> None:
-        self._places = []
+    def __init__(self, header: Dataset, index: int) -> None:
+        self._datasets = []
         for name, number in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
             if groups := header.get(name):
                 public = [groups[number][tag] for tag in groups[number].keys() if not tag.is_private]  # noqa: SIM118
-                self._places += [group.value[0] for group in public if group.VR == "SQ" and group.value]
-        self._places += [header, *(header.get("DetectorInformationSequence") or [])[:1]]
+                self._datasets += [group.value[0] for group in public if group.VR == "SQ" and group.value]
+        self._datasets += [header, *(header.get("DetectorInformationSequence") or [])[:1]]
 
     def get(self, keyword: str) -> Any:
-        """None if it is missing, or if an anonymiser has emptied it."""
+        """Return the tag's value, or None if it is missing or an anonymiser has emptied it."""
         tag: Any = tag_for_keyword(keyword)
-        return next((place[tag].value for place in self._places if tag in place and not place[tag].is_empty), None)
+        return next((item[tag].value for item in self._datasets if tag in item and not item[tag].is_empty), None)
 
     def text(self, keyword: str) -> str:
         return "" if (value := self.get(keyword)) is None else str(value).strip()
 
     def number(self, keyword: str) -> float | None:
-        """None also if it is no number. This is for the tags that a scan can do without."""
+        """Return the value of a tag that a scan can do without, or None if it is missing or is no finite number."""
         with suppress(TypeError, ValueError):
             if np.isfinite(number := float(self.get(keyword))):
                 return number
@@ -148,12 +153,12 @@ class FrameTags:
 
     @property
     def is_oriented(self) -> bool:
-        """Some programs write zeros for an orientation that they do not know."""
+        """Return True if the orientation is stated. Some programs write zeros for one that they do not know."""
         directions = self.vector("ImageOrientationPatient", 6)
         return directions is not None and bool(directions.any())
 
     def axes(self) -> np.ndarray:
-        """The (2, 3) steps to the next column and to the next row. Without an orientation they are axial."""
+        """Return the (2, 3) steps to the next column and row, in LPS mm. Without an orientation they are axial."""
         if (spacing := self.vector("PixelSpacing", 2)) is None:
             raise ValueError("it has no PixelSpacing, so the size of its anatomy is unknown")
         directions = self.vector("ImageOrientationPatient", 6) if self.is_oriented else None
@@ -165,7 +170,7 @@ class FrameTags:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Parsing a damaged file can raise almost anything. Within this block it raises a LowmemError that names it."""
+    """Turn whatever parsing a damaged file raises, which can be almost anything, into a LowmemError that names it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # scanners break the standard in many harmless ways
@@ -177,69 +182,61 @@ def reading(path: Path) -> Iterator[None]:
         raise LowmemError(f"{path} is damaged or incomplete ({reason}). Copy or export it again.") from error
 
 
-def read_tags(path: Path) -> pydicom.Dataset:
-    """The pixels stay on the disk."""
-    return pydicom.dcmread(path, defer_size=1024, force=True)
+def read_tags(path: Path) -> Dataset:
+    """Read a file's tags, and leave its pixels on the disk."""
+    return dcmread(path, defer_size=1024, force=True)
 
 
-def is_segmentation(header: pydicom.Dataset) -> bool:
+def is_segmentation(header: Dataset) -> bool:
     return header.get("Modality") == "SEG" or "SegmentSequence" in header
 
 
-def version_of(path: Path) -> tuple[int, ...]:
-    """It changes when the file does, and is empty if there is none."""
+def contents_of(path: Path) -> FileInfo:
+    """Tell what the file holds. A damaged or unreadable file raises no error, but is described in the result."""
     try:
-        status = path.stat()
+        return _inspect(path, file_version(path))
     except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-
-
-def contents_of(path: Path) -> Contents:
-    try:
-        return _contents_of(path, version_of(path))
-    except OSError:
-        return Contents(path, other=_NOT_READABLE)
+        return FileInfo(path, reason=_NOT_READABLE)
 
 
 @functools.lru_cache(maxsize=2**14)  # a Run opens its series several times, and each header takes a millisecond
-def _contents_of(path: Path, version: tuple[int, ...]) -> Contents:
+def _inspect(path: Path, version: tuple[int, ...]) -> FileInfo:
     if path.name.upper() == "DICOMDIR":
-        return Contents(path, other=_NO_IMAGE)
+        return FileInfo(path, reason=_NO_IMAGE)
     with path.open("rb") as file:
         start = file.read(132)
     claims_dicom = start[128:] == b"DICM" or path.suffix.lower() in DICOM_SUFFIXES
     if not claims_dicom and not start.startswith(_FIRST_GROUPS):
-        return Contents(path, other=_NOT_DICOM if any(start) else BLANK)
+        return FileInfo(path, reason=_NOT_DICOM if any(start) else BLANK)
     series_uid = ""
     try:
         with reading(path):
             header = read_tags(path)
-            if "Rows" in header:  # which comes after the UID, so that a cut has not shortened that
+            if "Rows" in header:  # Rows comes after the UID, so the UID is not truncated
                 claims_dicom, series_uid = True, str(header.get("SeriesInstanceUID") or "")
-            if other := _other_kind(header):
-                return Contents(path, other=other)
-            return Contents(path, _frames(PixelData.of(path, header), header, version))
+            if reason := _reason_to_leave_out(header):
+                return FileInfo(path, reason=reason)
+            return FileInfo(path, _read_frames(PixelData.from_header(path, header), header, version))
     except LowmemError as error:
         with suppress(LowmemError), reading(path):
-            if _is_other_class(read_file_meta_info(path).MediaStorageSOPClassUID):
-                return Contents(path, other=_NO_IMAGE)
+            if _is_non_image_class(read_file_meta_info(path).MediaStorageSOPClassUID):
+                return FileInfo(path, reason=_NO_IMAGE)
         if not claims_dicom:
-            return Contents(path, other=_NOT_DICOM)
-        return Contents(path, fault=str(error), series_uid=series_uid)
+            return FileInfo(path, reason=_NOT_DICOM)
+        return FileInfo(path, fault=str(error), series_uid=series_uid)
 
 
-def _is_other_class(sop_class: UID) -> bool:
+def _is_non_image_class(sop_class: UID) -> bool:
     return "Storage" in sop_class.name and "Image Storage" not in sop_class.name
 
 
-def _other_kind(header: pydicom.Dataset) -> str:
-    """What the file is, unless it holds slices of a scan or should."""
-    sop_class = _class_of(header)
-    if _is_other_class(sop_class) or is_segmentation(header) or header.get("Modality") in _OTHER_MODALITIES:
+def _reason_to_leave_out(header: Dataset) -> str:
+    """Return why the file is no part of a scan, or an empty text if it holds slices or should."""
+    sop_class = _sop_class(header)
+    if _is_non_image_class(sop_class) or is_segmentation(header) or header.get("Modality") in _OTHER_MODALITIES:
         return _NO_IMAGE
     if PIXEL_DATA not in header:
-        # Makers keep their own data in private classes. A slice's class looks private too if it is cut short.
+        # Vendors keep their own data in private classes. A slice's class looks private too if it is truncated.
         is_private = sop_class and sop_class.name == sop_class and "SOPInstanceUID" in header and "Rows" not in header
         return _NO_IMAGE if is_private else ""
     tags = FrameTags(header, 0)
@@ -249,18 +246,18 @@ def _other_kind(header: pydicom.Dataset) -> str:
     if (tags.get("SamplesPerPixel") or 1) != 1 or tags.text("PhotometricInterpretation") == "PALETTE COLOR":
         return "a colour picture"
     if types & _NO_SLICE_TYPES:
-        return NO_SLICE
+        return NOT_A_SLICE
     # Dose screens may come as CT images, and with some of a slice's tags. A true slice may have lost some.
     is_sized = tags.get("PixelSpacing") is not None
     is_placed = tags.get("ImagePositionPatient") is not None
     if "Secondary" in sop_class.name:
-        return "" if is_sized and is_placed and tags.is_oriented else NO_SLICE
+        return "" if is_sized and is_placed and tags.is_oriented else NOT_A_SLICE
     if "SECONDARY" in types and not is_sized and not is_placed:
-        return NO_SLICE
-    return "" if is_placed or _modality(tags, sop_class) in ("CT", "MR", "PT", "") else NO_SLICE
+        return NOT_A_SLICE
+    return "" if is_placed or _modality(tags, sop_class) in ("CT", "MR", "PT", "") else NOT_A_SLICE
 
 
-def _class_of(header: pydicom.Dataset) -> UID:
+def _sop_class(header: Dataset) -> UID:
     return UID(str(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or ""))
 
 
@@ -270,19 +267,17 @@ def _modality(tags: FrameTags, sop_class: UID) -> str:
     return next(by_class, stated) if stated in ("", "OT") else stated  # OT stands for "other"
 
 
-def _frames(pixels: PixelData, header: pydicom.Dataset, version: tuple[int, ...]) -> tuple[Frame, ...]:
+def _read_frames(pixels: PixelData, header: Dataset, version: tuple[int, ...]) -> tuple[Frame, ...]:
     check_size(pixels.path, (*pixels.size, 1), 1)
     if pixels.frames > LONGEST_SIDE:
         raise ValueError(f"it states {pixels.frames:,} frames, and the limit is {LONGEST_SIDE:,}")
     tags = FrameTags(header, 0)
     texts = map(tags.text, ("SeriesInstanceUID", "PatientID", "SeriesNumber", "SeriesDescription"))
-    series = SeriesTags._make([*texts, _modality(tags, _class_of(header))])
-    return tuple(_frame(pixels, header, index, version, series) for index in range(pixels.frames))
+    series = SeriesTags._make([*texts, _modality(tags, _sop_class(header))])
+    return tuple(_read_frame(pixels, header, index, version, series) for index in range(pixels.frames))
 
 
-def _frame(
-    pixels: PixelData, header: pydicom.Dataset, index: int, version: tuple[int, ...], series: SeriesTags
-) -> Frame:
+def _read_frame(pixels: PixelData, header: Dataset, index: int, version: tuple[int, ...], series: SeriesTags) -> Frame:
     tags = FrameTags(header, index)
     axes, position = tags.axes(), tags.vector("ImagePositionPatient", 3)
     step = tags.number("SpacingBetweenSlices") or tags.number("SliceThickness")
@@ -297,21 +292,20 @@ def _frame(
         brightest = -1 if pixels.is_signed else 2**pixels.bits_stored - 1
         slope, intercept = -slope, intercept + brightest * slope
     number = tags.number("InstanceNumber")
-    is_whole_file = pixels.frames == 1
     return Frame(
         pixels,
         index,
         version,
         series,
-        f"{tags.text('StudyInstanceUID')} {tags.text('FrameOfReferenceUID')}",
-        tags.text("SOPInstanceUID"),
-        None if number is None else int(number),
-        tuple(axes.ravel().tolist()),
-        tags.is_oriented,
-        None if position is None else tuple(position.tolist()),
-        tags.number("SliceLocation") if is_whole_file else None,
-        abs(step) if step else None,
-        slope,
-        intercept,
-        tuple(map(tags.text, VARIANTS)),
+        study=f"{tags.text('StudyInstanceUID')} {tags.text('FrameOfReferenceUID')}",
+        instance_uid=tags.text("SOPInstanceUID"),
+        number=None if number is None else int(number),
+        axes=tuple(axes.ravel().tolist()),
+        is_oriented=tags.is_oriented,
+        position=None if position is None else tuple(position.tolist()),
+        location=tags.number("SliceLocation") if pixels.frames == 1 else None,
+        thickness=abs(step) if step else None,
+        slope=slope,
+        intercept=intercept,
+        phase_tags=tuple(map(tags.text, PHASE_TAGS)),
     )

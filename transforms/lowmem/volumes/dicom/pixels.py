@@ -1,4 +1,4 @@
-"""The frames of a DICOM file, read one at a time."""
+"""Read the pixels of a DICOM file one frame at a time. SimpleITK decodes the compressed ones."""
 
 import math
 import struct
@@ -19,17 +19,17 @@ PIXEL_DATA = pydicom.tag.Tag("PixelData")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _BIG_ENDIAN = (uid.ExplicitVRBigEndian, "1.2.840.113619.5.2")  # the second is GE's own
 _ITEM, _END_OF_ITEMS = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
-_STARTS_OF_FRAMES = (b"\xff\xd8\xff", b"\xff\x4f\xff")  # of JPEG and JPEG-LS, and of JPEG 2000
+_STARTS_OF_FRAMES = (b"\xff\xd8\xff", b"\xff\x4f\xff")  # the markers of JPEG and JPEG-LS, and of JPEG 2000
 
-Fragment = tuple[int, int]  # its first byte in the file, and its length
+Fragment = tuple[int, int]  # the offset in the file and the length, in bytes
 
 
 @dataclass(frozen=True, slots=True)
 class PixelData:
-    """Where and how a file stores its frames."""
+    """This says where and how a file stores its frames."""
 
     path: Path
-    start: int  # in the file, or in what a deflated file inflates to
+    start: int  # the offset in the file, or in what a deflated file inflates to
     syntax: str
     is_encapsulated: bool
     size: tuple[int, int]  # columns and rows
@@ -39,8 +39,8 @@ class PixelData:
     is_signed: bool
 
     @classmethod
-    def of(cls, path: Path, header: pydicom.Dataset) -> "PixelData":
-        """Raises an EOFError if the file is too short for them, where ITK would fill the rest with zeros."""
+    def from_header(cls, path: Path, header: pydicom.Dataset) -> "PixelData":
+        """Locate the pixels. Raise an EOFError if the file is too short, where ITK would fill in zeros."""
         if PIXEL_DATA not in header:
             raise EOFError
         element: Any = header._dict[PIXEL_DATA]  # every public way to it would read the pixels
@@ -82,7 +82,7 @@ class PixelData:
                 if self.is_encapsulated:
                     fragments = self._fragments(file)
                     for index in indices:
-                        yield self._decoded(b"".join(_bytes_at(file, *each) for each in fragments[index]))
+                        yield self._decode(b"".join(_bytes_at(file, *part) for part in fragments[index]))
                     return
                 inflated = pydicom.dcmread(file).PixelData if self._is_deflated else None
                 bits = math.prod(self.size) * self.bits_allocated
@@ -90,29 +90,29 @@ class PixelData:
                     first, first_bit = divmod(index * bits, 8)
                     length = -(-(first_bit + bits) // 8)
                     data = inflated[first : first + length] if inflated else _bytes_at(file, self.start + first, length)
-                    yield self._unpacked(data, first_bit)
+                    yield self._unpack(data, first_bit)
         except (EOFError, OSError, RuntimeError, ValueError) as error:
             raise LowmemError(
                 f"{self.path} is damaged, or ITK has no decoder for {uid.UID(self.syntax).name}: its pixels cannot be "
                 "read. Copy it again, or export it uncompressed."
             ) from error
 
-    def _unpacked(self, data: bytes, first_bit: int) -> np.ndarray:
+    def _unpack(self, data: bytes, first_bit: int) -> np.ndarray:
         if self.bits_allocated == 1:
             bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
             return bits[first_bit : first_bit + math.prod(self.size)]
         order = ">" if self.syntax in _BIG_ENDIAN else "<"
         values = np.frombuffer(data, f"{order}{'i' if self.is_signed else 'u'}{self.bits_allocated // 8}")
         # The bits above the stored ones may hold an overlay, or lack the sign.
-        spare = self.bits_allocated - self.bits_stored
-        return values << spare >> spare if spare else values
+        unused_bits = self.bits_allocated - self.bits_stored
+        return values << unused_bits >> unused_bits if unused_bits else values
 
     def _fragments(self, file: IO[bytes]) -> list[list[Fragment]]:
-        """Those of each frame. pydicom would read all of them to tell."""
-        items, place = [], self.start
-        while (head := _bytes_at(file, place, 8)).startswith(_ITEM):
-            items.append((place + 8, struct.unpack("<I", head[4:])[0]))
-            place = sum(items[-1])
+        """Return the fragments of each compressed frame. pydicom would read all the pixels to find them."""
+        items, offset = [], self.start
+        while (head := _bytes_at(file, offset, 8)).startswith(_ITEM):
+            items.append((offset + 8, struct.unpack("<I", head[4:])[0]))
+            offset = sum(items[-1])
         fragments = items[1:]  # after the table of offsets, which may be empty
         if not head.startswith(_END_OF_ITEMS) or len(fragments) < self.frames:
             raise EOFError
@@ -127,8 +127,8 @@ class PixelData:
             raise ValueError(f"it states {self.frames} frames and holds {len(frames)}")
         return frames
 
-    def _decoded(self, data: bytes) -> np.ndarray:
-        """ITK reads only whole files, so the frame becomes one, with no other tag that ITK could refuse."""
+    def _decode(self, data: bytes) -> np.ndarray:
+        """Decode one frame. ITK reads only whole files, so it gets one, with no other tag that it could refuse."""
         import SimpleITK as sitk  # a large library, which most scans do not need
 
         frame = pydicom.Dataset()

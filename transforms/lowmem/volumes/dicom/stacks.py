@@ -1,4 +1,4 @@
-"""Sort frames into stacks. A stack is the slices of one volume, and most series are one stack."""
+"""Sort frames into stacks, by series, patient, orientation, folder and phase. Most series are one stack."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -7,15 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from lowmem.volumes.dicom import phases
 from lowmem.volumes.dicom.headers import Frame
-from lowmem.volumes.dicom.phases import Places, grouped, joined_at_their_ends, places_of, volumes_of, without_copies
-from lowmem.volumes.dicom.spacing import distance_from_line, tolerance_in_plane
+from lowmem.volumes.dicom.phases import ByPosition, group_by_position, grouped, without_copies
+from lowmem.volumes.dicom.slice_spacing import distance_from_line, tolerance_in_plane
 
 
 @dataclass(frozen=True)
 class Stack:
-    frames: tuple[Frame, ...]  # along their normal, if they have positions
-    part: str = ""  # which of its series' volumes it is
+    """A stack is the frames of one volume, with what was noticed while they were sorted."""
+
+    frames: tuple[Frame, ...]  # in order along their normal, if they have positions
+    phase: str = ""  # which of its series' volumes it is
     fault: str = ""  # why it must not be read
     notes: tuple[str, ...] = ()
     unreadable: Path | None = None  # a file that may be one of its slices
@@ -27,27 +30,27 @@ class Stack:
 
     @property
     def series_uid(self) -> str:
-        """Empty if the frames have none in common."""
+        """Return the UID that the frames share, or an empty text."""
         uids = {frame.series.uid for frame in self.frames} - {""}
         return uids.pop() if len(uids) == 1 else ""
 
     @property
     def study(self) -> str:
-        """Empty if the frames have none in common."""
+        """Return the study that the frames share, or an empty text."""
         return self.frames[0].study if self.frames[0].study == self.frames[-1].study else ""
 
 
 def stacks_by_series(frames: list[Frame]) -> list[list[Stack]]:
-    """No stack has a copy of another frame, nor a second slice where two acquisitions meet."""
+    """Return the stacks of each series, without copies of frames or a second slice where acquisitions meet."""
     return [
-        [stack for plane in _by_plane(own) for places in _by_folder(plane) for stack in _stacks(places)]
+        [stack for plane in _by_orientation(part) for places in _by_folder(plane) for stack in _make_stacks(places)]
         for series in _by_series(frames)
-        for own in _by_patient(series)
+        for part in _by_patient(series)
     ]
 
 
 def _by_series(frames: list[Frame]) -> list[list[Frame]]:
-    """Some anonymisers remove the series' UID, or give each file its own. The other tags and the folder count then."""
+    """Group by series UID, or by the other tags and the folder where an anonymiser removed it or made it unique."""
     uid_counts, study_counts = Counter(f.series.uid for f in frames), Counter(f.study for f in frames)
 
     def shared_uid(frame: Frame) -> str:
@@ -72,21 +75,21 @@ def _by_series(frames: list[Frame]) -> list[list[Frame]]:
 
 
 def _by_patient(frames: list[Frame]) -> list[list[Frame]]:
-    """An anonymiser may give all patients one series UID. It may also empty one file's ID, or give each its own."""
+    """Split patients to whom an anonymiser gave one series UID, but not files with an empty or a unique PatientID."""
     patients = grouped(frames, lambda frame: frame.series.patient)
-    return patients if sum(len(own) > 1 and own[0].series.patient != "" for own in patients) > 1 else [frames]
+    return patients if sum(len(part) > 1 and part[0].series.patient != "" for part in patients) > 1 else [frames]
 
 
-def _by_plane(frames: list[Frame]) -> list[list[Frame]]:
-    """Group those that have one size, spacing and orientation, up to rounding."""
+def _by_orientation(frames: list[Frame]) -> list[list[Frame]]:
+    """Group the frames that have one size, spacing and orientation, up to rounding."""
     groups: list[list[Frame]] = []
     for equal in grouped(frames, lambda frame: (frame.pixels.size, frame.position is None, frame.axes)):
         for group in groups:
-            ours, theirs = equal[0], group[0]
+            new, known = equal[0], group[0]
             if (
-                ours.pixels.size == theirs.pixels.size
-                and (ours.position is None) == (theirs.position is None)
-                and np.abs(np.subtract(ours.axes, theirs.axes)).max() < 1e-3 * np.abs(theirs.axes).max()
+                new.pixels.size == known.pixels.size
+                and (new.position is None) == (known.position is None)
+                and np.abs(np.subtract(new.axes, known.axes)).max() < 1e-3 * np.abs(known.axes).max()
             ):
                 group += equal
                 break
@@ -95,44 +98,44 @@ def _by_plane(frames: list[Frame]) -> list[list[Frame]]:
     return groups
 
 
-def _by_folder(frames: list[Frame]) -> list[Places]:
-    """Together, if an export has started a new folder after so many files, and otherwise each folder by itself."""
+def _by_folder(frames: list[Frame]) -> list[ByPosition]:
+    """Group by folder and then by position. Folders over which an export has spread one series stay together."""
     folders = sorted(grouped(frames, lambda frame: frame.path.parent), key=len, reverse=True)
-    are_copies = len({frozenset((frame.instance_uid, frame.position) for frame in own) for own in folders}) == 1
+    are_copies = len({frozenset((frame.instance_uid, frame.position) for frame in part) for part in folders}) == 1
     if not are_copies and frames[0].position is not None:
-        places = without_copies(places_of([frame for own in folders for frame in own]))
-        if _continue_each_other(places):
-            return [places]
-    return [without_copies(places_of(own)) for own in folders]
+        by_position = without_copies(group_by_position([frame for part in folders for frame in part]))
+        if _continue_each_other(by_position):
+            return [by_position]
+    return [without_copies(group_by_position(part)) for part in folders]
 
 
-def _continue_each_other(places: Places) -> bool:
-    """Whether the folders of these frames hold parts of one series, and not different scans with one UID."""
-    frames = [frame for place in places for frame in place]
+def _continue_each_other(by_position: ByPosition) -> bool:
+    """Return True if the folders of these frames hold parts of one series, and not different scans with one UID."""
+    frames = [frame for place in by_position for frame in place]
     folders = grouped(frames, lambda frame: frame.path.parent)
     if len(folders) == 1:
         return True
-    positions = np.array([place[0].position for place in places])
+    positions = np.array([place[0].position for place in by_position])
     is_in_line = distance_from_line(positions) <= tolerance_in_plane(frames[0].axes)
-    each_counts_anew = all(len(own) > 1 and _is_numbered(own) for own in folders)
-    share_positions = any(len({frame.path.parent for frame in place}) > 1 for place in places)
-    return is_in_line and (_is_numbered(frames) or not (each_counts_anew or share_positions))
+    each_counts_anew = all(len(part) > 1 and _has_unique_numbers(part) for part in folders)
+    share_positions = any(len({frame.path.parent for frame in place}) > 1 for place in by_position)
+    return is_in_line and (_has_unique_numbers(frames) or not (each_counts_anew or share_positions))
 
 
-def _is_numbered(frames: list[Frame]) -> bool:
+def _has_unique_numbers(frames: list[Frame]) -> bool:
     return len({(frame.number, frame.index) for frame in frames}) == len(frames)
 
 
-def _stacks(places: Places) -> list[Stack]:
-    folder = places[0][0].path.parent
-    if (volumes := volumes_of(places)) is None:
-        first, second, *_ = max(places, key=len)
+def _make_stacks(by_position: ByPosition) -> list[Stack]:
+    folder = by_position[0][0].path.parent
+    if (volumes := phases.split_phases(by_position)) is None:
+        first, second, *_ = max(by_position, key=len)
         fault = (
             f"{folder} has two different slices at one position, {first.name} and {second.name}, and no tag sorts "
             "them into whole volumes. Give each volume a folder of its own."
         )
-        return [Stack(tuple(frame for place in places for frame in place), fault=fault)]
-    if len(volumes) > 1 and (joined := joined_at_their_ends(volumes)):
+        return [Stack(tuple(frame for place in by_position for frame in place), fault=fault)]
+    if len(volumes) > 1 and (joined := phases.join_acquisitions(volumes)):
         note = f"The acquisitions in {folder} each have a slice where they meet. One of each such pair is left out."
         return [Stack(tuple(joined), notes=(note,))]
-    return [Stack(tuple(frames), part) for part, frames in volumes.items()]
+    return [Stack(tuple(frames), phase) for phase, frames in volumes.items()]

@@ -1,4 +1,4 @@
-"""Voxels that follow each other in one file or in several, compressed or not."""
+"""Stream the voxels that a header places in one data file or in several, compressed or not, and gzip new ones."""
 
 import bz2
 import io
@@ -12,27 +12,30 @@ from pathlib import Path
 from typing import IO, Any, Literal, cast
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip, isal_zlib
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.limits import LONGEST_SIDE
+from lowmem.volumes.volume import VoxelSource
 
 Encoding = Literal["raw", "deflate", "bzip2", "hex", "text"]
 GZIP_MAGIC = b"\x1f\x8b"
-# What a damaged file raises while it is decoded.
+# A damaged file raises one of these while it is decoded.
 _DECODING_ERRORS = cast(tuple[type[Exception], ...], (OSError, ValueError, zlib.error, isal_zlib.error))
-# The most bytes of voxels that one byte of a file can give. bzip2 has no such limit worth checking.
+# One byte of a file gives at most this many bytes of voxels. bzip2 has no such limit worth checking.
 _BEST_RATIOS = {"raw": 1, "deflate": 1040, "bzip2": 2**26, "hex": 1, "text": 8}
 _BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Stream:
+class DataFile(VoxelSource):
+    """A data file holds voxels that follow each other, perhaps after a header."""
+
     path: Path
     start: int = 0  # bytes of the file that precede the stream
-    encoding: Encoding = "raw"  # "deflate" has the wrapper of gzip or of zlib
+    encoding: Encoding = "raw"  # "deflate" covers both gzip and zlib
     skip: int = 0  # bytes of the decoded stream that precede the voxels
-    is_tail: bool = False  # whether the voxels are instead the end of the decoded stream
+    is_tail: bool = False  # if set, the voxels are instead the end of the decoded stream
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -42,13 +45,12 @@ class Stream:
     def is_compressed(self) -> bool:
         return self.encoding in ("deflate", "bzip2")
 
-    def check_holds(self, nbytes: int) -> None:
+    def check_length(self, nbytes: int) -> None:
         size = self.path.stat().st_size
         most = (size - self.start) * _BEST_RATIOS[self.encoding] - self.skip
         if min(self.start, self.skip) < 0 or most < nbytes:
-            raise self._damaged(
-                f"it is truncated: its {size:,} bytes cannot hold the {nbytes:,} that the header states"
-            )
+            reason = f"it is truncated: its {size:,} bytes cannot hold the {nbytes:,} that the header states"
+            raise self._damaged(reason)
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
         plane, skip = np.empty(values, dtype), self.skip
@@ -68,13 +70,13 @@ class Stream:
 
     @contextmanager
     def opened(self, dtype: np.dtype | None = None) -> Iterator[Any]:
-        """The decoded stream, from its start. Numbers that are written as text come as `dtype`."""
+        """Yield the decoded stream, from its start. Numbers that are written as text come as bytes of `dtype`."""
         decoders: dict[Encoding, Callable[[Any], Any]] = {
             "raw": nullcontext,
-            "deflate": lambda file: _as_file(_inflated(file)),
+            "deflate": lambda file: io.BufferedReader(_BlockReader(_inflate(file))),
             "bzip2": bz2.open,
-            "hex": lambda file: _as_file(_unhexed(file)),
-            "text": lambda file: _as_file(_numbers(file, np.dtype(dtype))),
+            "hex": lambda file: io.BufferedReader(_BlockReader(_decode_hex(file))),
+            "text": lambda file: io.BufferedReader(_BlockReader(_decode_text(file, np.dtype(dtype)))),
         }
         try:
             with self.path.open("rb") as file:
@@ -91,35 +93,35 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Streams:
-    """Files that each hold an equal number of whole planes."""
+class DataFiles(VoxelSource):
+    """These data files each hold an equal number of whole planes."""
 
-    streams: tuple[Stream, ...]
+    parts: tuple[DataFile, ...]
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return tuple(stream.path for stream in self.streams)
+        return tuple(part.path for part in self.parts)
 
     @property
     def is_compressed(self) -> bool:
-        return self.streams[0].is_compressed
+        return self.parts[0].is_compressed
 
-    def check_holds(self, nbytes: int) -> None:
-        for stream in self.streams:
-            stream.check_holds(nbytes // len(self.streams))
+    def check_length(self, nbytes: int) -> None:
+        for part in self.parts:
+            part.check_length(nbytes // len(self.parts))
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
-        for stream in self.streams:
-            yield from stream.planes(count // len(self.streams), values, dtype)
+        for part in self.parts:
+            yield from part.planes(count // len(self.parts), values, dtype)
 
 
-def joined(streams: Sequence[Stream], planes: int) -> Stream | Streams:
-    if planes % len(streams):
-        raise ValueError(f"its {len(streams)} data files cannot each hold whole slices of its {planes}")
-    return streams[0] if len(streams) == 1 else Streams(tuple(streams))
+def concatenate(parts: Sequence[DataFile], planes: int) -> DataFile | DataFiles:
+    if planes % len(parts):
+        raise ValueError(f"its {len(parts)} data files cannot each hold whole slices of its {planes}")
+    return parts[0] if len(parts) == 1 else DataFiles(tuple(parts))
 
 
-class _Blocks(io.RawIOBase):
+class _BlockReader(io.RawIOBase):
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = filter(None, blocks)
         self._rest = memoryview(b"")
@@ -134,15 +136,11 @@ class _Blocks(io.RawIOBase):
         return count
 
 
-def _as_file(blocks: Iterator[bytes]) -> IO[bytes]:
-    return io.BufferedReader(_Blocks(blocks))
-
-
-def _inflated(file: IO[bytes]) -> Iterator[bytes]:
-    """Like zlib and so ITK, this ignores what follows the last gzip member, where Python's gzip would refuse it."""
+def _inflate(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield decompressed blocks. Like ITK, ignore what follows the last gzip member, which Python's gzip refuses."""
     packed, most = file.read(2**12), 2**12  # little at first, for a caller that wants only a header
     while True:
-        decoder = isal_zlib.decompressobj(isal_zlib.MAX_WBITS + 16 * packed.startswith(GZIP_MAGIC))
+        decoder = isal_zlib.decompressobj(isal_zlib.MAX_WBITS + (16 if packed.startswith(GZIP_MAGIC) else 0))
         while not decoder.eof:
             yield (block := decoder.decompress(packed, most))
             if not (block or packed or decoder.eof):
@@ -152,7 +150,7 @@ def _inflated(file: IO[bytes]) -> Iterator[bytes]:
             return
 
 
-def _unhexed(file: IO[bytes]) -> Iterator[bytes]:
+def _decode_hex(file: IO[bytes]) -> Iterator[bytes]:
     odd = b""
     while block := file.read(_BLOCK_BYTES):
         digits = odd + b"".join(block.split())
@@ -161,34 +159,38 @@ def _unhexed(file: IO[bytes]) -> Iterator[bytes]:
         odd = digits[even:]
 
 
-def _numbers(file: IO[bytes], dtype: np.dtype) -> Iterator[bytes]:
-    cut = b""  # the start of a number that goes on in the next block
+def _decode_text(file: IO[bytes], dtype: np.dtype) -> Iterator[bytes]:
+    unfinished = b""  # the start of a number that goes on in the next block
     for block in itertools.chain(iter(lambda: file.read(2**16), b""), [b" "]):
-        *words, cut = (cut + block.replace(b",", b" ") + b"_").split()
-        if len(cut := cut[:-1]) > 2**10:
+        *words, unfinished = (unfinished + block.replace(b",", b" ") + b"_").split()
+        if len(unfinished := unfinished[:-1]) > 2**10:
             raise ValueError("its voxels are no numbers")
         yield np.array(words, float).astype(dtype).tobytes()
 
 
-def data_files(
+def gzip_writer(file: IO[bytes], compress: bool) -> Any:
+    """Return a context with a file that writes to `file`, through fast gzip if `compress` is set."""
+    return igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) if compress else nullcontext(file)
+
+
+def find_data_files(
     header: Path, field: str, listed: Sequence[str], detached_suffix: str, most: int | None = None
 ) -> list[Path]:
-    """The files that a header's `field` names for its voxels: one, those `listed` after it, or a numbered range."""
-    if header.suffix.lower() != detached_suffix:  # lest an upload should name any file of the server's
+    """Return the files that a header's `field` names: one file, those `listed` after it, or a numbered range."""
+    if header.suffix.lower() != detached_suffix:  # or an upload could name any file on the server
         raise LowmemError(f"{header} keeps its voxels in another file, which only a {detached_suffix} file may do.")
     names, words = [field], field.split()
     if words[:1] == ["LIST"]:
         names = list(listed)
     elif pattern := re.fullmatch(r"([^%]*%\d?\d?[di][^%]*?)\s+(-?\d+)\s+(-?\d+)\s+(-?\d+)(\s+\d)?", field):
         first, last, step = map(int, pattern.groups()[1:4])
-        names = [
-            pattern[1] % number for number in range(first, last + (1 if step > 0 else -1), step)[: LONGEST_SIDE + 1]
-        ]
+        numbers = range(first, last + (1 if step > 0 else -1), step)
+        names = [pattern[1] % number for number in numbers[: LONGEST_SIDE + 1]]
     if not 0 < len(names) <= LONGEST_SIDE:
         raise ValueError(f"it names no data files, or over {LONGEST_SIDE:,}")
     paths = [header.parent / name for name in names[:most]]
-    if detached_suffix == ".mhd":  # whose data file may have been compressed since
-        paths = [packed if not each.exists() and (packed := Path(f"{each}.gz")).is_file() else each for each in paths]
+    if detached_suffix == ".mhd":  # its data file may have been compressed since it was written
+        paths = [packed if not path.exists() and (packed := Path(f"{path}.gz")).is_file() else path for path in paths]
     if missing := next((path for path in paths if not path.is_file()), None):
         raise LowmemError(f"{header} keeps its voxels in {missing}, which is missing. Copy those files together.")
     return paths

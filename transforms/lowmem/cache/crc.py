@@ -1,4 +1,4 @@
-"""Checksums. Blosc2 has none, and would turn a flipped bit into a wrong voxel without a word."""
+"""Guard the cache's files with CRC-32. Blosc2 has no checksum, and would turn a flipped bit into a wrong voxel."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from isal import isal_zlib
 from lowmem.utils.atomic import write_json
 
 
-def checksum(path: Path) -> int:
+def file_crc(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -17,15 +17,15 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def write_with_checksum(path: Path, content: Any) -> None:
+def write_checked_json(path: Path, content: Any) -> None:
     write_json(path, {"checksum": isal_zlib.crc32(json.dumps(content).encode()), "content": content})
 
 
-def read_with_checksum(path: Path) -> Any:
-    """None if the file is missing or damaged."""
+def read_checked_json(path: Path) -> Any:
+    """Return the content that `write_checked_json` stored, or None if the file is missing or damaged."""
     try:
         stored = json.loads(path.read_bytes())
-        is_whole = stored["checksum"] == isal_zlib.crc32(json.dumps(stored["content"]).encode())
+        is_intact = stored["checksum"] == isal_zlib.crc32(json.dumps(stored["content"]).encode())
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return stored["content"] if is_whole else None
+    return stored["content"] if is_intact else None

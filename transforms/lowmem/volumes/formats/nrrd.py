@@ -1,21 +1,19 @@
-"""NRRD headers. ITK says what the type and the grid are, and this finds the voxels. They are written as Slicer does."""
+"""Read NRRD, with ITK for the data type and the grid, and write it as Slicer does."""
 
 import colorsys
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Literal
 
-import numpy as np
-
 from lowmem.errors import LowmemError
+from lowmem.volumes.formats.data_files import DataFile, Encoding, concatenate, find_data_files, gzip_writer
+from lowmem.volumes.formats.itk_header import parse_with_itk
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
-from lowmem.volumes.itk import meaning_of
 from lowmem.volumes.limits import LONGEST_HEADER
-from lowmem.volumes.stream import Encoding, Stream, data_files, joined
-from lowmem.volumes.volume import Part, Volume, no_orientation_note, shape_and_channels
+from lowmem.volumes.volume import OutputHeader, SegmentKey, Volume, no_orientation_note, shape_and_channels
 
 _ENCODINGS: dict[str, Encoding] = {"raw": "raw", "gzip": "deflate", "gz": "deflate", "bzip2": "bzip2", "bz2": "bzip2"}
 _ENCODINGS |= {"hex": "hex", "ascii": "text", "text": "text", "txt": "text"}
@@ -49,25 +47,19 @@ def read_header(path: Path) -> Volume:
             raise ValueError("its sizes do not match its dimension")
         spatial = _spatial_axes(header, len(sizes))
         others = [axis for axis in range(len(sizes)) if axis not in spatial[:3] and sizes[axis] != 1]
-        shape, channels = shape_and_channels(path, [sizes[n] for n in spatial[:3] + others * (len(spatial) > 2)])
+        ordered = spatial[:3] + others if len(spatial) > 2 else spatial
+        shape, channels = shape_and_channels(path, [sizes[axis] for axis in ordered])
         if others and spatial[0] < others[0] < spatial[2]:
             raise ValueError("its channels lie between its spatial axes")
         interleaved = bool(others) and others[0] < spatial[0]
         planes = shape[2] * (1 if interleaved else channels)
-        dtype, voxel_to_world = meaning_of(_spatial_header(path, header, spatial), ".nrrd")
+        dtype, voxel_to_world = parse_with_itk(_spatial_header(path, header, spatial), "NrrdImageIO", ".nrrd")
         dtype = dtype.newbyteorder(_byte_order(header))
-        streams = _streams(path, header, math.prod(sizes) * dtype.itemsize)
+        source = concatenate(_data_files(path, header, math.prod(sizes) * dtype.itemsize), planes)
         is_oriented = _ANATOMICAL.fullmatch(header.get("space")) and header.get("space directions")
-        return Volume(
-            path,
-            Geometry(shape, voxel_to_world),
-            dtype,
-            joined(streams, planes),
-            channels,
-            interleaved=interleaved,
-            segment_names=_segment_names(header.keys),
-            notes=() if is_oriented else (no_orientation_note(path),),
-        )
+        notes = () if is_oriented else (no_orientation_note(path),)
+        geometry, names = Geometry(shape, voxel_to_world), _segment_names(header.keys)
+        return Volume(path, geometry, dtype, source, channels, interleaved, segment_names=names, notes=notes)
     except (ValueError, IndexError, OverflowError, OSError) as error:
         raise LowmemError(f"{path} is not a readable NRRD file ({error}). {_ADVICE}") from error
 
@@ -97,7 +89,7 @@ def _parse(path: Path) -> _Header:
 
 
 def _lines(file: IO[bytes]) -> Iterator[str]:
-    """Up to the empty one that ends the header."""
+    """Yield the header's lines, up to the empty one that ends it."""
     while line := file.readline(LONGEST_HEADER).rstrip():
         if file.tell() >= LONGEST_HEADER:
             raise ValueError("its header has no end")
@@ -105,7 +97,7 @@ def _lines(file: IO[bytes]) -> Iterator[str]:
 
 
 def _spatial_axes(header: _Header, count: int) -> list[int]:
-    """With time, if that has a direction too. The other axes are channels."""
+    """Return the spatial axes, and that of time if it has a direction too. The other axes are channels."""
     if directions := header.per_axis("space directions"):
         return [axis for axis in range(count) if not re.search("none|nan", directions[axis].lower())]
     kinds = header.per_axis("kinds") or ["domain"] * count
@@ -116,9 +108,9 @@ def _spatial_axes(header: _Header, count: int) -> list[int]:
 
 
 def _spatial_header(path: Path, header: _Header, spatial: list[int]) -> bytes:
-    """The fields that place the spatial axes, in the order in which ITK needs them."""
-    own = {name: [values[axis] for axis in spatial] for name in _PER_AXIS if (values := header.per_axis(name))}
-    if not (own.keys() & {"space directions", "spacings"} or own.keys() >= {"axis mins", "axis maxs"}):
+    """Build a header for ITK with only the fields that place the spatial axes, in the order that it needs."""
+    placing = {name: [values[axis] for axis in spatial] for name in _PER_AXIS if (values := header.per_axis(name))}
+    if not (placing.keys() & {"space directions", "spacings"} or placing.keys() >= {"axis mins", "axis maxs"}):
         raise LowmemError(f"{path} does not state its spacing and orientation ('space directions'). {_ADVICE}")
     # Slicer takes every unit for mm, so no mask could be both of the right size and where Slicer shows the scan.
     by_axis = [unit for axis, unit in enumerate(header.per_axis("units")) if axis in spatial[:3]]
@@ -127,13 +119,14 @@ def _spatial_header(path: Path, header: _Header, spatial: list[int]) -> bytes:
         raise LowmemError(f"{path} has the units {units}; only mm can be read. State its spacing in mm.")
     fields = {"type": header.get("type"), "dimension": str(len(spatial)), "encoding": "raw", "endian": "little"}
     fields["sizes"] = " ".join(header.per_axis("sizes")[axis] for axis in spatial)
-    if directions := own.get("space directions"):
-        own = {"space directions": directions}  # the format forbids the others beside it
+    if directions := placing.get("space directions"):
+        placing = {"space directions": directions}  # the format forbids the others beside it
     if header.get("space"):
         fields["space"] = header.get("space")
     elif vector := (directions or [header.get("space origin")])[0]:
         fields["space dimension"] = str(vector.count(",") + 1)
-    fields |= {name: " ".join(values) for name, values in own.items()} | {"space origin": header.get("space origin")}
+    fields |= {name: " ".join(values) for name, values in placing.items()}
+    fields["space origin"] = header.get("space origin")
     for name, value in fields.items():
         if len(value) > _LONGEST_FIELD or not value.isascii():
             raise ValueError(f"its field '{name}' is too long, or is not ASCII")
@@ -146,24 +139,24 @@ def _byte_order(header: _Header) -> Literal["<", ">"]:
     return ">" if endian == "big" else "<"
 
 
-def _streams(path: Path, header: _Header, nbytes: int) -> list[Stream]:
+def _data_files(path: Path, header: _Header, nbytes: int) -> list[DataFile]:
     if (encoding := _ENCODINGS.get(header.get("encoding").lower())) is None:
         raise ValueError(f"its encoding is {header.get('encoding')!r}, and not one of {', '.join(_ENCODINGS)}")
     name, lines, skip = header.get("data file"), int(header.get("line skip") or 0), int(header.get("byte skip") or 0)
-    paths = data_files(path, name, header.listed, ".nhdr") if name else [path]
-    streams = []
+    paths = find_data_files(path, name, header.listed, ".nhdr") if name else [path]
+    parts = []
     for data in paths:
-        start = _after_lines(data, 0 if name else header.end, lines)
+        start = _offset_after_lines(data, 0 if name else header.end, lines)
         if encoding in ("deflate", "bzip2"):
-            streams.append(Stream(data, start, encoding, 0 if skip == -1 else skip, is_tail=skip == -1))
+            parts.append(DataFile(data, start, encoding, 0 if skip == -1 else skip, is_tail=skip == -1))
         elif skip == -1:  # the voxels are the end of the file
-            streams.append(Stream(data, max(data.stat().st_size - nbytes // len(paths), start), encoding))
+            parts.append(DataFile(data, max(data.stat().st_size - nbytes // len(paths), start), encoding))
         else:
-            streams.append(Stream(data, start + skip if skip >= 0 else skip, encoding))
-    return streams
+            parts.append(DataFile(data, start + skip if skip >= 0 else skip, encoding))
+    return parts
 
 
-def _after_lines(path: Path, start: int, lines: int) -> int:
+def _offset_after_lines(path: Path, start: int, lines: int) -> int:
     with path.open("rb") as file:
         file.seek(start)
         for _ in range(lines):
@@ -172,22 +165,22 @@ def _after_lines(path: Path, start: int, lines: int) -> int:
         return file.tell()
 
 
-def _segment_names(keys: Mapping[str, str]) -> dict[Part, str]:
-    """The names in a segmentation that Slicer saved as .seg.nrrd. Before 4.11, each segment had a layer to itself."""
-    names: dict[Part, str] = {}
+def _segment_names(keys: Mapping[str, str]) -> dict[SegmentKey, str]:
+    """Return the names in a .seg.nrrd file. Before Slicer 4.11, each segment had a layer to itself."""
+    names: dict[SegmentKey, str] = {}
     for key, name in keys.items():
         if match := re.fullmatch(r"Segment(\d+)_Name", key):
             value = keys.get(f"Segment{match[1]}_LabelValue")
             layer = keys.get(f"Segment{match[1]}_Layer", "0" if value else match[1])
-            part = (int(layer), int(value or 1))
-            if part in names:
-                raise ValueError(f"the segments {names[part]} and {name} have the same layer and value")
-            names[part] = name
+            segment = (int(layer), int(value or 1))
+            if segment in names:
+                raise ValueError(f"the segments {names[segment]} and {name} have the same layer and value")
+            names[segment] = name
     return names
 
 
-def encode_header(geometry: Geometry, dtype: np.dtype, compress: bool, segments: Mapping[str, int]) -> bytes:
-    """Every byte of a NRRD file that precedes its voxels."""
+def write(file: IO[bytes], output: OutputHeader, planes: Iterable[bytes]) -> None:
+    geometry, dtype = output.untilted or output.geometry, output.dtype
     to_lps = (LPS_TO_RAS @ geometry.voxel_to_world)[:3] + 0.0  # adding zero clears negative zeros
     *directions, origin = ("(" + ",".join(repr(float(mm)) for mm in column) + ")" for column in to_lps.T)
     lines = [
@@ -199,11 +192,13 @@ def encode_header(geometry: Geometry, dtype: np.dtype, compress: bool, segments:
         f"space directions: {' '.join(directions)}",
         "kinds: domain domain domain",
         f"endian: {'big' if dtype.str[0] == '>' else 'little'}",
-        f"encoding: {'gzip' if compress else 'raw'}",
+        f"encoding: {'gzip' if output.compress else 'raw'}",
         f"space origin: {origin}",
-        *_segment_lines(geometry, segments),
+        *_segment_lines(geometry, output.segments if output.extension == ".seg.nrrd" else {}),
     ]
-    return ("\n".join(lines) + "\n\n").encode(errors="replace")
+    file.write(("\n".join(lines) + "\n\n").encode(errors="replace"))
+    with gzip_writer(file, output.compress) as stream:
+        stream.writelines(planes)
 
 
 def _segment_lines(geometry: Geometry, segments: Mapping[str, int]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A DICOM series as a volume."""
+"""Open a DICOM series as a `Volume`, from its folder, its title or its multi-frame file."""
 
 import itertools
 from collections.abc import Generator
@@ -11,36 +11,32 @@ import numpy as np
 from lowmem.errors import LowmemError
 from lowmem.volumes.dicom.completeness import LeftOut
 from lowmem.volumes.dicom.headers import Frame, contents_of
-from lowmem.volumes.dicom.series import Files, Series, series_among, stack_of
-from lowmem.volumes.dicom.spacing import grid_of
+from lowmem.volumes.dicom.series import Files, Series, load_stack, series_among
+from lowmem.volumes.dicom.slice_spacing import fit_slice_grid
 from lowmem.volumes.dicom.stacks import Stack
 from lowmem.volumes.folders import Tree, lines_to_choose_from, sentences_on
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
-from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channels
+from lowmem.volumes.volume import Volume, VoxelSource, no_orientation_note, shape_and_channels
 
 
 @dataclass(frozen=True)
-class _Slices:
+class _SeriesVoxels(VoxelSource):
     frames: tuple[Frame, ...]
-    samples: np.ndarray  # for each plane, the frame that it shows. A fraction lies between two frames.
-    is_compressed = False
+    samples: np.ndarray  # for each plane, the index of the frame that it shows, as in `SliceGrid`
 
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(dict.fromkeys(frame.path for frame in self.frames))
 
-    def check_holds(self, nbytes: int) -> None:
-        """Each file's length is checked with its header."""
-
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
-        with closing(self._rescaled(dtype)) as slices:
+        with closing(self._read_rescaled(dtype)) as slices:
             latest, before, after = 0, None, next(slices)
             for sample in self.samples:
                 while latest < sample:
                     latest, before, after = latest + 1, after, next(slices)
                 yield after if latest == sample else after + dtype.type(latest - sample) * (before - after)
 
-    def _rescaled(self, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
+    def _read_rescaled(self, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
         for pixels, group in itertools.groupby(self.frames, lambda frame: frame.pixels):
             frames = list(group)
             with closing(pixels.read(frame.index for frame in frames)) as planes:
@@ -49,59 +45,59 @@ class _Slices:
 
 
 def read_folder(folder: Path) -> Volume:
-    """The series that `folder` stands for, or the only one at any depth."""
+    """Open the series that `folder` stands for, or else the only one at any depth below it."""
     tree = Tree.of(folder)
     found, left_out = series_among(tree.others)
-    own = [series for series in found if series.path == folder] or found
-    if len(own) != 1:
-        raise _no_single_series(folder, {series.path: series for series in own}, left_out)
-    return _opened(folder, own[0], tree.others)
+    chosen = [series for series in found if series.path == folder] or found
+    if len(chosen) != 1:
+        raise _no_single_series_error(folder, {series.path: series for series in chosen}, left_out)
+    return _open_series(folder, chosen[0], tree.others)
 
 
-def read_chosen(path: Path) -> Volume | None:
-    """The series that `path` names among those of its parent, which is a folder or a multi-frame file."""
+def read_titled(path: Path) -> Volume | None:
+    """Open the series titled `path.name` in the folder or multi-frame file `path.parent`, or return None."""
     if path.parent.is_dir():
         files: Files = Tree.of(path.parent).others
-        found = [series for series in series_among(files)[0] if series.home == path.parent]
+        found = [series for series in series_among(files)[0] if series.root == path.parent]
     else:
         files, found = {path.parent.parent: [path.parent]}, list(volumes_in_file(path.parent).values())
-    return next((_opened(path, series, files) for series in found if series.title == path.name), None)
+    return next((_open_series(path, series, files) for series in found if series.title == path.name), None)
 
 
 def volumes_in_file(path: Path) -> dict[Path, Series]:
-    """Those of a multi-frame file, whatever lies beside it, by the paths that open them."""
+    """Return the volumes of a multi-frame file by the paths that open them, whatever lies beside that file."""
     found, _ = series_among({path.parent: [path]})
     return {path / series.title if len(found) > 1 else path: series for series in found}
 
 
 def read_file(path: Path) -> Volume:
-    contents = contents_of(path)
-    if contents.fault:
-        raise LowmemError(contents.fault)
-    if len(contents.frames) == 1:
+    info = contents_of(path)
+    if info.fault:
+        raise LowmemError(info.fault)
+    if len(info.frames) == 1:
         raise LowmemError(f"{path} is one DICOM file with one slice. Give the folder of its series.")
     if len(found := volumes_in_file(path)) != 1:
-        raise _no_single_series(path, found, [(contents.other or "single slices", path)])
-    return _opened(path, found[path], {path.parent: [path]})
+        raise _no_single_series_error(path, found, [(info.reason or "single slices", path)])
+    return _open_series(path, found[path], {path.parent: [path]})
 
 
-def _no_single_series(path: Path, found: dict[Path, Series], left_out: LeftOut) -> LowmemError:
+def _no_single_series_error(path: Path, found: dict[Path, Series], left_out: LeftOut) -> LowmemError:
     if not found:
         advice = "Give the folder of a series, or a NIfTI or NRRD file."
         return LowmemError(" ".join([f"{path} holds no DICOM images of a scan.", *sentences_on(left_out), advice]))
-    lines = lines_to_choose_from({own: series.summary for own, series in found.items()})
+    lines = lines_to_choose_from({choice: series.summary for choice, series in found.items()})
     return LowmemError(f"{path} holds several DICOM series. Give one of these paths:\n{lines}")
 
 
-def _opened(path: Path, series: Series, files: Files) -> Volume:
+def _open_series(path: Path, series: Series, files: Files) -> Volume:
     if series.fault:
         raise LowmemError(series.fault)
-    if (stack := stack_of(series, files)) is None:
+    if (stack := load_stack(series, files)) is None:
         raise LowmemError(f"The files of {path} have changed while they were read. Try again once they are written.")
     if stack.fault:
         raise LowmemError(stack.fault)
-    frames, positions, notes = _placed(path, stack)
-    first, grid = frames[0], grid_of(path, frames, positions)
+    frames, positions, notes = _position_frames(path, stack)
+    first, grid = frames[0], fit_slice_grid(path, frames, positions)
     shape, _ = shape_and_channels(path, (*first.pixels.size, len(grid.samples)))
     matrix = np.eye(4)
     matrix[:3] = np.column_stack([first.axes[:3], first.axes[3:], grid.step, grid.origin])
@@ -110,7 +106,7 @@ def _opened(path: Path, series: Series, files: Files) -> Volume:
         path,
         Geometry(shape, LPS_TO_RAS @ matrix),
         np.dtype(np.int32 if holds_integers else np.float32),
-        _Slices(frames, grid.samples),
+        _SeriesVoxels(frames, grid.samples),
         notes=(*stack.notes, *notes, *grid.notes),
         modality=first.series.modality or None,
         selection=" ".join(str(frame.index) for frame in frames) if first.pixels.frames > 1 else "",
@@ -122,13 +118,13 @@ def _holds_integers(frame: Frame) -> bool:
     return frame.slope.is_integer() and frame.intercept.is_integer() and largest < 2**31
 
 
-def _placed(path: Path, stack: Stack) -> tuple[tuple[Frame, ...], np.ndarray, tuple[str, ...]]:
-    """The frames in order, their (N, 3) positions, and notes on what had to be assumed."""
+def _position_frames(path: Path, stack: Stack) -> tuple[tuple[Frame, ...], np.ndarray, tuple[str, ...]]:
+    """Return the frames in order, their (N, 3) positions in LPS mm, and notes on what had to be assumed."""
     first = stack.frames[0]
     notes = () if first.is_oriented else (no_orientation_note(path),)
     if first.position is not None:
         return stack.frames, np.array([frame.position for frame in stack.frames]), notes
-    heights, source = _heights(path, stack.frames)
+    heights, source = _fallback_heights(path, stack.frames)
     note = (
         f"The slices in {path} state no position. They are stacked by their {source}, which may mirror the scan. "
         "Check the mask."
@@ -137,8 +133,8 @@ def _placed(path: Path, stack: Stack) -> tuple[tuple[Frame, ...], np.ndarray, tu
     return tuple(stack.frames[n] for n in order), np.outer(heights[order] - heights.min(), first.normal), (*notes, note)
 
 
-def _heights(path: Path, frames: tuple[Frame, ...]) -> tuple[np.ndarray, str]:
-    """Of frames without positions, in millimetres, and what they are taken from."""
+def _fallback_heights(path: Path, frames: tuple[Frame, ...]) -> tuple[np.ndarray, str]:
+    """Return the heights in mm of frames that state no position, and the tags that those are taken from."""
     first = frames[0]
     numbers: list[float | None] = [frame.index if first.pixels.frames > 1 else frame.number for frame in frames]
     for values, scale, source in [

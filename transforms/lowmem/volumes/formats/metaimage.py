@@ -1,4 +1,4 @@
-"""MetaImage headers: .mha, and .mhd with its data files. ITK says what the type and the grid are."""
+"""Read MetaImage: .mha files, and .mhd headers with their data files. ITK parses the data type and the grid."""
 
 import math
 import re
@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from lowmem.errors import LowmemError
+from lowmem.volumes.formats.data_files import DataFile, Encoding, concatenate, find_data_files
+from lowmem.volumes.formats.itk_header import parse_with_itk
 from lowmem.volumes.geometry import Geometry
-from lowmem.volumes.itk import meaning_of
 from lowmem.volumes.limits import LONGEST_HEADER
-from lowmem.volumes.stream import Encoding, Stream, data_files, joined
 from lowmem.volumes.volume import Volume, no_orientation_note, shape_and_channels
 
 _LAST_FIELD = "ElementDataFile"
@@ -29,19 +29,19 @@ class _Fields(dict[str, str]):
 def read_header(path: Path) -> Volume:
     try:
         fields, end = _parse(path)
-        axes, together = int(fields["NDims"]), int(fields.get("ElementNumberOfChannels", "1"))
+        axes, per_voxel = int(fields["NDims"]), int(fields.get("ElementNumberOfChannels", "1"))
         sizes = [int(float(word)) for word in fields["DimSize"].split()[:axes]]
         if not len(sizes) == axes <= _MOST_AXES:
             raise ValueError("DimSize does not match NDims")
-        shape, channels = shape_and_channels(path, [*sizes, together] if axes > 2 else sizes)
-        dtype, voxel_to_world = meaning_of(_spatial_header(fields, sizes), ".mha")
+        shape, channels = shape_and_channels(path, [*sizes, per_voxel] if axes > 2 else sizes)
+        dtype, voxel_to_world = parse_with_itk(_spatial_header(fields, sizes), "MetaImageIO", ".mha")
         dtype = dtype.newbyteorder(">" if fields.is_set("BinaryDataByteOrderMSB", "ElementByteOrderMSB") else "<")
-        streams = _streams(path, fields, end, math.prod(sizes[2:]), math.prod(shape) * channels * dtype.itemsize)
+        parts = _data_files(path, fields, end, math.prod(sizes[2:]), math.prod(shape) * channels * dtype.itemsize)
         notes = [] if fields.keys() & _DIRECTIONS else [no_orientation_note(path)]
         if not fields.keys() & _SPACINGS:
             notes.append(f"{path} does not state its spacing. It is read as 1 mm, as in Slicer. Check the mask.")
-        source = joined(streams, math.prod(sizes[2:]))
-        return Volume(path, Geometry(shape, voxel_to_world), dtype, source, channels, together > 1, notes=tuple(notes))
+        source = concatenate(parts, math.prod(sizes[2:]))
+        return Volume(path, Geometry(shape, voxel_to_world), dtype, source, channels, per_voxel > 1, notes=tuple(notes))
     except (KeyError, ValueError, OverflowError, OSError) as error:
         reason = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
         raise LowmemError(
@@ -50,7 +50,7 @@ def read_header(path: Path) -> Volume:
 
 
 def _parse(path: Path) -> tuple[_Fields, int]:
-    """The fields, and where the header ends."""
+    """Return the header's fields, and the offset in bytes at which it ends."""
     fields = _Fields()
     with path.open("rb") as file:
         while _LAST_FIELD not in fields:
@@ -63,7 +63,7 @@ def _parse(path: Path) -> tuple[_Fields, int]:
 
 
 def _spatial_header(fields: _Fields, sizes: list[int]) -> bytes:
-    """The fields for the type and the grid. ITK would read on into the next line for a number that one lacks."""
+    """Build a header for ITK with only the type and the grid. Count the numbers, or ITK reads into the next line."""
     if not re.fullmatch(r"MET_[A-Z_]{3,20}", kind := fields["ElementType"]):
         raise ValueError("its ElementType is unknown")
     lines = [f"NDims = {len(sizes)}", f"DimSize = {' '.join(map(str, sizes))}", f"ElementType = {kind}"]
@@ -76,7 +76,7 @@ def _spatial_header(fields: _Fields, sizes: list[int]) -> bytes:
     return "\n".join([*lines, f"{_LAST_FIELD} = LOCAL\n"]).encode()
 
 
-def _streams(path: Path, fields: _Fields, header_end: int, depth: int, nbytes: int) -> list[Stream]:
+def _data_files(path: Path, fields: _Fields, header_end: int, depth: int, nbytes: int) -> list[DataFile]:
     name, skipped = fields[_LAST_FIELD], int(fields.get("HeaderSize", 0))
     if name.lower() == "local":
         paths, start = [path], header_end
@@ -85,17 +85,17 @@ def _streams(path: Path, fields: _Fields, header_end: int, depth: int, nbytes: i
             file.seek(header_end)
             listed = file.read(LONGEST_HEADER).decode(errors="surrogateescape").splitlines()
         names = [*filter(None, map(str.strip, listed))]
-        paths, start = data_files(path, _full_range(name, depth), names, ".mhd", most=depth), 0  # ITK ignores more
+        paths, start = find_data_files(path, _full_range(name, depth), names, ".mhd", most=depth), 0  # ITK ignores more
     encoding: Encoding = "raw" if fields.is_set("BinaryData", default="true") else "text"
     if encoding == "raw" and fields.is_set("CompressedData"):
         encoding = "deflate"
     if skipped == -1 and encoding == "raw":  # the voxels are the end of each file
-        return [Stream(data, max(data.stat().st_size - nbytes // len(paths), start)) for data in paths]
-    return [Stream(data, skipped if skipped > 0 else start, encoding) for data in paths]
+        return [DataFile(data, max(data.stat().st_size - nbytes // len(paths), start)) for data in paths]
+    return [DataFile(data, skipped if skipped > 0 else start, encoding) for data in paths]
 
 
 def _full_range(name: str, depth: int) -> str:
-    """A pattern of numbered files may leave out its step, its last number and its first."""
+    """Complete a pattern of numbered files, which may leave out its step, its last number and its first."""
     if not (match := re.fullmatch(r"(\S*%\d*[di]\S*)(?:\s+(\d+))?(?:\s+(\d+))?", name)):
         return name
     first = int(match[2] or 1)
