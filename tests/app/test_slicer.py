@@ -19,7 +19,7 @@ from lowmem.volumes.geometry import Geometry
 from run import INTERPRETER, SLICER_VENV
 from tests.support import balls
 from tests.support.helpers import affine_for, blobs, dice, make_model, save_nifti
-from tests.volumes import test_headers as headers
+from tests.volumes import header_forms as headers
 
 pytestmark = pytest.mark.skipif(
     not (SLICER_VENV / "installed.txt").exists(),

@@ -1,3 +1,5 @@
+"""A file is cached once by its content, and any region of the entry equals the file."""
+
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +16,13 @@ from lowmem.cache.store import Cache
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.volumes.geometry import slices
 from lowmem.volumes.volume import Volume
+from tests.cache.helpers import read_whole
 from tests.support.helpers import ORIENTATIONS, affine_for, blobs, make_model, save_nifti
-
-
-def whole(entry):
-    return entry.read(tuple(map(range, entry.geometry.shape)))
 
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The names of the files whose voxels are read, in order."""
+    """Record the names of the files whose voxels are read, in order."""
     names, read_slabs = [], Volume.read_slabs
     monkeypatch.setattr(Volume, "read_slabs", lambda self, n: names.append(self.path.name) or read_slabs(self, n))
     return names
@@ -33,7 +32,7 @@ def decoded(monkeypatch):
 def test_regions_equal_the_file_in_ras_order(tmp_path, codes):
     path = save_nifti(tmp_path / "scan.nii.gz", blobs((131, 9, 70)), affine_for(codes))
     expected, entry = np.asarray(nib.as_closest_canonical(nib.load(path)).dataobj), Cache(tmp_path).scan(path)
-    np.testing.assert_array_equal(whole(entry), expected)
+    np.testing.assert_array_equal(read_whole(entry), expected)
     random = np.random.default_rng(0)
     for _ in range(10):
         box = tuple(range(*sorted(random.choice(size + 1, 2, replace=False))) for size in expected.shape)
@@ -91,7 +90,7 @@ def test_a_label_replaced_while_it_is_read_is_not_stored_under_the_old_key(tmp_p
 
 def test_callers_at_once_share_one_fill(tmp_path, scan, decoded):
     with ThreadPoolExecutor(4) as pool:
-        entries = list(pool.map(lambda _: Cache(tmp_path).scan(scan), range(4)))
+        entries = list(pool.map(lambda _: Cache(tmp_path).scan(scan), range(4), timeout=120))
     assert len({entry.folder for entry in entries}) == 1
     assert decoded == ["scan.nii.gz"]
 
@@ -99,11 +98,11 @@ def test_callers_at_once_share_one_fill(tmp_path, scan, decoded):
 def test_a_cut_entry_and_a_killed_fill_are_made_anew(tmp_path, scan):
     cache = Cache(tmp_path)
     entry = cache.scan(scan)
-    expected = whole(entry)
+    expected = read_whole(entry)
     shutil.copytree(entry.folder, entry.folder.with_suffix(".partial"))
     os.truncate(entry.folder / voxels_name(), 500)
     assert cache.entries() == []
-    np.testing.assert_array_equal(whole(cache.scan(scan)), expected)
+    np.testing.assert_array_equal(read_whole(cache.scan(scan)), expected)
     assert list(cache.root.glob("*.partial")) == []
 
 
@@ -150,5 +149,11 @@ def test_non_finite_voxels_are_zero_and_reported(tmp_path):
     path = save_nifti(tmp_path / "scan.nii", np.array([[[1.5, np.nan, np.inf]]]))
     for _ in ("cold", "warm"):
         entry = Cache(tmp_path).scan(path)
-        assert whole(entry).tolist() == [[[1.5, 0, 0]]]
+        assert read_whole(entry).tolist() == [[[1.5, 0, 0]]]
         assert "2 NaN or infinite" in entry.notes[0]
+
+
+def test_a_signature_keeps_the_form_that_is_stored_on_disk(tmp_path, scan):
+    status = scan.stat()
+    stored = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino} missing"
+    assert keys.file_signature(scan, tmp_path / "absent") == keys.digest(stored)

@@ -1,10 +1,9 @@
-"""The cache when it is damaged, full, shared or no longer needed."""
+"""The cache stays right when it is damaged, full, shared or no longer needed."""
 
 import multiprocessing
 import os
 import pickle
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -16,7 +15,8 @@ from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import cache_case
 from lowmem.data.cases import Case
 from lowmem.data.patches import PatchSampler, read_patch
-from lowmem.utils.process_ids import is_abandoned, this_process
+from tests.cache.helpers import read_whole
+from tests.support.faults import free_disk
 from tests.support.helpers import (
     affine_for,
     blobs,
@@ -28,17 +28,13 @@ from tests.support.helpers import (
 )
 
 
-def whole(entry):
-    return entry.read(tuple(map(range, entry.geometry.shape)))
-
-
 def cached_names(folder):
     return sorted(entry.source.name.partition(".")[0] for entry in Cache(folder).entries())
 
 
 @pytest.fixture
 def scans(tmp_path):
-    """Five of about the same size, by name."""
+    """Return five scans of about the same size, by name."""
     return {name: save_nifti(tmp_path / f"{name}.nii", blobs((40, 40, 20), n)) for n, name in enumerate("abcde")}
 
 
@@ -96,7 +92,7 @@ def test_a_lost_entry_is_not_made_of_a_file_that_has_changed(tmp_path, scans):
     shutil.rmtree(entry.folder)
     shutil.copy(scans["b"], scans["a"])
     with pytest.raises(lowmem.LowmemError, match=r"a\.nii has changed"):
-        whole(entry)
+        read_whole(entry)
 
 
 def test_what_was_used_longest_ago_is_evicted(tmp_path, scans, room_for_two):
@@ -135,7 +131,7 @@ def test_a_copy_goes_with_the_last_file_of_its_content(tmp_path, scans):
     scans["b"].unlink()
     cache.scan(shutil.copy(scans["d"], scans["c"]))
     cache.evictor.tidy()
-    assert sorted(whole(entry).sum() for entry in cache.entries()) == sorted(
+    assert sorted(read_whole(entry).sum() for entry in cache.entries()) == sorted(
         blobs((40, 40, 20), n).sum() for n in (0, 3)
     )
     assert not any(b"b.nii" in path.read_bytes() for path in cache.root.rglob("*") if path.is_file())
@@ -148,39 +144,39 @@ def test_the_cache_of_an_older_format_is_not_left_behind(tmp_path, scan):
     assert [path.name for path in tmp_path.glob("lowmem-*")] == ["lowmem-v3"]
 
 
-def test_a_file_is_abandoned_when_its_process_is_gone_even_if_its_number_is_not(tmp_path):
-    (path := tmp_path / "lease").touch()
-    elsewhere = "0p1"
-    assert not is_abandoned(path, this_process())
-    assert not is_abandoned(path, elsewhere)
-    for age_days, owner in [(1, this_process()), (8, elsewhere)]:
-        os.utime(path, (0, psutil.Process().create_time() - age_days * 24 * 3600))
-        assert is_abandoned(path, owner)
-        assert is_abandoned(path, elsewhere) == (age_days > 7)
-
-
 def fill_in_some_order(folder, paths, limit, seed):
     sums = {}
     for path in np.random.default_rng(seed).permutation(paths * 8):
         with Cache(folder, limit) as cache:
-            sums.setdefault(path.name, set()).add(int(whole(cache.scan(path)).sum()))
+            sums.setdefault(path.name, set()).add(int(read_whole(cache.scan(path)).sum()))
     return sums
 
 
-def die_with_a_lease(folder, path):
+def die_with_an_entry_in_use(folder, path):
     with Cache(folder) as cache:
         cache.scan(path)
         psutil.Process().kill()
 
 
+@pytest.mark.slow
 def test_processes_that_fill_and_evict_at_once_and_one_that_is_killed(tmp_path, scans, room_for_two):
     context = multiprocessing.get_context("spawn")
-    killed = context.Process(target=die_with_a_lease, args=(tmp_path, scans["a"]))
+    killed = context.Process(target=die_with_an_entry_in_use, args=(tmp_path, scans["a"]), daemon=True)
     killed.start()
-    with ProcessPoolExecutor(2, context) as pool:
-        jobs = [pool.submit(fill_in_some_order, tmp_path, list(scans.values()), room_for_two, n) for n in range(2)]
-    killed.join()
+    with context.Pool(2) as pool:
+        jobs = [(tmp_path, list(scans.values()), room_for_two, seed) for seed in range(2)]
+        sums = pool.starmap_async(fill_in_some_order, jobs, chunksize=1).get(timeout=300)
+    killed.join(timeout=300)
+    assert killed.exitcode is not None
     expected = {path.name: {blobs((40, 40, 20), n).sum()} for n, path in enumerate(scans.values())}
-    assert [job.result() for job in jobs] == [expected] * 2
+    assert sums == [expected] * 2
     Cache(tmp_path, 1024).evictor.tidy()
     assert [path for path in Cache(tmp_path).root.glob("*/*") if path.parent.name not in ("locks", "files")] == []
+
+
+def test_a_full_disk_costs_unused_entries_first(tmp_path, monkeypatch):
+    scans = [save_nifti(tmp_path / f"{n}.nii.gz", blobs((40, 40, 20), n)) for n in range(4)]
+    free_disk(monkeypatch, lambda: 150_000 - sum(path.stat().st_size for path in tmp_path.rglob("*.b2nd")))
+    for scan in scans:
+        Cache(tmp_path).scan(scan)
+    assert sorted(entry.source.name for entry in Cache(tmp_path).entries()) == ["2.nii.gz", "3.nii.gz"]

@@ -1,4 +1,4 @@
-"""DICOM as scanners, archives and anonymisers leave it, made from a clean series."""
+"""Turn a clean series into DICOM as scanners, archives and anonymisers leave it."""
 
 from copy import deepcopy
 
@@ -20,7 +20,7 @@ def clean(folder, seed=0, voxels=VOXELS, affine=AFFINE):
 
 
 def edit(path, to=None, **tags):
-    """A tag that is given as None is removed."""
+    """Set tags in a file. A tag that is given as None is removed."""
     image = pydicom.dcmread(path)
     for name, value in tags.items():
         if value is None:
@@ -32,14 +32,14 @@ def edit(path, to=None, **tags):
 
 
 def edit_all(paths, **tags):
-    """A function gives the value for each slice's index."""
+    """Set tags in every file. A function gives the value for each slice's index."""
     for k, path in enumerate(paths):
         edit(path, **{name: value(k) if callable(value) else value for name, value in tags.items()})
     return paths
 
 
 def at_heights(folder, heights, digits=6, numbers=None):
-    """A series whose every voxel holds ten times its height in mm."""
+    """Write a series whose every voxel holds ten times its height in mm."""
     paths = clean(folder, voxels=np.broadcast_to(np.rint(10 * np.array(heights)), (4, 5, len(heights))))
     numbers = range(len(heights)) if numbers is None else numbers
     return edit_all(
@@ -54,7 +54,7 @@ def dataset(**tags):
 
 
 def as_enhanced(paths, to, keep=False):
-    """One file for these slices, with its frames in the order of the files' names."""
+    """Join these slices into one file, with its frames in the order of the files' names."""
     slices = [pydicom.dcmread(path) for path in sorted(paths)]
     whole = deepcopy(slices[0])
     whole.SOPClassUID = whole.file_meta.MediaStorageSOPClassUID = uid.EnhancedCTImageStorage
@@ -82,7 +82,7 @@ def as_enhanced(paths, to, keep=False):
 
 
 def recode(path, syntax, fragments=1):
-    """In a lossless transfer syntax. JPEG and JPEG 2000 are by ITK's encoders."""
+    """Rewrite the file in a lossless transfer syntax. ITK encodes JPEG and JPEG 2000."""
     image = pydicom.dcmread(path)
     frames = image.pixel_array.reshape(-1, image.Rows, image.Columns)
     if syntax == "RLE":
@@ -110,7 +110,7 @@ def without_preamble(path, keeps_meta):
 
 
 def segmentation(to, like, kind, frames, names, **tags):
-    """`frames` are (segment number or None, slice's file, (I, J) values)."""
+    """Write a DICOM SEG file. Each of `frames` is (segment number or None, slice's file, (I, J) values)."""
     whole = pydicom.dcmread(as_enhanced([like], to, keep=True))
     labelmap_storage = uid.UID("1.2.840.10008.5.1.4.1.1.66.7")
     whole.SOPClassUID = labelmap_storage if kind == "LABELMAP" else uid.SegmentationStorage
@@ -129,3 +129,15 @@ def segmentation(to, like, kind, frames, names, **tags):
     whole.PixelData = b"".join(values.T.astype(np.uint8).tobytes() for _, _, values in frames)
     whole.save_as(to, write_like_original=False)
     return to
+
+
+def cut(path, length):
+    """Truncate the file to `length` bytes."""
+    path.write_bytes(path.read_bytes()[:length])
+
+
+def moved(paths, folder_of):
+    """Move slice k into the subfolder `folder_of(k)`."""
+    for k, path in enumerate(paths):
+        (folder := path.parent / folder_of(k)).mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)

@@ -21,41 +21,28 @@ from tests.support.dicom_forms import (
     as_enhanced,
     at_heights,
     clean,
+    cut,
     dataset,
     edit,
     edit_all,
+    moved,
     recode,
     segmentation,
     without_preamble,
 )
 from tests.support.helpers import blobs, read_with_itk
-from tests.volumes.test_formats import assert_reads_as
+from tests.volumes.helpers import assert_reads_as, voxels_of
 
 CORONAL = [1, 0, 0, 0, 0, -1]
 
 
-def voxels_of(path):
-    volume = open_volume(path)
-    return np.stack([slab for _, _, slab in volume.read_slabs([volume.geometry.shape[2]])], -1).squeeze(-1)
-
-
 def beside(paths, name, **tags):
-    """Another file, made from the first slice."""
+    """Write another file, made from the first slice."""
     return edit(paths[0], paths[0].with_name(name), SOPInstanceUID=uid.generate_uid(), **tags)
 
 
 def no_image(paths, name, sop_class):
     return beside(paths, name, SOPClassUID=sop_class, PixelData=None, Rows=None, Columns=None, Modality=None)
-
-
-def cut(path, length):
-    path.write_bytes(path.read_bytes()[:length])
-
-
-def moved(paths, folder_of):
-    for k, path in enumerate(paths):
-        (folder := path.parent / folder_of(k)).mkdir(parents=True, exist_ok=True)
-        path.rename(folder / path.name)
 
 
 def damaged_report(paths):
@@ -65,7 +52,7 @@ def damaged_report(paths):
 
 
 def in_the_syntax_of_ge(path):
-    """Implicit and little-endian, but for its pixels."""
+    """Rewrite the file as implicit and little-endian, except for its pixels."""
     edit(recode(path, uid.ImplicitVRLittleEndian), PixelData=pydicom.dcmread(path).pixel_array.byteswap().tobytes())
     path.write_bytes(path.read_bytes().replace(b"1.2.840.10008.1.2\0", b"1.2.840.113619.5.2"))
 

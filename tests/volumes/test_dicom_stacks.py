@@ -1,4 +1,4 @@
-"""No scan mixes two volumes of a series, and none is shorter than its series without a word."""
+"""No scan mixes two volumes of a series, and none is shorter than its series without a note or an error."""
 
 import numpy as np
 import pytest
@@ -8,17 +8,12 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.search import find_scans, scans_at
-from tests.support.dicom_forms import (
-    VOXELS,
-    as_enhanced,
-    clean,
-    edit_all,
-)
-from tests.volumes.test_dicom import cut, moved, voxels_of
+from tests.support.dicom_forms import VOXELS, as_enhanced, clean, cut, edit_all, moved
+from tests.volumes.helpers import voxels_of
 
 
 def flat(folder, name, value, heights, numbers, **tags):
-    """Slices of one series that hold only `value`."""
+    """Write slices of one series that hold only `value`."""
     own = clean(folder.parent / "new" / "ct", voxels=np.full((4, 5, len(heights)), value))
     places = {
         "ImagePositionPatient": lambda k: [3, 4, f"{heights[k]:.3f}"],
@@ -30,7 +25,7 @@ def flat(folder, name, value, heights, numbers, **tags):
 
 
 def outcomes(scans):
-    """For each scan, the values of its slices and whether it has a note; or None, if it is refused."""
+    """Return for each scan the values of its slices and whether it has a note, or None if it is refused."""
     found = []
     for scan in scans:
         try:
@@ -89,7 +84,7 @@ def test_a_multi_frame_file_gives_its_own_volumes_whatever_lies_beside_it(tmp_pa
 
 
 @pytest.mark.parametrize("form", ["beside another series", "in a folder of its own", "in base 36", "without positions"])
-def test_spoilt_slices_elsewhere_are_named_too(tmp_path, form):
+def test_damaged_slices_elsewhere_are_named_too(tmp_path, form):
     *paths, last = flat(tmp_path / "cd", "I0", 7, 5 * np.arange(5), range(5))
     if form == "beside another series":
         cut(last, -4)

@@ -1,4 +1,4 @@
-"""Scans as people have them: read as NiBabel and SimpleITK read them, and segmented like a clean file."""
+"""Scans in every format are read as NiBabel and SimpleITK read them, and are segmented like a clean file."""
 
 import gzip
 import shutil
@@ -12,7 +12,6 @@ from scipy.spatial.transform import Rotation
 
 import lowmem
 from lowmem import LowmemError
-from lowmem.cache.store import Cache
 from lowmem.cli import main
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
@@ -28,36 +27,10 @@ from tests.support.helpers import (
     read_with_itk,
     save_nifti,
 )
+from tests.volumes.helpers import assert_reads_as, cached, itk_image
 
 TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 TILT = np.array([[1, 0, 0], [0, 1, 0.3], [0, 0, 1]])
-
-
-def cached(path):
-    """(C, R, A, S) real values and their affine, by way of the cache."""
-    entry = Cache().scan(path)
-    box = tuple(map(range, entry.geometry.shape))
-    stored = np.stack([entry.read(box, channel) for channel in range(entry.channels)])
-    return stored * entry.slope + entry.intercept, entry.geometry.voxel_to_world
-
-
-def assert_reads_as(path, voxels, affine):
-    """`voxels` are (I, J, K) or (I, J, K, C)."""
-    expected = nib.as_closest_canonical(nib.Nifti1Image(voxels.astype(float).reshape(*voxels.shape[:3], -1), affine))
-    found, found_affine = cached(path)
-    np.testing.assert_allclose(found, np.moveaxis(expected.get_fdata(), 3, 0), rtol=1e-6)
-    np.testing.assert_allclose(found_affine, expected.affine, atol=1e-3)
-
-
-def itk_image(voxels, affine):
-    """With a fourth axis, a vector at each voxel."""
-    lps = np.diag([-1, -1, 1, 1]) @ affine
-    spacing = np.linalg.norm(lps[:3, :3], axis=0)
-    image = sitk.GetImageFromArray(np.swapaxes(voxels, 0, 2), isVector=voxels.ndim == 4)
-    image.SetSpacing(spacing)
-    image.SetDirection((lps[:3, :3] / spacing).ravel())
-    image.SetOrigin(lps[:3, 3])
-    return image
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -167,7 +140,7 @@ def test_faults_of_a_dicom_series_name_its_files(tmp_path):
 
 @pytest.fixture
 def masked(tmp_path):
-    """From a file to its mask in RAS order, with a network that shows any shift or change of value."""
+    """Return a function from a file to its mask in RAS order, by a network that shows any shift or change of value."""
     model = make_model(tmp_path, spacing=1.4)
     publish_random_weights(model)
 

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import zlib
 
 import nibabel as nib
 import numpy as np
@@ -12,49 +11,25 @@ import SimpleITK as sitk
 from lowmem import LowmemError
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
-from tests.support.helpers import affine_for, blobs, random_affine, read_with_itk, save_nifti
-from tests.volumes.test_formats import assert_reads_as, itk_image
-from tests.volumes.test_volumes import read_all
-
-VOXELS = blobs((4, 5, 6))
-RAW = VOXELS.T.tobytes()
-TEXT = "\n".join(" ".join(map(str, row)) for row in VOXELS.T.reshape(-1, 4)).encode() + b"\n"
+from tests.support.helpers import affine_for, blobs, read_with_itk, save_nifti
+from tests.volumes.header_forms import (
+    FLAWS,
+    METAIMAGES,
+    NRRDS,
+    RAW,
+    VOXELS,
+    flawed_nifti,
+    write_analyze,
+    write_metaimage,
+    write_nrrd,
+)
+from tests.volumes.helpers import assert_reads_as, itk_image, read_all
 
 
 def assert_as_itk(path):
     expected, expected_affine = read_with_itk(path)
     np.testing.assert_allclose(read_all(path)[0], expected, rtol=1e-6)
     np.testing.assert_allclose(open_volume(path).as_shown.voxel_to_world, expected_affine, atol=2e-3)
-
-
-FLAWS = [
-    ("pixdim", 1, [-1.5, 0, np.nan]),
-    ("pixdim", 3, [-2, 0]),
-    ("pixdim", 0, [0, 2, -0.5]),
-    ("quatern_b", (), [1.00001, np.nan]),
-    ("qoffset_x", (), [np.nan]),
-    ("qform_code", (), [-1, 5, 9]),
-    ("sform_code", (), [-1, 5, 9]),
-    ("xyzt_units", (), [0, 1, 3, 10]),
-    ("scl_slope", (), [0, np.nan, np.inf, -1, 1e-20]),
-    ("scl_inter", (), [np.nan, np.inf, -1024]),
-    ("bitpix", (), [0]),
-    ("dim", slice(4, 8), [0]),
-]
-
-
-def flawed_nifti(path, seed):
-    random = np.random.default_rng(seed)
-    header, affine = nib.Nifti1Header(), random_affine(random)
-    header.set_data_shape(VOXELS.shape)
-    header.set_data_dtype(VOXELS.dtype)
-    header.set_data_offset(352)
-    header.set_qform(affine, int(random.choice([1, 1, 2])))
-    header.set_sform(random_affine(random) if seed % 5 == 0 else affine, int(random.choice([0, 1, 2])))
-    for name, place, values in (FLAWS[seed % len(FLAWS)], FLAWS[random.integers(len(FLAWS))]):
-        header[name][place] = random.choice(values)
-    path.write_bytes(header.binaryblock + bytes(4) + RAW)
-    return path
 
 
 def test_flawed_nifti_headers(tmp_path):
@@ -83,53 +58,11 @@ def test_a_nifti_pair_by_either_name(tmp_path, names, kind):
         open_volume(paths[0])
 
 
-def write_analyze(path, orient, order):
-    header = nib.Spm99AnalyzeHeader(endianness=order)
-    header["orient"], header["scl_slope"] = bytes([orient]), orient % 3
-    nib.save(nib.AnalyzeImage(VOXELS, np.diag([1, 2, 3, 1]), header, dtype=f"{order}i2"), path)
-    return path
-
-
 @pytest.mark.parametrize("orient", range(6))
 @pytest.mark.parametrize("order", "<>")
 def test_analyze(tmp_path, orient, order):
     assert_as_itk(write_analyze(tmp_path / "scan.hdr", orient, order))
     assert "which side is left" in open_volume(tmp_path / "scan.hdr").notes[0]
-
-
-def write_header(path, fields, body, lines=(), separator=": "):
-    text = "".join(f"{name}{separator}{value}\n" for name, value in fields.items() if value is not None)
-    path.write_bytes("".join(lines).encode() + text.encode() + body)
-    return path
-
-
-def write_nrrd(path, changes, body=RAW):
-    fields = {"type": "short", "dimension": 3, "space": "LPS", "space dimension": None, "sizes": "4 5 6"}
-    fields |= {"space directions": "(0,1,0) (2,0,0) (0,0.5,3)", "space origin": "(7,8,9)"}
-    fields |= {"endian": "little", "encoding": "raw"}
-    return write_header(path, fields | changes, b"\n" + body, ["NRRD0005\n", "# a comment: with a colon\n"])
-
-
-NO_SPACE = {"space": None, "space directions": None, "space origin": None}
-NRRDS = {
-    "capitals": ({"type": "Signed Short Int", "endian": "BIG", "encoding": "RAW"}, VOXELS.T.astype(">i2").tobytes()),
-    "spaces in vectors": ({"space directions": "( 0, 1, 0 )\t(2 ,0,0) (0,.5,3e0)", "space origin": "(7, 8, 9)"}, RAW),
-    "RAS": ({"space": "Right-Anterior-Superior"}, RAW),
-    "LAS": ({"space": "left anterior superior"}, RAW),
-    "scanner": ({"space": "scanner-xyz"}, RAW),
-    "right-handed": ({"space": "3D-right-handed"}, RAW),
-    "no named space": ({"space": None, "space dimension": 3}, RAW),
-    "no origin": ({"space origin": None}, RAW),
-    "units": ({"space units": '"millimeters" "Millimetre" ""', "kinds": "space space space"}, RAW),
-    "keys": ({"content": "a:=b", "ITK_InputFilterName:=a": "b"}, RAW),
-    "cells": (NO_SPACE | {"spacings": "1 2 3", "axis mins": "4 5 6", "centers": "cell cell cell"}, RAW),
-    "nodes": (NO_SPACE | {"spacings": "1 -2 3", "axismins": "4 5 6", "centerings": "node node node"}, RAW),
-    "gzip with a tail": ({"encoding": "GZ"}, gzip.compress(RAW) + b"\n"),
-    "gzip from its end": ({"encoding": "gzip", "byte skip": -1}, gzip.compress(b"a header" + RAW)),
-    "an extent": (NO_SPACE | {"axis mins": "0 0 1", "axis maxs": "2 10 19", "centers": "cell cell cell"}, RAW),
-    "text": ({"encoding": "ASCII"}, TEXT),
-    "hex": ({"encoding": "hex"}, RAW.hex("\n", 35).upper().encode()),
-}
 
 
 @pytest.mark.parametrize("form", NRRDS)
@@ -168,30 +101,6 @@ def test_nrrd_in_several_files(tmp_path, field):
     assert_as_itk(path)
     with pytest.raises(LowmemError, match=r"only a \.nhdr"):
         open_volume(path.rename(path.with_suffix(".nrrd")))
-
-
-def write_metaimage(path, changes, body=RAW, data="LOCAL", separator=" = "):
-    fields = {"NDims": 3, "DimSize": "4 5 6", "ElementType": "MET_SHORT", "BinaryData": "True"}
-    fields |= {"ElementSpacing": "1 2 3", "Offset": "7 8 9", "TransformMatrix": "0 1 0 0 0 1 1 0 0"}
-    return write_header(path, fields | changes | {"ElementDataFile": data}, body, separator=separator)
-
-
-METAIMAGES = {
-    "no spacing": ({"ElementSpacing": None}, RAW),
-    "sizes for spacing": ({"ElementSpacing": None, "ElementSize": "3 2 1"}, RAW),
-    "both": ({"ElementSize": "3 2 1"}, RAW),
-    "a negative spacing": ({"ElementSpacing": "1 -2 3"}, RAW),
-    "other names": (
-        {"Offset": None, "Position": "1 2 3", "TransformMatrix": None, "Rotation": "0 0 1 1 0 0 0 1 0"},
-        RAW,
-    ),
-    "two origins": ({"Origin": "1 2 3"}, RAW),
-    "letters only": ({"TransformMatrix": None, "AnatomicalOrientation": "LPI"}, RAW),
-    "big": ({"ElementByteOrderMSB": "true"}, VOXELS.T.astype(">i2").tobytes()),
-    "long": ({"ElementType": "MET_LONG"}, VOXELS.T.astype("<i4").tobytes()),
-    "packed": ({"CompressedData": "true", "CompressedDataSize": len(zlib.compress(RAW))}, zlib.compress(RAW)),
-    "text": ({"BinaryData": "False"}, TEXT),
-}
 
 
 @pytest.mark.parametrize("form", METAIMAGES)

@@ -1,4 +1,4 @@
-"""Finding scans: nothing is left out without a word, and masks tell their scans apart."""
+"""A search for scans reports all that it leaves out, and gives each scan a name of its own."""
 
 import shutil
 import unicodedata
@@ -17,12 +17,12 @@ from lowmem.volumes.search import find_scans
 from tests.support import balls
 from tests.support.dicom_forms import AFFINE, VOXELS, as_enhanced, clean, edit_all
 from tests.support.helpers import CONVOLUTION, blobs, make_model, publish_random_weights, read_with_itk, save_nifti
-from tests.volumes.test_formats import assert_reads_as
+from tests.volumes.helpers import assert_reads_as
 
 
 @pytest.fixture
 def segment(tmp_path):
-    """From the command's arguments to its status and the depth of each mask."""
+    """Return a function that runs the command, and gives its status and the depth of each mask."""
     balls.publish_knowing_weights(make_model(tmp_path, **balls.SETTINGS))
 
     def run(*arguments, output="out"):
@@ -36,7 +36,7 @@ def series(folder, depth, **tags):
     return edit_all(clean(Path(folder), seed=depth, voxels=VOXELS[..., :depth]), **tags)
 
 
-def test_every_scan_of_a_tree_gets_a_mask_and_the_rest_a_word(segment, caplog):
+def test_every_scan_of_a_tree_gets_a_mask_and_the_rest_is_reported(segment, caplog):
     series("in/A/CT/image", 3)
     series("in/B/CT/image", 4)
     series("in/B/scout", 2, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])

@@ -1,3 +1,5 @@
+"""Volumes are opened, written and listed, and a damaged file is refused by name."""
+
 import gzip
 
 import nibabel as nib
@@ -9,14 +11,9 @@ import SimpleITK as sitk
 from lowmem import LowmemError
 from lowmem.volumes.files import list_volumes, open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
+from lowmem.volumes.names import EXTENSIONS, READABLE
 from tests.support.helpers import ORIENTATIONS, affine_for, blobs, random_affine, read_with_itk, save_nifti
-
-
-def read_all(path):
-    volume = open_volume(path)
-    depth = volume.geometry.shape[2]
-    stored = np.concatenate([slab for _, _, slab in volume.read_slabs([1, depth - 1])], axis=2)
-    return stored * volume.slope + volume.intercept, volume.geometry.voxel_to_world
+from tests.volumes.helpers import assert_reads_as, read_all
 
 
 @pytest.mark.parametrize("codes", ORIENTATIONS)
@@ -128,3 +125,15 @@ def test_listing_leaves_out_hidden_and_other_files(tmp_path):
     for name in ("b.NII.GZ", "a.nrrd", "._a.nrrd", "notes.txt"):
         (tmp_path / name).touch()
     assert [path.name for path in list_volumes(tmp_path)] == ["a.nrrd", "b.NII.GZ"]
+
+
+def test_the_order_of_extensions_is_that_in_which_the_app_has_always_preferred_files():
+    released = [".nii.gz", ".nii", ".seg.nrrd", ".nrrd", ".mha", ".seg.nhdr", ".nhdr", ".mhd", ".hdr.gz", ".hdr"]
+    assert [extension for extension in READABLE if extension in released] == released
+
+
+@pytest.mark.parametrize("extension", EXTENSIONS)
+def test_every_format_with_a_writer_reads_its_own_files(tmp_path, extension):
+    voxels, affine, path = blobs((5, 6, 7)), affine_for("PIR", (1, 2, 3)), tmp_path / f"mask{extension}"
+    write_volume(path, Geometry(voxels.shape, affine), np.int16, [voxels[..., :3], voxels[..., 3:]])
+    assert_reads_as(path, voxels, affine)
