@@ -91,7 +91,7 @@ def test_ct_gets_a_window_that_spares_a_small_label_and_mr_a_z_score(tmp_path, o
     scan = save_nifti(tmp_path / "s.nii", np.array([offset, 0, 400], np.int16)[classes], affine)
     settings = Settings(labels="large,small", modality=modality)
     cases, _ = cache_cases([Case("one", scan, save_nifti(tmp_path / "l.nii", classes, affine))], settings)
-    data = Fingerprint.of(cases, settings)
+    data = Fingerprint.from_cases(cases, settings)
     assert data.intensity == intensity
     assert data.thinnest_mm == pytest.approx(4)
 

@@ -2,46 +2,27 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import torch
 
 import lowmem
 from lowmem import LowmemError
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cli import main
-from lowmem.data.cached_cases import cache_cases
 from lowmem.data.cases import notes_on
 from lowmem.data.dataset_info import read_dataset_info
 from lowmem.reporting.stats import read_stats
 from lowmem.training.run import TrainingRun
 from lowmem.volumes.files import open_volume, write_volume
 from sample_data.dicom import write_series
+from tests.data.datasets import GRID, TRUTH, cached, nnunet, save
 from tests.support import balls
-from tests.support.helpers import CONVOLUTION, make_model, quick_model, save_nifti, write_dicom_seg
+from tests.support.helpers import CONVOLUTION, make_model, quick_model, write_dicom_seg
 
-GRID = balls.centred("RAS", (2, 2, 2), (24, 20, 18))
-TRUTH = balls.truth(*GRID)
-NAMES = {"background": 0, "liver": 1, "spleen": 2, "lesion": 3}
 BRIEF = ["--set", "max_epochs=2", "--set", "steps_per_epoch=1", "--set", "max_minutes=1", "--set", "device=cpu"]
-
-
-def save(path, voxels):
-    return save_nifti(path, voxels, GRID[1])
-
-
-def nnunet(folder="raw", names="abc", channels=("CT",), labels=NAMES, truth=TRUTH, first_seed=0):
-    for seed, name in enumerate(names, start=first_seed):
-        for number in range(len(channels)):
-            save(f"{folder}/imagesTr/{name}_{number:04d}.nii.gz", balls.scanned(*GRID, seed) + np.int16(1000 * number))
-        save(f"{folder}/labelsTr/{name}.nii.gz", truth)
-    content = {"channel_names": dict(enumerate(channels)), "labels": labels, "file_ending": ".nii.gz"}
-    Path(folder, "dataset.json").write_text(json.dumps(content))
-    return Path(folder)
 
 
 def decathlon(labels, scan=None):
@@ -60,10 +41,6 @@ def case_folder(name, scan="ct.nii.gz", seed=0):
     for structure, mask in masks.items():
         save(f"cases/{name}/segmentations/{structure}.nii.gz", mask.astype(np.uint8))
     return Path("cases", name)
-
-
-def cached(folder, labels="liver,spleen,lesion", **settings):
-    return cache_cases(lowmem.find_cases(folder), make_model(Path.cwd(), labels=labels, **settings).configured)
 
 
 def classes(case):
@@ -211,13 +188,13 @@ def test_dataset_json_says_whether_scans_are_ct(channel, shift, has_window):
     raw = nnunet(names="a", channels=[channel])
     save(raw / "imagesTr" / "a_0000.nii.gz", balls.scanned(*GRID) + np.int16(shift))
     settings = make_model(Path.cwd(), labels="liver,spleen,lesion").configured
-    assert isinstance(Fingerprint.of(cached(raw)[0], settings).intensity, tuple) == has_window
+    assert isinstance(Fingerprint.from_cases(cached(raw)[0], settings).intensity, tuple) == has_window
 
 
 def test_dicom_says_whether_scans_are_ct():
     write_series(case_folder("s1", None) / "ct", balls.scanned(*GRID) + 500, GRID[1])
     settings = make_model(Path.cwd(), labels="liver,spleen,lesion").configured
-    assert isinstance(Fingerprint.of(cached("cases")[0], settings).intensity, tuple)
+    assert isinstance(Fingerprint.from_cases(cached("cases")[0], settings).intensity, tuple)
 
 
 def test_regions_are_refused_by_name_with_advice_that_works(tmp_path):
@@ -322,47 +299,3 @@ def test_a_folder_without_cases_says_what_it_did_find():
     save("set/labels/a_seg.nii", TRUTH)
     with pytest.raises(LowmemError, match=r"no labelled scans.*a_seg\.nii is left out.*without a label: .*a\.nii"):
         lowmem.find_cases("set")
-
-
-def test_evaluate_tells_the_training_scans_by_their_voxels(tmp_path, capsys, caplog):
-    def apart(model, folder):
-        scores = lowmem.evaluate(model, lowmem.find_cases(folder))
-        return scores.trained_on and (sorted(scores.trained_on.by_case), sorted(scores.held_out.by_case))
-
-    model = quick_model(tmp_path, labels="liver,spleen,lesion", max_epochs=1)
-    lowmem.train(model, lowmem.find_cases(nnunet()))
-    split = json.loads((model.run_dir / "split.json").read_text())
-    assert apart(model, "raw") == (split["train"], split["validation"])
-
-    other, seen = nnunet("other", first_seed=10), f"raw/imagesTr/{split['train'][0]}_0000.nii.gz"
-    sitk.WriteImage(sitk.Cast(sitk.ReadImage(seen), sitk.sitkFloat32), "other/imagesTr/copy_0000.nrrd")
-    save(other / "labelsTr" / "copy.nii.gz", TRUTH)
-    shared = make_model(tmp_path / "elsewhere", labels="liver,spleen,lesion")
-    shared = shared.with_weights(shutil.copy(model.published_path, "shared.pt"))
-    assert apart(shared, other) == (["copy"], ["a", "b", "c"])
-
-    assert main(["evaluate", "raw", "--model", "m", "--set", "device=cpu"]) == 0
-    everything, held_out, trained_on = capsys.readouterr().out.split("\n\n")
-    scores = lowmem.evaluate(model, lowmem.find_cases("raw"))
-    assert f"{scores.mean:.3f}      3" in everything
-    assert held_out.startswith("Held out: 1 case(s)")
-    assert f"{scores.held_out.mean:.3f}      1" in held_out
-    assert f"{scores.trained_on.mean:.3f}      2" in trained_on
-    assert scores.held_out.by_case == {name: scores.by_case[name] for name in split["validation"]}
-
-    first, second = (replace(case, name=f"new {case.name}") for case in lowmem.find_cases(other)[:2])
-    lowmem.train(model, [first])
-    assert (apart(model, "raw")[0], apart(model, other)[0]) == (split["train"], ["a", "copy"])
-    lowmem.train(model.with_request({"pretrained": False}), [second])
-    assert (apart(model, "raw")[0], apart(model, other)[0]) == ([], ["b"])
-
-    weights = torch.load(model.published_path)
-    del weights["lowmem"]["trained_on"]  # as weights were stored before they had this
-    for path in (model.published_path, "shared.pt"):
-        torch.save(weights, path)
-    assert apart(model, "raw") == (split["train"], split["validation"])
-    assert "told by their names" in caplog.text
-    assert apart(shared, "raw") is None
-    assert "shared.pt does not record its training scans" in caplog.text
-    lowmem.train(model, [first])
-    assert apart(model, "raw") == (split["train"], split["validation"])

@@ -13,7 +13,7 @@ from lowmem.data.simulated_clicks import corrected
 from lowmem.devices.placement import CPU, Placement
 from lowmem.optimization.loss import class_sums, loss_of
 from lowmem.reporting.stats import read_stats
-from tests.data.test_datasets import GRID, NAMES, TRUTH, cached, nnunet, save
+from tests.data.datasets import GRID, NAMES, TRUTH, cached, nnunet, save
 from tests.support import balls
 from tests.support.helpers import make_model, quick_model
 
@@ -93,5 +93,5 @@ def test_patches_keep_them_apart_and_no_click_or_anchor_lies_there(tmp_path, cli
 def test_labelled_slices_are_not_taken_for_a_thin_structure(tmp_path):
     settings = make_model(tmp_path, labels="spleen").configured
     folders = sparse_set(), nnunet("whole", "a")
-    sparse, whole = (Fingerprint.of(cached(each, "spleen")[0], settings).thinnest_mm for each in folders)
+    sparse, whole = (Fingerprint.from_cases(cached(each, "spleen")[0], settings).thinnest_mm for each in folders)
     assert sparse == pytest.approx(whole, rel=0.25)

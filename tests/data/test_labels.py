@@ -7,29 +7,24 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import torch
 
 import lowmem
 from lowmem import LowmemError
 from lowmem.cache import labels as label_cache
 from lowmem.cache.keys import hash_files
-from lowmem.data import ground_truth as truth_module
+from lowmem.data import ground_truth
 from lowmem.data.cached_cases import cache_case
 from lowmem.data.cases import Case
 from lowmem.data.patches import PatchSampler, read_patch
 from lowmem.data.submissions import idx_warnings, store_names, store_submit
-from lowmem.networks.build import build_network
 from lowmem.reporting.stats import read_stats
-from lowmem.training.initial_weights import starting_network
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry
 from sample_data.dicom import write_series
 from tests.support import balls
 from tests.support.helpers import (
-    TINY_NETWORK,
     blobs,
     make_model,
-    publish_random_weights,
     quick_model,
     random_affine,
     save_nifti,
@@ -223,14 +218,14 @@ def submit(studies, name, voxels, names, extension=".nii.gz"):
 def test_a_label_submitted_again_keeps_its_own_names(tmp_path, monkeypatch, moment, extension):
     save_nifti(tmp_path / "one.nii", balls.scanned(SHAPE, AFFINE), AFFINE)
     submit(tmp_path, "one", TRUTH, ["liver", "spleen"])
-    (case,), shares_grid, pending = lowmem.find_cases(tmp_path), truth_module.shares_grid, [True]
+    (case,), shares_grid, pending = lowmem.find_cases(tmp_path), ground_truth.shares_grid, [True]
 
     def again(*volumes):
         if pending and pending.pop():
             submit(tmp_path, "one", renumbered(3, 1, 2), ["spleen", "lesion", "liver"], extension)
         return volumes and shares_grid(*volumes)
 
-    again() if moment == "before caching" else monkeypatch.setattr(truth_module, "shares_grid", again)
+    again() if moment == "before caching" else monkeypatch.setattr(ground_truth, "shares_grid", again)
     np.testing.assert_array_equal(read_classes(case, "liver,spleen,lesion")[0], TRUTH)
 
 
@@ -330,38 +325,6 @@ def test_two_labels_of_one_name_cost_one_case_and_absent_labels_are_named(tmp_pa
     assert result.notes[0].endswith("have no voxels in any case: heart.")
     assert "phantom_000.nii.gz holds the value 3" in result.notes[1]
     assert "phantom_002_seg.nrrd is left out" in result.notes[-1]
-
-
-NETWORKS = {
-    "SegResNet": TINY_NETWORK,
-    "UNet": {"_target_": "UNet", "channels": [4, 8], "strides": [2], "num_res_units": 2, "norm": "batch"},
-    "DynUNet": {"_target_": "DynUNet", "kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
-    | {"filters": [4, 4, 8]},
-}
-
-
-@pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("labels", ["c,a,b", "New,C,a,b", "a,b,c,new"])
-def test_a_changed_label_list_starts_with_the_logits_of_the_labels_that_remain(tmp_path, network, labels):
-    before = publish_random_weights(make_model(tmp_path, network=NETWORKS[network], seed=1))
-    model = make_model(tmp_path, network=NETWORKS[network], labels=labels)
-    after, image = starting_network(model, model.training_settings()).eval(), torch.randn(1, 1, 16, 16, 16)
-    now = ["background", *labels.lower().split(",")]
-    kept = [now.index(name) for name in ("background", "a", "b", "c")]
-    torch.testing.assert_close(after(image)[:, kept], before(image))
-    if "new" in now:
-        assert (after(image).argmax(1) == now.index("new")).float().mean() < 0.01
-
-
-@pytest.mark.parametrize("file_name", ["pretrained_segmentation.pt", "segmentation.pt"])
-def test_the_stock_weights_start_a_model_of_some_of_their_labels(tmp_path, file_name):
-    stock = build_network(lowmem.load_model("segmentation", {"network": TINY_NETWORK}).configured, 1).eval()
-    (tmp_path / "model").mkdir()
-    torch.save(stock.state_dict(), tmp_path / "model" / file_name)
-    model = lowmem.load_model("segmentation", {"network": TINY_NETWORK, "labels": "Liver,spleen,tumour"})
-    image = torch.randn(1, 1, 16, 16, 16)
-    after = starting_network(model, model.training_settings()).eval()
-    torch.testing.assert_close(after(image)[:, :3], stock(image)[:, [0, 5, 1]])
 
 
 def test_reordered_labels_still_have_to_match_the_served_weights(tmp_path):

@@ -12,7 +12,7 @@ from lowmem.data.batch import Batch
 from lowmem.devices.placement import CPU, Placement
 from lowmem.memory.estimate import profile_of
 from lowmem.memory.tensor_counter import LiveBytes
-from lowmem.networks import skip_connections as joins
+from lowmem.networks import skip_connections
 from lowmem.networks.build import build_network
 from lowmem.networks.head import Head
 from lowmem.optimization import loss
@@ -130,7 +130,7 @@ def test_joining_in_slabs_gives_monais_logits_and_gradients(monkeypatch, name, a
 
     peaks = []
     for fewest in (2**40, 1):
-        monkeypatch.setattr(joins, "_FEWEST_VALUES", fewest)
+        monkeypatch.setattr(skip_connections, "_FEWEST_VALUES", fewest)
         with torch.no_grad(), LiveBytes("cpu") as live:
             output = network(batch.images)
         peaks.append(live.counter.peak_bytes)

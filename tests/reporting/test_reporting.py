@@ -1,4 +1,4 @@
-"""The report, TensorBoard, MLflow, previews and surface Dice."""
+"""A run is told of in its stats, its report, TensorBoard and MLflow, and a mask in its preview."""
 
 import base64
 import io
@@ -12,22 +12,21 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from monai.metrics import compute_surface_dice
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lowmem
 from lowmem.cache.store import Cache
 from lowmem.cli import main
-from lowmem.data.cases import Case
-from lowmem.evaluation import surface_dice as surface
 from lowmem.inference.segment import Segmentation
-from lowmem.reporting.overlays import Planes, colour_of
+from lowmem.reporting import stats
+from lowmem.reporting.overlays import Planes, class_colour
 from lowmem.reporting.preview import write_preview
 from lowmem.reporting.stats import read_stats
 from lowmem.reporting.tracking import TensorBoard
-from lowmem.volumes.geometry import Geometry, slices, tiles
+from lowmem.volumes.geometry import slices, tiles
 from sample_data.phantom import write_studies
+from tests.support.gpus import spy
 from tests.support.helpers import (
     ORGANS,
     affine_for,
@@ -35,7 +34,6 @@ from tests.support.helpers import (
     make_model,
     publish_random_weights,
     quick_model,
-    read_with_itk,
     save_nifti,
 )
 
@@ -133,8 +131,8 @@ def test_a_preview_shows_the_patients_right_on_the_left(tmp_path, codes):
     result = Segmentation(tmp_path / "mask.nii", {"other": 7, "this": 300}, tmp_path, 0, [])
     picture = np.array(Image.open(write_preview(tmp_path / "scan.nii", result, make_model(tmp_path).configured)))
     for view in np.array_split(picture[:-30], 3, axis=1):
-        assert (np.argwhere((view == colour_of(2)).all(axis=2)) < np.array(view.shape[:2]) / 2).all()
-        assert (view == colour_of(2)).all(axis=2).sum() > 200
+        assert (np.argwhere((view == class_colour(2)).all(axis=2)) < np.array(view.shape[:2]) / 2).all()
+        assert (view == class_colour(2)).all(axis=2).sum() > 200
 
 
 def test_planes_from_blocks_are_those_of_the_whole_volume(tmp_path):
@@ -144,7 +142,7 @@ def test_planes_from_blocks_are_those_of_the_whole_volume(tmp_path):
     for box in tiles(voxels.shape, (50, 6, 4)):
         pieces.add(box, voxels[slices(box)])
     expected = [each[::-1, ::-1].T for each in (voxels[:, :, 2], voxels[:, 7], voxels[300])]
-    for planes in (pieces, Planes.of(entry, point)):
+    for planes in (pieces, Planes.read(entry, point)):
         assert all(map(np.array_equal, planes.views(), expected))
 
 
@@ -157,33 +155,15 @@ def test_segment_writes_a_preview_and_drops_one_that_is_out_of_date(tmp_path, sc
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["mask.nii.gz"]
 
 
-def monai_surface_dice(truth, found, spacing, tolerance):
-    found, truth = (torch.from_numpy(np.stack([each == n for n in (1, 2)])[None]) for each in (found, truth))
-    return compute_surface_dice(found, truth, [tolerance] * 2, True, spacing=list(spacing))[0].tolist()
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_surface_dice_in_tiles_is_monais(monkeypatch, seed):
-    random = np.random.default_rng(seed)
-    shape, spacing = tuple(random.integers(5, 40, 3).tolist()), random.choice([0.5, 1.0, 2.5], 3).tolist()
-    noise, tolerance = blobs(shape, seed), float(random.choice([0.3, 1.0, 2.5]))
-    truth, found = (np.digitize(each, [20, 50]).astype(np.uint8) for each in (noise, noise + blobs(shape, 99)))
-    monkeypatch.setattr(surface, "_TILE", (9, 13, 7))
-    readers = (lambda box: truth[slices(box)], lambda box: found[slices(box)])
-    ours = surface.surface_dice(*readers, Geometry(shape, np.diag([*spacing, 1])), tolerance)
-    assert list(ours.values()) == pytest.approx(monai_surface_dice(truth, found, spacing, tolerance))
-
-
-def test_evaluate_gives_the_surface_dice_of_the_written_mask(tmp_path, scan):
-    truth = np.digitize(nib.load(scan).get_fdata(), [0, 30]).astype(np.uint8)
-    cases = [Case("one", scan, save_nifti(tmp_path / "label.nii", truth, nib.load(scan).affine))]
-    model = make_model(tmp_path, labels="a,b,absent", intensity="zscore")
-    publish_random_weights(model)
-    mask = read_with_itk(lowmem.segment(scan, model, "mask.nii").path)[0]
-    scores = lowmem.evaluate(model, cases)
-    assert scores.tolerance_mm == 1.5
-    expected = dict(zip("ab", monai_surface_dice(truth, mask, (1.1, 0.9, 2.0), 1.5), strict=True))
-    assert scores.surface_by_label == pytest.approx(expected)
-    assert lowmem.evaluate(model, cases, tolerance_mm=4).surface_mean > scores.surface_mean
-    with pytest.raises(lowmem.LowmemError, match="above 0"):
-        lowmem.evaluate(model, cases, tolerance_mm=-1)
+def test_the_stats_pass_through_each_stage_with_what_slicer_needs(tmp_path, studies, monkeypatch):
+    written = []
+    spy(monkeypatch, stats, "write_json", lambda _, content: written.append(json.loads(json.dumps(content))))
+    result = lowmem.train(quick_model(tmp_path, val_interval=1), lowmem.find_cases(studies))
+    stages = list(dict.fromkeys(each["stage"] for each in written))
+    assert stages[:2] + stages[-3:] == ["starting", "caching 1 of 4", "caching 4 of 4", "training", "done"]
+    assert list(dict.fromkeys((each["epoch"], each["total_epochs"]) for each in written)) == [(0, 2), (1, 2), (2, 2)]
+    assert not any(None in each.values() for each in written)
+    assert set(written[0]) == {"format", "process", "stage", "start_ts", "epoch", "total_epochs"}
+    last = written[-1]
+    assert (last["best_metric"], last["published"], last["memory"]) == (result.dice, True, result.memory)
+    assert list(last["dice"]) == ORGANS.split(",")

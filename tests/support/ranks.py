@@ -1,4 +1,4 @@
-"""What the ranks of tests/test_ranks.py do. It is a module of its own so that spawned processes can import it."""
+"""The ranks of tests/training/test_ranks.py run these functions. Spawned processes can import this module."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from torch.distributed import TCPStore, run
 from lowmem.cache.store import Cache
 from lowmem.data.batches import batches
 from lowmem.data.cached_cases import cache_cases
-from lowmem.devices import process_group as group_module
+from lowmem.devices import process_group
 from lowmem.devices.placement import CPU, Placement
 from lowmem.evaluation import validation
 from lowmem.memory.fallback import OomFallback
@@ -27,13 +27,13 @@ from tests.support.gpus import spy
 
 
 class Patch:
-    """For `spy`, in a process that ends with the test."""
+    """This replaces `monkeypatch` for `spy`, in a process that ends with the test."""
 
     setattr = staticmethod(setattr)
 
 
 def store_on_loopback():
-    """By itself, torch would listen on every interface."""
+    """Open a store on 127.0.0.1. By itself, torch would listen on every interface."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
@@ -41,7 +41,7 @@ def store_on_loopback():
 
 
 def steps(settings, cases, group, patch=Patch):
-    """For each rank, the patches and the gradients of two steps. The second rank runs out of memory halfway once."""
+    """Return each rank's patches and gradients in two steps. The second rank runs out of memory halfway once."""
     learner = Learner(build_network(settings, group.rank), settings, group)
     learner.join_group()
     fallback = OomFallback(Plan(Placement(CPU, CPU, 2)), lambda _: Plan(Placement(CPU, CPU, 1, checkpointing=True)))
@@ -63,8 +63,8 @@ def steps(settings, cases, group, patch=Patch):
     return group.gather((torch.stack(images), found, len(fallback.notes)))
 
 
-def train_and_tell(model, cases, group):
-    """For each rank: its result, what it cached and validated, and its weights at the end."""
+def train_and_report(model, cases, group):
+    """Return each rank's result, what it cached and validated, and its weights at the end."""
     cached, validated, learners = [], [], []
     spy(Patch, Cache, "_build", lambda _, recipe: cached.append(recipe.source))
     spy(Patch, validation, "dice_of", lambda case, *_: validated.append(case.name))
@@ -74,9 +74,9 @@ def train_and_tell(model, cases, group):
 
 
 def train_until(fate, model, cases, variables):
-    """Under `torchrun`'s variables. The second rank dies, freezes or fails at its fifth step."""
+    """Train under `torchrun`'s variables. The second rank dies, freezes or fails at its fifth step."""
     os.environ.update(variables)
-    group_module.SILENCE_SECONDS = 6 if fate == "freezes" else 120
+    process_group.SILENCE_SECONDS = 6 if fate == "freezes" else 120
 
     calls = itertools.count()
 

@@ -50,15 +50,15 @@ def test_weights_that_arrive_during_training_are_kept(tmp_path, studies, monkeyp
 def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, studies, monkeypatch):
     model = quick_model(tmp_path, network=TINY_NETWORK)
     publish_random_weights(model)
-    served, offer = model.published_path.read_bytes(), publishing.Publisher.offer
+    served, publish = model.published_path.read_bytes(), publishing.Publisher.publish_if_better
 
-    def offer_without_room(publisher, *arguments):
+    def publish_without_room(publisher, *arguments):
         publishing.keep_served_weights(model)  # so that it is the new weights that have no room
         with limited("RLIMIT_FSIZE", len(served) // 2):
-            return offer(publisher, *arguments)
+            return publish(publisher, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(LowmemError, match=r"Cannot write .*m\.pt .*Free some"):
-        patch.setattr(publishing.Publisher, "offer", offer_without_room)
+        patch.setattr(publishing.Publisher, "publish_if_better", publish_without_room)
         lowmem.train(model, lowmem.find_cases(studies)[:2])
     assert (read_stats(model)["stage"], model.published_path.read_bytes()) == ("failed", served)
     assert list(tmp_path.rglob("*.partial")) == []

@@ -1,4 +1,4 @@
-"""Two ranks on gloo, in real processes."""
+"""Two ranks train and segment together, on gloo, in real processes."""
 
 import os
 import subprocess
@@ -43,6 +43,7 @@ def torchrun(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(
     tmp_path, studies, monkeypatch, quick_starts
 ):
@@ -58,11 +59,12 @@ def test_two_ranks_have_the_patches_and_gradients_of_one_with_their_whole_batch(
     torch.testing.assert_close(first[1], gradients, rtol=0, atol=1e-4 * largest)
 
 
+@pytest.mark.slow
 def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, studies, quick_starts):
     network = U_NET | {"norm_name": "batch"}
     model, cases = quick_model(tmp_path, network=network, val_split=0.5, val_interval=9), lowmem.find_cases(studies)
     publish_random_weights(model)
-    results, cached, validated, states = zip(*launch(partial(ranks.train_and_tell, model, cases), 2), strict=True)
+    results, cached, validated, states = zip(*launch(partial(ranks.train_and_report, model, cases), 2), strict=True)
     assert results[0] == results[1]
     assert [len(each) for each in cached] == [4, 4]
     assert [(len(each), len(set(each))) for each in validated] == [(2, 1), (2, 1)]  # the served weights, and the new
@@ -71,11 +73,12 @@ def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, 
     assert lowmem.evaluate(model, held_out).mean == pytest.approx(read_stats(model)["best_metric"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "message"), [("dies", "is gone"), ("fails", "Rank 1 failed: its disk"), ("freezes", "")]
 )
 def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, quick_starts, fate, message):
-    """Without a launcher that would end the survivor, as on two hosts."""
+    """No launcher ends the survivor, as on two hosts."""
     model, cases, store = quick_model(tmp_path), lowmem.find_cases(studies), ranks.store_on_loopback()
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True"} | LOOPBACK
@@ -91,13 +94,14 @@ def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, quick
     finally:
         for process in processes:
             process.kill()
-            process.join()
+            process.join(30)
     assert read_stats(model)["stage"] == ("failed" if message else "interrupted")
     assert message in read_stats(model).get("error", "")
     assert lowmem.train(model, cases).steps == 6
     assert read_stats(model)["resumed_at"] == 3
 
 
+@pytest.mark.slow
 def test_multi_gpu_starts_a_process_for_each_gpu_and_reports_their_faults(tmp_path, studies, monkeypatch):
     counts = []
     monkeypatch.setattr("lowmem.training.launch.gpu_names", lambda: ["first", "second"])
@@ -111,6 +115,7 @@ def test_multi_gpu_starts_a_process_for_each_gpu_and_reports_their_faults(tmp_pa
     assert counts == [2]
 
 
+@pytest.mark.slow
 def test_a_process_that_multi_gpu_has_started_may_die(quick_starts):
     with pytest.raises(lowmem.LowmemError, match="has died"):
         launch(ranks.die_as_second, 2)
@@ -128,6 +133,7 @@ def test_each_rank_of_a_host_gets_its_own_gpu(monkeypatch):
         group.take_device("cuda:0")
 
 
+@pytest.mark.slow
 def test_torchrun_trains_from_the_labels_alone(tmp_path, studies):
     (tmp_path / "m.yaml").write_text(f"labels: [{ORGANS}]\nmax_minutes: 0.05\ncache_dir: cache\ndevice: cpu")
     done = torchrun("train", "studies", "--model", "m.yaml", "--set", "steps_per_epoch=5")
@@ -136,6 +142,7 @@ def test_torchrun_trains_from_the_labels_alone(tmp_path, studies):
     assert read_stats(lowmem.load_model("m.yaml"))["ranks"] == 2
 
 
+@pytest.mark.slow
 def test_torchrun_divides_a_folder_skips_what_is_done_and_outlasts_a_bad_scan(tmp_path, studies):
     model = quick_model(tmp_path, network=TINY_NETWORK)
     publish_random_weights(model)

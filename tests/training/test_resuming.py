@@ -1,4 +1,4 @@
-"""After Stop or a crash, and going back to earlier weights."""
+"""A run resumes after Stop or a crash, and earlier weights can be served again."""
 
 import json
 from statistics import fmean
@@ -14,8 +14,7 @@ from lowmem.models.checkpoint import read_checkpoint
 from lowmem.networks.build import build_network
 from lowmem.optimization.learner import Learner
 from lowmem.reporting.stats import read_stats
-from lowmem.training import loop, run
-from lowmem.training import rollback as restoring
+from lowmem.training import loop, rollback, run
 from lowmem.training.resuming import resume_path
 from tests.support.gpus import spy
 from tests.support.helpers import ORGANS, TINY_NETWORK, publish_random_weights, quick_model, scripted_validation
@@ -93,7 +92,7 @@ def test_the_time_that_was_spent_counts_and_what_was_chosen_stays(tmp_path, case
     model = lowmem.load_model("auto.yaml", {"pretrained": False})
     rates_of(model, cases[:2], stop_after=7)
     now[0] += 3600
-    monkeypatch.setattr("lowmem.training.preparation.choose", None)
+    monkeypatch.setattr("lowmem.autoconfig.choose.choose", None)
     assert len(rates_of(model, cases)) == 4
 
 
@@ -188,7 +187,7 @@ def test_the_weights_that_training_began_with_can_be_restored(tmp_path, cases):
     model = quick_model(tmp_path, weights="first.pt", spacing=1.5)
     trained = lowmem.train(model, cases[:1]).weights.read_bytes()
     for _ in range(2):  # the second time, the rejected weights are the later ones in earlier/
-        restoring.restore(model)
+        rollback.restore(model)
         assert model.weights_path() == tmp_path / "first.pt"
         assert trained in [path.read_bytes() for path in model.earlier_dir.iterdir()]
         trained = lowmem.train(model.with_request({"seed": 1}), cases[:1]).weights.read_bytes()

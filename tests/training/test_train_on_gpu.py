@@ -1,4 +1,4 @@
-"""Train on a card: the real one if there is one, else the simulated one."""
+"""Train on a GPU: the real one if there is one, else the simulated one."""
 
 import itertools
 import threading
@@ -119,7 +119,7 @@ def test_training_steps_down_in_order_and_tries_the_gpu_again_in_the_next_epoch(
     assert_same_weights(result, expected)
 
 
-def test_validation_is_rehearsed_before_the_first_step(train, monkeypatch):
+def test_validation_has_a_dry_run_before_the_first_step(train, monkeypatch):
     steps = []
     spy(monkeypatch, Learner, "step", lambda *_: steps.append(None))
     with monkeypatch.context() as patch:

@@ -1,10 +1,7 @@
-import itertools
-import json
-import threading
-from collections import Counter
-from contextlib import closing
+"""Train learns, skips bad cases, and publishes only weights that are no worse."""
 
-import nibabel as nib
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -12,11 +9,6 @@ from filelock import FileLock
 from monai.networks.nets import SegResNet
 
 import lowmem
-from lowmem.data.batches import batches
-from lowmem.data.cached_cases import cache_case, cache_cases
-from lowmem.data.cases import Case
-from lowmem.data.patches import PatchSampler, read_patch
-from lowmem.data.split import held_out_names
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.reporting.stats import read_stats
 from sample_data.phantom import write_studies
@@ -24,12 +16,9 @@ from tests.support.helpers import (
     ORGANS,
     TINY_NETWORK,
     affine_for,
-    blobs,
-    dice,
     make_model,
     publish_random_weights,
     quick_model,
-    read_with_itk,
     save_nifti,
     scripted_validation,
 )
@@ -45,91 +34,6 @@ def test_a_small_segresnet_learns_clear_organs_in_600_steps_with_default_setting
     unseen = lowmem.evaluate(model, lowmem.find_cases(tmp_path / "unseen")).by_label
     assert len(unseen) == 3
     assert min(unseen.values()) > 0.9
-
-
-def test_dice_is_that_of_the_written_mask_and_leaves_out_absent_labels(tmp_path, scan):
-    truth = np.digitize(nib.load(scan).get_fdata(), [0, 30]).astype(np.uint8) * 4
-    label = save_nifti(tmp_path / "label.nii", truth, nib.load(scan).affine)
-    model = make_model(tmp_path, labels="a:8,b:4,absent:1", intensity="zscore")
-    publish_random_weights(model)
-    mask = read_with_itk(lowmem.segment(scan, model, tmp_path / "mask.nii").path)[0]
-    expected = {"a": dice(mask == 1, truth == 8), "b": dice(mask == 2, truth == 4)}
-    scores = lowmem.evaluate(model, [Case("one", scan, label)])
-    assert min(expected.values()) > 0
-    assert scores.by_label == pytest.approx(expected)
-    assert scores.mean == pytest.approx(np.mean(list(expected.values())))
-
-
-def test_single_patches_show_a_one_voxel_class_as_often_as_a_large_one(tmp_path):
-    values = np.zeros((90, 80, 70), np.uint8)
-    values[:30, :30], values[85, 70, 3] = 1, 2
-    affine = affine_for("LPI", (1, 2, 1))
-    files = save_nifti(tmp_path / "s.nii", blobs(values.shape), affine), save_nifti(tmp_path / "l.nii", values, affine)
-    case = cache_case(Case("one", *files), make_model(tmp_path, spacing=0.9).configured)
-    sampler, random = PatchSampler([case], (8, 8, 8)), np.random.default_rng(0)
-    shown = Counter(int(read_patch(*sampler.choose(random))[1].max()) for _ in range(300))
-    assert min(shown[1], shown[2]) > 75
-    assert shown[0] > 50
-
-
-@pytest.mark.parametrize("label_codes", ["RAS", "PIL"])
-def test_image_and_label_patches_line_up_in_a_scan_thinner_than_the_patch(tmp_path, label_codes):
-    voxels = blobs((30, 24, 5))
-    scan = save_nifti(tmp_path / "s.nii", voxels, affine_for("LPS"))
-    label = nib.Nifti1Image((voxels > 20).astype(np.uint8), affine_for("LPS"))
-    turn = nib.orientations.ornt_transform(nib.io_orientation(label.affine), nib.orientations.axcodes2ornt(label_codes))
-    nib.save(label.as_reoriented(turn), tmp_path / "l.nii")
-    case = cache_case(
-        Case("one", scan, tmp_path / "l.nii"), make_model(tmp_path, spacing=1, intensity="none").configured
-    )
-    sampler, random = PatchSampler([case], (16, 16, 16)), np.random.default_rng(0)
-    for _ in range(10):
-        image, classes = read_patch(*sampler.choose(random))
-        assert image.shape == (1, 16, 16, 16)
-        assert torch.equal(image > 20, classes == 1)
-
-
-def test_the_seed_decides_the_batches_and_the_workers_do_not(tmp_path, studies):
-    def first_images(**given):
-        settings = quick_model(tmp_path, batch_size=2, **given).configured
-        stream = batches(cache_cases(lowmem.find_cases(studies), settings)[0], settings)
-        with closing(stream):
-            return torch.cat([batch.images for batch in itertools.islice(stream, 5)])
-
-    assert torch.equal(first_images(workers=0), first_images(workers=3))
-    assert not torch.equal(first_images(seed=0), first_images(seed=1))
-
-
-@pytest.mark.parametrize(
-    ("count", "share", "held_out"), [(1, 0.2, 0), (2, 0.5, 0), (3, 0, 1), (3, 0.9, 2), (100, 0.2, 20)]
-)
-def test_how_many_cases_are_held_out(tmp_path, count, share, held_out):
-    assert len(held_out_names([f"c{n}" for n in range(count)], share, tmp_path / "split.json")) == held_out
-
-
-def test_cases_stay_on_their_side_as_labels_are_added(tmp_path):
-    names, before = [f"c{n}" for n in range(40)], set()
-    for count in range(1, 41):
-        now = held_out_names(names[:count], 0.2, tmp_path / "split.json")
-        assert before <= now <= before | {names[count - 1]}
-        before = now
-    assert len(before) == 8
-
-
-def test_a_held_out_scan_without_labels_is_warned_of_and_joined_by_the_next(tmp_path, studies):
-    cases, model = lowmem.find_cases(studies), quick_model(tmp_path, max_epochs=1)
-    (name,) = held_out_names([case.name for case in cases[:3]], 0.2, model.run_dir / "split.json")
-    negative = next(case for case in cases if case.name == name)
-    save_nifti(negative.label, np.zeros((28, 28, 20), np.uint8), nib.load(negative.scan).affine)
-    assert "no held-out score" in lowmem.train(model, cases[:3]).notes[0]
-    assert lowmem.train(model, cases).dice is not None
-    assert set(json.loads((model.run_dir / "split.json").read_text())["validation"]) == {name, cases[3].name}
-
-
-def test_a_split_of_format_1_is_kept_to(tmp_path):
-    stored = {"format": 1, "val_split": 0.2, "train": ["a", "c"], "validation": ["b"]}
-    (tmp_path / "split.json").write_text(json.dumps(stored))
-    assert held_out_names(["a", "b", "c", "d"], 0.2, tmp_path / "split.json") == {"b"}
 
 
 def test_one_scan_trains_and_the_stock_loader_reads_the_result(tmp_path, studies, caplog):

@@ -1,4 +1,4 @@
-"""The largest patch and network that fit the memory, and that the time suffices to train."""
+"""Choose the largest patch and network that fit the memory, and that the time suffices to train."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -19,36 +19,54 @@ from lowmem.memory.estimate import profile_of
 from lowmem.memory.plan import NoFitError
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.settings.layers import as_text
-from lowmem.settings.schema import TrainSettings
+from lowmem.settings.schema import ModelSettings, TrainSettings
 from lowmem.volumes.geometry import Geometry
 
 
 @dataclass(frozen=True)
-class _Rung:
-    side: int  # of a cube with the patch's voxels. A small scan caps the patch, so its network widens sooner.
+class _ModelSize:
+    side: int  # the patch has side**3 voxels. A small scan caps the patch, so its network widens sooner.
     filters: int
     batch: int
-    steps: int = 2000  # that the time must suffice for. A wide network has to get the whole default schedule.
+    steps: int = 2000  # the time must suffice for these. A wide network has to get the whole default schedule.
 
 
-_RUNGS = (
-    *(_Rung(side, 8, 1) for side in (24, 32, 40, 48)),
-    *(_Rung(48, 16, 1), _Rung(64, 16, 1), _Rung(64, 16, 2)),
-    *(_Rung(80, 24, 2, 5000), _Rung(96, 32, 2, 5000), _Rung(128, 32, 2, 5000)),
+_MODEL_SIZES = (
+    *(_ModelSize(side, 8, 1) for side in (24, 32, 40, 48)),
+    *(_ModelSize(48, 16, 1), _ModelSize(64, 16, 1), _ModelSize(64, 16, 2)),
+    *(_ModelSize(80, 24, 2, 5000), _ModelSize(96, 32, 2, 5000), _ModelSize(128, 32, 2, 5000)),
 )
-_LEARNING_RATE = 0.01  # of the chosen network. The default is gentler, for weights that are pretrained.
-_CPU_MINUTES = 30  # that are planned for without `max_minutes`
+_LEARNING_RATE = 0.01  # a chosen network starts from scratch. The default is gentler, for pretrained weights.
+_CPU_MINUTES = 30  # the time that is planned for on the CPU without `max_minutes`
 # Speeds are assumed and not timed, so that the same data and settings always give the same model. They are the
-# operations of a forward pass that a second of training gets through. The CPU's is measured; the cards' are estimates.
+# operations of a forward pass that a second of training gets through. The CPU's is measured; the GPUs' are estimates.
 _CORE_SPEED, _GPU_SPEED, _TENSOR_CORE_GAIN = 19e9, 1e12, 3
-_OPERATIONS_A_VOXEL = 55_000  # what norms, copies and the loss cost, beside the convolutions
+_VOXEL_OPERATIONS = 55_000  # what norms, copies and the loss cost, beside the convolutions
 _MOST_WORKERS = 8
 
 
-def stand_ins(settings: TrainSettings, names: Collection[str], scans: Sequence[Geometry]) -> TrainSettings:
-    """For caching and for checks before the choice: the smallest model, which normalises nothing."""
+def with_placeholders(settings: TrainSettings, names: Collection[str], scans: Sequence[Geometry]) -> TrainSettings:
+    """Fill `names` with the smallest model and no normalisation, which serve caching and checks until the choice."""
     data = replace(Fingerprint.of_headers(scans), intensity="none")
     return next(_candidates(settings, names, data))[1]
+
+
+def choose_settings(
+    settings: TrainSettings,
+    names: Collection[str],
+    data: Fingerprint | None,
+    scans: Sequence[Geometry],
+    budget: Budget,
+    group: ProcessGroup = SINGLE_PROCESS,
+) -> TrainSettings:
+    """Return `settings` with a value for each of `names`. Without `data`, only `workers` is chosen."""
+    settings = with_workers(settings, names, budget, group)
+    names = [name for name in names if name != "workers"]
+    if not (names and data):
+        return settings
+    # The rank with the least room decides.
+    chosen = min(group.gather(choose(settings, names, data, scans, budget, group.size)), key=step_cost)
+    return settings.model_copy(update={name: getattr(chosen, name) for name in names})
 
 
 def choose(
@@ -59,15 +77,15 @@ def choose(
     budget: Budget,
     ranks: int = 1,
 ) -> TrainSettings:
-    """`settings` with values for `names`. If nothing fits, the smallest is left for the plan to refuse."""
+    """Return the largest candidate that fits. If none does, return the smallest, for the memory plan to refuse."""
     (_, smallest), *larger = _candidates(settings, names, data)
     affordable = _affordable_operations(settings, budget)
-    for rung, candidate in reversed(larger):
-        if candidate != smallest and rung.steps * step_cost(candidate) <= affordable:
+    for model_size, candidate in reversed(larger):
+        if candidate != smallest and model_size.steps * step_cost(candidate) <= affordable:
             with suppress(NoFitError):
                 plan = (planner := TrainPlanner(candidate, scans, budget, ranks)).choose()
-                is_whole = "batch_size" not in names or plan.placement.batch == candidate.batch_size
-                if is_whole and planner.leaves_room_for_run(plan):
+                keeps_batch = "batch_size" not in names or plan.placement.batch == candidate.batch_size
+                if keeps_batch and planner.leaves_room_for_run(plan):
                     return candidate
     return smallest
 
@@ -75,15 +93,15 @@ def choose(
 def with_workers(
     settings: TrainSettings, names: Collection[str], budget: Budget, group: ProcessGroup = SINGLE_PROCESS
 ) -> TrainSettings:
-    """A card needs the cores to feed it. On the CPU, a worker would only take turns with the network."""
+    """Choose `workers`. A GPU needs the cores to feed it; on the CPU, workers would take turns with the network."""
     if "workers" not in names:
         return settings
     cores = (psutil.cpu_count() or 1) // group.local_size
     return settings.model_copy(update={"workers": min(max(cores - 1, 2), _MOST_WORKERS) if budget.gpu else 0})
 
 
-def outgrown(settings: TrainSettings, kept: Collection[str], data: Fingerprint) -> list[str]:
-    """Where a choice that was made for other labels or scans does not suit today's."""
+def mismatch_notes(settings: ModelSettings, kept: Collection[str], data: Fingerprint) -> list[str]:
+    """Warn where the `kept` settings, which were chosen for other labels or scans, do not suit today's data."""
     faults = []
     if "intensity" in kept and isinstance(window := settings.intensity, tuple):
         if not isinstance(wanted := data.intensity, tuple):
@@ -98,17 +116,17 @@ def outgrown(settings: TrainSettings, kept: Collection[str], data: Fingerprint) 
 
 
 def described(settings: TrainSettings, names: Collection[str]) -> dict[str, str]:
-    """As they would stand in a model file."""
+    """Return the named settings as text, as they would stand in a model file."""
     return {name: as_text(getattr(settings, name)) for name in names}
 
 
 def _candidates(
     settings: TrainSettings, names: Collection[str], data: Fingerprint
-) -> Iterator[tuple[_Rung, TrainSettings]]:
-    """From the smallest to the largest."""
-    for rung in _RUNGS:
-        voxels = rung.side**3 if "roi_size" in names else math.prod(settings.roi_size)
-        chosen: dict[str, Any] = {"intensity": data.intensity, "batch_size": rung.batch}
+) -> Iterator[tuple[_ModelSize, TrainSettings]]:
+    """Yield the settings for each model size that the network can take, from the smallest to the largest."""
+    for model_size in _MODEL_SIZES:
+        voxels = model_size.side**3 if "roi_size" in names else math.prod(settings.roi_size)
+        chosen: dict[str, Any] = {"intensity": data.intensity, "batch_size": model_size.batch}
         chosen["spacing"] = spacing = spacing_for(data, voxels) if "spacing" in names else settings.spacing
         chosen["roi_size"] = size = settings.roi_size
         if "roi_size" in names:
@@ -116,11 +134,11 @@ def _candidates(
             chosen["roi_size"] = size = patch_for(data, spacing, voxels, None if "network" in names else 32)
         if "network" in names:
             channels = {"in_channels": settings.channels} if settings.channels > 1 else {}
-            chosen["network"] = u_net_for(size, spacing, rung.filters, settings.classes) | channels
+            chosen["network"] = u_net_for(size, spacing, model_size.filters, settings.classes) | channels
             chosen["learning_rate"] = _LEARNING_RATE
         candidate = settings.model_copy(update={name: chosen[name] for name in names if name in chosen})
-        if "network" in names or rung is _RUNGS[-1] or _can_run(candidate):
-            yield rung, candidate
+        if "network" in names or model_size is _MODEL_SIZES[-1] or _can_run(candidate):
+            yield model_size, candidate
 
 
 def _can_run(settings: TrainSettings) -> bool:
@@ -132,8 +150,8 @@ def _can_run(settings: TrainSettings) -> bool:
 
 
 def step_cost(settings: TrainSettings) -> float:
-    """In the operations of forward passes."""
-    return settings.batch_size * (profile_of(settings).operations + _OPERATIONS_A_VOXEL * math.prod(settings.roi_size))
+    """Return the cost of a training step, counted in the operations of its forward passes."""
+    return settings.batch_size * (profile_of(settings).operations + _VOXEL_OPERATIONS * math.prod(settings.roi_size))
 
 
 def _affordable_operations(settings: TrainSettings, budget: Budget) -> float:

@@ -1,10 +1,9 @@
-"""Labelled scans, in the cache."""
+"""Put labelled scans into the cache."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from lowmem.data.ground_truth import IGNORED, read_ground_truth
 from lowmem.data.survey import checked_header, nothing_usable
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
 from lowmem.errors import DiskError, LowmemError, TooLargeError
-from lowmem.inference.scan_checks import check_grid
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.settings.schema import TrainSettings
+from lowmem.settings.schema import RunSettings
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.volume import Volume
@@ -27,18 +25,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CachedCase:
-    """A few kilobytes, whatever the scan's size."""
+    """A cached case points to a scan and its label in the cache. It takes a few kilobytes, whatever their size."""
 
     name: str
     image: ModelInput
     label: Entry
-    class_of: dict[int, int]  # by the codes that occur in the label
+    class_of: dict[int, int]  # the class number for each code that occurs in the cached label
     notes: tuple[str, ...]
-    ignored: int | None = None  # the code of the voxels that nobody has labelled, if it has such
-    is_ct: bool | None = None  # if its data set or its DICOM header says
+    ignored: int | None = None  # the code of the voxels that nobody has labelled, if there are any
+    is_ct: bool | None = None  # None unless its data set or its DICOM header says
 
     def to_classes(self, codes: np.ndarray) -> np.ndarray:
-        """Ignored voxels come out as background."""
+        """Turn codes read from `label` into uint8 classes. Ignored voxels come out as background."""
         table = np.zeros(max(self.label.voxel_counts, default=0) + 1, np.uint8)
         table[list(self.class_of)] = list(self.class_of.values())
         return table.take(codes)
@@ -47,7 +45,7 @@ class CachedCase:
         return codes == self.ignored if self.ignored else np.zeros(codes.shape, bool)
 
     def to_target(self, codes: np.ndarray, number: int = 0) -> np.ndarray:
-        """What the network is to learn: the classes, or 1 for the class `number` alone; and `IGNORED`."""
+        """Return the training target: the classes, or 1 for the class `number` alone. Ignored voxels get `IGNORED`."""
         classes = self.to_classes(codes)
         target = (classes == number).view(np.uint8) if number else classes
         if self.ignored:
@@ -55,83 +53,74 @@ class CachedCase:
         return target
 
     def points_of(self, number: int) -> np.ndarray:
-        """An (N, 3) sample of a class's voxels, in RAS order. Where segments overlap, of its largest part."""
-        codes = (code for code, own in self.class_of.items() if own == number)
+        """Return (N, 3) RAS indices that sample a class, or its largest part where segments overlap."""
+        codes = (code for code in self.class_of if self.class_of[code] == number)
         return self.label.points(max(codes, key=self.label.voxel_counts.__getitem__))
 
 
-def cache_case(case: Case, settings: TrainSettings) -> CachedCase:
-    """Without `labels`, the file's values are the classes."""
+def cache_case(case: Case, settings: RunSettings) -> CachedCase:
+    """Cache one case, and log its warnings. If the settings have no `labels`, the file's values are the classes."""
     cached = _cache_case(case, open_volume(case.scan), settings, Cache(settings.cache_dir))
     for note in cached.notes:
         logger.warning("%s", note)
     return cached
 
 
-def _cache_case(case: Case, file: Volume, settings: TrainSettings, cache: Cache) -> CachedCase:
+def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -> CachedCase:
     truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic)
     scan = cache.scan_of(file)
     notes = (*scan.notes, *truth.notes)
     if (is_ct := case.dataset.is_ct if case.dataset else None) is None and file.modality in ("CT", "MR", "PT"):
         is_ct = file.modality == "CT"
-    return CachedCase(
-        case.name, ModelInput.of(scan, settings), truth.label, truth.class_of, notes, truth.ignored, is_ct
-    )
+    image = ModelInput.of(scan, settings)
+    return CachedCase(case.name, image, truth.label, truth.class_of, notes, truth.ignored, is_ct)
 
 
 def cache_cases(
     cases: Sequence[Case],
-    settings: TrainSettings,
+    settings: RunSettings,
     cache: Cache | None = None,
-    report: Callable[[int], None] = lambda _: None,
+    on_progress: Callable[[int, int], None] | None = None,
     group: ProcessGroup = SINGLE_PROCESS,
     is_quiet: bool = False,
     known: Sequence[CachedCase] = (),
 ) -> tuple[list[CachedCase], dict[str, str]]:
-    """The cases that the model can use, and by name why each other one was skipped. `report` gets the number done.
+    """Return the cases that the model can use, and by name the reason why each other case was skipped.
 
-    Each rank fills its part of the cache, and then finds the other parts there. The cases that are `known`, from a
-    call with the same labels and channels, are not looked up again.
+    Each rank fills its part of the cache, and then finds the other parts there. `on_progress` gets the number done and
+    the total. Cases that are `known` from a call with the same labels and channels are not looked up again.
     """
+    store = cache or Cache(settings.cache_dir)
     counts = Counter(case.name for case in cases)  # folders that a caller has joined may share names
-    by_name = {case.name: case for case in known if counts[case.name] == 1}
-    fill = partial(_fill, settings, cache or Cache(settings.cache_dir), by_name)
-    if group.size == 1:
-        cached, skipped = fill(cases, report, is_quiet)
-    else:
-        if len({tuple(names) for names in group.gather([case.name for case in cases])}) > 1:
-            raise LowmemError("The hosts see different cases. Give each the same folder.")
-        fill(group.shard(cases), lambda done: report(min(done * group.size, len(cases))), is_quiet)
-        group.gather(None)
-        cached, skipped = fill(cases, lambda _: None, True)
-        skipped = {name: reason for each in group.gather(skipped) for name, reason in each.items()}
+    known_by_name = {case.name: case for case in known if counts[case.name] == 1}
+
+    def fill(part: Sequence[Case], is_first_pass: bool) -> tuple[list[CachedCase], dict[str, str]]:
+        cached, skipped = [], {}
+        for done, case in enumerate(with_progress(part, len(part), "Preparing scans"), start=1):
+            try:
+                header = checked_header(case, settings)
+                if found := known_by_name.get(case.name):
+                    cached.append(replace(found, image=ModelInput.of(found.image.scan, settings)))
+                else:
+                    cached.append(_cache_case(case, header, settings, store))
+                warnings = cached[-1].notes
+            except LowmemError as error:
+                if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
+                    raise
+                skipped[case.name], warnings = str(error), (f"Skipping {case.name}: {error}",)
+            for warning in warnings if is_first_pass and not is_quiet else ():
+                logger.warning("%s", warning)
+            if on_progress and is_first_pass:
+                on_progress(min(done * group.size, len(cases)), len(cases))
+        return cached, skipped
+
+    if len({tuple(names) for names in group.gather([case.name for case in cases])}) > 1:
+        raise LowmemError("The hosts see different cases. Give each the same folder.")
+    cached, skipped = fill(group.shard(cases), is_first_pass=True)
+    if group.size > 1:
+        group.gather(None)  # wait for the other ranks' parts
+        cached, skipped = fill(cases, is_first_pass=False)
+        skipped = {name: reason for reasons in group.gather(skipped) for name, reason in reasons.items()}
     if not (cached := [case for case in cached if case.name not in skipped]):
         raise nothing_usable(skipped)
-    return cached, skipped
-
-
-def _fill(
-    settings: TrainSettings,
-    cache: Cache,
-    known: Mapping[str, CachedCase],
-    cases: Sequence[Case],
-    report: Callable[[int], None],
-    is_quiet: bool,
-) -> tuple[list[CachedCase], dict[str, str]]:
-    cached, skipped = [], {}
-    for done, case in enumerate(with_progress(cases, len(cases), "Preparing scans"), start=1):
-        try:
-            if found := known.get(case.name):
-                check_grid(case.scan, found.image.scan.file or found.image.scan.geometry, settings)
-                cached.append(replace(found, image=ModelInput.of(found.image.scan, settings)))
-            else:
-                cached.append(_cache_case(case, checked_header(case, settings), settings, cache))
-            warnings = cached[-1].notes
-        except LowmemError as error:
-            if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
-                raise
-            skipped[case.name], warnings = str(error), (f"Skipping {case.name}: {error}",)
-        for warning in () if is_quiet else warnings:
-            logger.warning("%s", warning)
-        report(done)
     return cached, skipped

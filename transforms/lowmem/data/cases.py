@@ -1,4 +1,4 @@
-"""Labelled scans, as files, in the layouts that studies folders and data sets have."""
+"""Find labelled scans in a MONAI Label studies folder, an nnU-Net or Decathlon data set, or a folder for each case."""
 
 import logging
 import re
@@ -19,6 +19,7 @@ from lowmem.volumes.folders import Tree, sentences_on
 from lowmem.volumes.labels import is_anatomy, listing
 from lowmem.volumes.names import READABLE, extension_of, scan_name, split_name
 from lowmem.volumes.search import FoundScan, find_scans
+from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +34,21 @@ _ByName = dict[str, list[Path]]
 
 @dataclass(frozen=True)
 class Case:
+    """A case names the files of one scan and its label."""
+
     name: str
     scan: Path
     label: Path  # a file, or a folder with a file for each structure
-    names: Mapping[int, str] = field(default_factory=dict)  # of the label's values; empty for the model's own
-    fault: str = ""  # why it cannot be used, if its folder shows that
-    folder_notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # on the files that were left out
-    studies: Path | None = field(default=None, compare=False)  # where it can be submitted again
-    record: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # that `names` are from
+    names: Mapping[int, str] = field(default_factory=dict)  # each value's name; empty if the values are the model's
+    fault: str = ""  # why the case cannot be used, if its folder or its header shows that
+    folder_notes: tuple[str, ...] = field(default=(), compare=False, repr=False)  # warnings about files left out
+    studies: Path | None = field(default=None, compare=False)  # the folder in which it can be submitted again
+    record: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the source of `names`
     dataset: DatasetInfo | None = field(default=None, compare=False, repr=False)  # what its data set says of itself
+    header: Volume | None = field(default=None, compare=False, repr=False)  # the scan's, once Train has surveyed it
 
     def as_submitted_now(self) -> "Case":
-        """Itself, unless it has been submitted again, perhaps in another format or with other names."""
+        """Return this very case, unless its label has been submitted again, perhaps in another format or renamed."""
         return self._with_record(final_records(self.studies)) if self.studies else self
 
     def _with_record(self, records: Mapping[str, Mapping[str, Any]]) -> "Case":
@@ -58,13 +62,16 @@ class Case:
         return self
 
 
+Cases = str | Path | Iterable[Case | Mapping[str, Any]]
+
+
 @dataclass
 class _Found:
     cases: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def told(self) -> list[Case]:
-        """The cases, each with the notes, which also go to the log."""
+    def cases_with_notes(self) -> list[Case]:
+        """Log the notes, and return the cases with the notes attached."""
         for note in self.notes:
             logger.warning("%s", note)
         shared = tuple(self.notes)
@@ -72,13 +79,13 @@ class _Found:
 
 
 def find_cases(folder: str | Path) -> list[Case]:
-    """The labelled scans of a studies folder or a data set, with the names that Slicer or dataset.json gives.
+    """Return the labelled scans of a studies folder or a data set, with the names that Slicer or dataset.json gives.
 
     Files that are left out are named in the log.
     """
     folder = Path(folder)
     if (found := _search(folder)).cases:
-        return found.told()
+        return found.cases_with_notes()
     raise LowmemError(
         f"Found no labelled scans in {folder}. It needs scans with labels of the same names in {_FINAL}; or "
         f"{', or '.join(' and '.join(layout) for layout in _LAYOUTS)}; or a folder for each case, with its scan and "
@@ -86,20 +93,36 @@ def find_cases(folder: str | Path) -> list[Case]:
     )
 
 
+def as_cases(cases: Cases) -> list[Case]:
+    """Accept a folder, the result of `find_cases`, or MONAI's dictionaries with paths under "image" and "label"."""
+    if isinstance(cases, str | Path):
+        return find_cases(cases)
+    items: list[Any] = list(cases)
+    try:
+        files = {n: (Path(it["image"]), Path(it["label"])) for n, it in enumerate(items) if not isinstance(it, Case)}
+    except (KeyError, TypeError) as error:
+        raise LowmemError(f"Each case needs paths under 'image' and 'label' ({error!r}). Or give a folder.") from error
+    counts = Counter(split_name(scan)[0] for scan, _ in files.values())
+    for n, (scan, label) in files.items():  # the path tells CASE1/ct.nii.gz from CASE2/ct.nii.gz
+        name = split_name(scan)[0]
+        items[n] = Case(name if counts[name] == 1 else scan_name(scan.as_posix()), scan, label)
+    return items
+
+
 def labelled_cases(folder: Path) -> list[Case]:
-    """As `find_cases`, but there may be none."""
-    return found.told() if (found := _search(folder)).cases else []
+    """Return what `find_cases` does, or an empty list where it would refuse the folder."""
+    return found.cases_with_notes() if (found := _search(folder)).cases else []
 
 
 def paired(scans: Mapping[str, list[Path]], label_dir: Path, studies: Path | None) -> list[Case]:
-    """`scans` are by name. `studies` is the folder whose datastore has records of the labels."""
+    """Pair `scans`, given by name, with the labels in `label_dir`. The datastore in `studies` has their records."""
     labels, notes = _labels_in(label_dir)
-    found = _paired({scan_name(name): paths for name, paths in scans.items()}, labels, studies)
-    return _Found(found.cases, found.notes + notes).told()
+    found = _pair({scan_name(name): paths for name, paths in scans.items()}, labels, studies)
+    return _Found(found.cases, found.notes + notes).cases_with_notes()
 
 
 def notes_on(cases: Iterable[Case], labels: Mapping[str, int]) -> list[str]:
-    """What their data sets give to say of a model with these `labels`."""
+    """Warn where a model with these `labels` reads the cases' values otherwise than their data sets name them."""
     return [note for dataset in datasets_of(cases) for note in dataset.notes_for(labels)]
 
 
@@ -108,38 +131,38 @@ def datasets_of(cases: Iterable[Case]) -> list[DatasetInfo]:
 
 
 def _search(folder: Path) -> _Found:
-    """The first layout that has cases; or else no cases, with the notes of every layout."""
+    """Return the cases of the first layout that has any, or else no cases and the notes of every layout."""
     if not folder.is_dir():
         return _Found()
     notes = []
-    for layout in (_studies, _scans_and_labels, _case_folders):
+    for layout in (_search_studies, _search_dataset, _search_case_folders):
         if (found := layout(folder)).cases:
             return found
         notes += found.notes
     return _Found([], notes)
 
 
-def _studies(folder: Path) -> _Found:
-    """Scans without a label are normal here, and so are other files."""
+def _search_studies(folder: Path) -> _Found:
+    """Search a MONAI Label studies folder. Scans without a label are normal here, and so are other files."""
     if not (folder / _FINAL).is_dir():
         return _Found()
     scans, left_out = _scans_in(folder, [path for path in folder.iterdir() if path.name != "labels"])
     labels, notes = _labels_in(folder / _FINAL)
-    found = _paired(scans, labels, folder)
-    return _Found(found.cases, found.notes + notes + left_out * (len(found.cases) < len(labels)))
+    found = _pair(scans, labels, folder)
+    return _Found(found.cases, found.notes + notes + (left_out if len(found.cases) < len(labels) else []))
 
 
-def _scans_and_labels(folder: Path) -> _Found:
-    """`folder` is the data set's, or else one of its folders of scans, such as imagesTs."""
+def _search_dataset(folder: Path) -> _Found:
+    """Search a data set with a folder of scans and one of labels. `folder` may also be one of those, like imagesTs."""
     pairs = [(folder / scans, folder / labels) for scans, labels in _LAYOUTS]
-    for own in dict.fromkeys((folder.absolute(), folder.resolve())):  # dataset.json lies beside a link, not its target
-        if own.name.startswith("images"):
-            pairs.append((own, _labels_beside(own)))
+    for path in dict.fromkeys((folder.absolute(), folder.resolve())):  # dataset.json lies beside a link, not its target
+        if path.name.startswith("images"):
+            pairs.append((path, _labels_beside(path)))
     notes = []
     for scan_dir, label_dir in pairs:
         if scan_dir.is_dir() and label_dir.is_dir():
-            if (found := _dataset(scan_dir, label_dir)).cases:
-                _tell_of_other_parts(folder, scan_dir)
+            if (found := _pair_dataset(scan_dir, label_dir)).cases:
+                _log_other_parts(folder, scan_dir)
                 return found
             notes += found.notes
     return _Found([], list(dict.fromkeys(notes)))
@@ -149,23 +172,24 @@ def _labels_beside(scan_dir: Path) -> Path:
     return scan_dir.with_name(scan_dir.name.replace("images", "labels", 1))
 
 
-def _tell_of_other_parts(folder: Path, used: Path) -> None:
-    """Such as imagesTs, or the imagesVa of AMOS."""
+def _log_other_parts(folder: Path, used: Path) -> None:
+    """Log the data set's other folders of scans, such as imagesTs, or the imagesVa of AMOS."""
     for other in sorted(folder.glob("images*")):
         if other != used and other.is_dir() and any(other.glob("[!.]*")):
-            how = " Name that folder to use it." * _labels_beside(other).is_dir()
+            how = " Name that folder to use it." if _labels_beside(other).is_dir() else ""
             logger.info("%s is another part of the data set, and is not used.%s", other, how)
 
 
-def _dataset(scan_dir: Path, label_dir: Path) -> _Found:
+def _pair_dataset(scan_dir: Path, label_dir: Path) -> _Found:
+    """Pair the scans with the labels, joining nnU-Net's channel files and reading the dataset.json beside them."""
     (scans, notes), (labels, about_labels) = _scans_in(scan_dir), _labels_in(label_dir)
-    all_scans, channels = {path for paths in scans.values() for path in paths}, _channels(scans, labels)
+    all_scans, channels = {path for paths in scans.values() for path in paths}, _find_channels(scans, labels)
     info = None
     if (path := scan_dir.parent / DATASET_JSON).is_file():
         try:
             info = read_dataset_info(path)
         except LowmemError as error:
-            if channels:  # nnU-Net's, whose labels may hold voxels that must be ignored
+            if channels:  # it is an nnU-Net data set, whose labels may hold voxels that must be ignored
                 raise
             notes.append(f"{error} The labels' values are taken to be those that the model declares.")
     ending = info.file_ending if info else ""
@@ -178,15 +202,15 @@ def _dataset(scan_dir: Path, label_dir: Path) -> _Found:
         used |= {path for paths in files.values() for path in paths}
         scan, faults[name] = _joined_channels(name, files, len(info.channels) if info else 0)
         scans[name] = [scan]
-    found = _paired(scans, labels, None, ending)
+    found = _pair(scans, labels, None, ending)
     used |= {case.scan for case in found.cases}
     unused = sentences_on(("a scan without a label", path) for path in sorted(all_scans - used))
     cases = [replace(case, fault=faults.get(case.name) or case.fault, dataset=info) for case in found.cases]
     return _Found(cases, [*found.notes, *unused, *notes, *about_labels])
 
 
-def _channels(scans: _ByName, labels: Collection[str]) -> dict[str, dict[int, list[Path]]]:
-    """The files CASE_0000, CASE_0001 and so on, by number, for each label CASE.
+def _find_channels(scans: _ByName, labels: Collection[str]) -> dict[str, dict[int, list[Path]]]:
+    """Return the files CASE_0000, CASE_0001 and so on, by number, for each label CASE.
 
     Names such as CASE_0001 may also be those of cases. Then the reading that gives more labels a scan is taken.
     """
@@ -200,7 +224,7 @@ def _channels(scans: _ByName, labels: Collection[str]) -> dict[str, dict[int, li
 
 
 def _joined_channels(name: str, files: Mapping[int, list[Path]], stated: int) -> tuple[Path, str]:
-    """The path that opens them as one scan, and the fault if they are not the `stated` number of channels."""
+    """Return the path that opens `files` as one scan, and a fault unless they are the `stated` number of channels."""
     paths = [path for each in files.values() for path in each]
     first, count = paths[0], stated or max(files) + 1
     joined, extension = joined_path(first), first.name[-len(extension_of(first)) :]
@@ -213,8 +237,8 @@ def _joined_channels(name: str, files: Mapping[int, list[Path]], stated: int) ->
     return first if count == 1 else joined, ""
 
 
-def _case_folders(folder: Path) -> _Found:
-    """CASE/ct.nii.gz with CASE/segmentations/NAME.nii.gz. `folder` may be one such case."""
+def _search_case_folders(folder: Path) -> _Found:
+    """Search for CASE/ct.nii.gz with CASE/segmentations/NAME.nii.gz. `folder` may itself be one such case."""
     children = [folder] if (folder / _STRUCTURES).is_dir() else sorted(folder.glob("[!.]*"))
     homes = [path for path in children if _is_folder(path / _STRUCTURES)]
     if not homes:
@@ -233,10 +257,10 @@ def _case_folders(folder: Path) -> _Found:
         elif all(_is_label(scan) for scan in scans.scans):
             found.notes += [f"{home} is left out: it has labels, but no scan.", *scans.left_out]
         else:
-            likely = _likeliest({scan.path: scan.name for scan in scans.scans if not _is_label(scan)}, name)
+            likely = _likeliest_scans({scan.path: scan.name for scan in scans.scans if not _is_label(scan)}, name)
             left_out += [("a second volume of a case", scan.path) for scan in scans.scans if scan.path not in likely]
             fault = f"{home} has several scans: {listing([path.name for path in likely])}. Move all but one away."
-            found.cases.append(Case(name, likely[0], home / _STRUCTURES, fault=fault * (len(likely) > 1)))
+            found.cases.append(Case(name, likely[0], home / _STRUCTURES, fault=fault if len(likely) > 1 else ""))
             structures |= {name_key(stem): stem for stem, _ in map(split_name, files) if is_anatomy(stem)}
     names = dict(enumerate((structures[key] for key in sorted(structures)), start=1))
     info = DatasetInfo(folder, names, has_values=False)
@@ -244,7 +268,7 @@ def _case_folders(folder: Path) -> _Found:
 
 
 def _is_label(found: FoundScan) -> bool:
-    """Whether its name leaves no doubt. Some data sets publish their labels apart from the scans."""
+    """Return True if the name is clearly a label's. Some data sets publish their labels apart from the scans."""
     return extension_of(found.path).startswith(".seg.") or bool(re.fullmatch(_LABEL_NAME, found.name.lower()))
 
 
@@ -255,28 +279,27 @@ def _is_folder(path: Path) -> bool:
         return False
 
 
-def _likeliest(names: Mapping[Path, str], case: str) -> list[Path]:
-    """Of the volumes in a case's folder. One of them may be a label with all structures, or the source of another."""
+def _likeliest_scans(names: Mapping[Path, str], case: str) -> list[Path]:
+    """Return the likeliest scans among a case's volumes. Another may be a combined label, or the scan's source."""
     scans = [path for path, name in names.items() if not re.search("label|seg|mask", name.lower())] or list(names)
     return _preferred([path for path in scans if names[path].lower() in (*_USUAL_SCAN_NAMES, case.lower())] or scans)
 
 
-def _paired(scans: _ByName, labels: _ByName, studies: Path | None, ending: str = "") -> _Found:
+def _pair(scans: _ByName, labels: _ByName, studies: Path | None, ending: str = "") -> _Found:
     found, records = _Found(), final_records(studies) if studies else {}
-    for name, own in labels.items():
+    for name, label_files in labels.items():
         if name not in scans:
-            found.notes.append(f"{own[0]} is left out: there is no scan of that name.")
+            found.notes.append(f"{label_files[0]} is left out: there is no scan of that name.")
             continue
         # A segmentation beside its scan is no second scan.
         files = [scan for scan in scans[name] if extension_of(scan) != ".seg.nrrd"] or scans[name]
-        files, likely = (_preferred(_with_ending(each, ending)) for each in (files, own))
+        files, likely = (_preferred(_with_ending(paths, ending)) for paths in (files, label_files))
         case = Case(name, files[0], likely[0], studies=studies)._with_record(records)
         if twins := next((each for each in (files, [] if case.record else likely) if len(each) > 1), None):
             case = replace(case, fault=f"{twins[0]} and {twins[1]} have the same name. Move one of them away.")
         else:
-            found.notes += [
-                f"{each} is left out: its scan's label is {case.label.name}." for each in own if each != case.label
-            ]
+            unused = [path for path in label_files if path != case.label]
+            found.notes += [f"{path} is left out: its scan's label is {case.label.name}." for path in unused]
         found.cases.append(case)
     return found
 
@@ -286,24 +309,24 @@ def _with_ending(paths: list[Path], ending: str) -> list[Path]:
 
 
 def _preferred(paths: list[Path]) -> list[Path]:
-    """A volume file comes before the DICOM or the Analyze files of its name, from which it was probably made."""
+    """Prefer a volume file to the DICOM or Analyze files of the same name, from which it was probably made."""
     return [path for path in paths if extension_of(path) not in ("", *_ANALYZE)] or paths
 
 
 def _scans_in(folder: Path, entries: Sequence[Path] | None = None) -> tuple[_ByName, list[str]]:
-    """And what is left out. The only series below a subfolder, however deep, also goes by that subfolder's name."""
+    """Return the scans by name, and notes on the rest. A subfolder's only series also goes by the subfolder's name."""
     findings = find_scans(folder, entries)
     scans: _ByName = {}
     for scan in findings.scans:
         scans.setdefault(scan.name, []).append(scan.path)
     steps = {scan.path: scan.path.relative_to(folder).parts for scan in findings.scans}
-    tops = {path: own[0] for path, own in steps.items() if len(own) > 1}
+    tops = {path: parts[0] for path, parts in steps.items() if len(parts) > 1}
     counts = Counter(tops.values())
     return {scan_name(top): [path] for path, top in tops.items() if counts[top] == 1} | scans, findings.left_out
 
 
 def _labels_in(folder: Path) -> tuple[_ByName, list[str]]:
-    """And what is left out. A label is a volume file, a DICOM segmentation, or a folder of structures' masks."""
+    """Return the labels by name, and notes on the rest. A label is a volume, a DICOM SEG, or a folder of masks."""
     tree = Tree.of(folder) if folder.is_dir() else Tree()
     others = [path for paths in tree.others.values() for path in paths]
     found = {path if path.parent == folder else path.parent for path in tree.volumes if folder in path.parents[:2]}
@@ -311,7 +334,6 @@ def _labels_in(folder: Path) -> tuple[_ByName, list[str]]:
     labels: _ByName = {}
     for path in sorted(found):
         labels.setdefault(scan_name(path.name) if path.is_dir() else split_name(path)[0], []).append(path)
-    rest = [path for path in others if path not in found] + [
-        path for path in tree.volumes if path not in found and path.parent not in found
-    ]
+    rest = [path for path in others if path not in found]
+    rest += [path for path in tree.volumes if path not in found and path.parent not in found]
     return labels, sentences_on(("a file that is no label", path) for path in rest)

@@ -1,4 +1,4 @@
-"""What a data set says of itself, as in the dataset.json of nnU-Net and of the Decathlon."""
+"""Read the dataset.json of nnU-Net and of the Decathlon, and match its label names to a model's."""
 
 import json
 from collections.abc import Mapping
@@ -17,35 +17,37 @@ _FORMS = """Write its labels as {"background": 0, "liver": 1} or as {"0": "backg
 
 @dataclass(frozen=True, eq=False)
 class DatasetInfo:
-    source: Path  # which messages name
-    names: Mapping[int, str] = field(default_factory=dict)  # of the labels' values, in rising order
+    """A data set says this of its labels and channels."""
+
+    source: Path  # the file or folder that messages name
+    names: Mapping[int, str] = field(default_factory=dict)  # the name of each label value, in rising order
     regions: tuple[str, ...] = ()  # the names that stand for several values
     ignore: int | None = None  # the value of voxels that nobody has labelled
-    channels: tuple[str, ...] = ()  # their names, where they are stated
+    channels: tuple[str, ...] = ()  # the channels' names, where they are stated
     file_ending: str = ""
-    has_values: bool = True  # False where each structure has a file of its own, and `names` are merely numbered
+    has_values: bool = True  # False where each structure has a file of its texts, and `names` are merely numbered
 
     @property
     def is_ct(self) -> bool | None:
-        """None if the channels' names do not settle it."""
+        """Tell CT by the channels' names, or return None if they leave it open."""
         names = [name_key(name) for name in self.channels]
         if set(names) == {"ct"}:
             return True
         return None if all(name.startswith("ct") for name in names) else False
 
-    def own_labels(self) -> dict[str, int]:
-        """For a model that states none."""
+    def as_model_labels(self) -> dict[str, int]:
+        """Return the data set's names and values, as the `labels` of a model that states none."""
         self._refuse_regions(self.regions)
         return {name: value for value, name in self.names.items()}
 
     def ignored_for(self, labels: Mapping[str, int]) -> int | None:
-        """None also for a model that has a label of that name, and so learns it."""
+        """Return the value to ignore, if there is one. A model that has a label named "ignore" learns it instead."""
         return None if class_named(_IGNORE, labels) else self.ignore
 
     def names_for(self, labels: Mapping[str, int]) -> dict[int, str]:
-        """The name of each value for a model of these `labels`.
+        """Return the name of each value in the label files, for a model with these `labels`.
 
-        Names come first. If those that both have agree on their values, the model's other labels go by their values.
+        Labels are matched by name. If all matches also agree in value, the model's other labels are matched by value.
         """
         self._refuse_regions(tuple(name for name in self.regions if class_named(name, labels)))
         names = dict(self.names)
@@ -58,20 +60,18 @@ class DatasetInfo:
         return names
 
     def notes_for(self, labels: Mapping[str, int]) -> list[str]:
-        """Where a model of these `labels` reads the values otherwise than the data set names them."""
+        """Warn where a model with these `labels` reads the values otherwise than the data set names them."""
         names, notes = self.names_for(labels), []
-        if renamed := [
-            f"{own} ({value}) as {names[value]}" for value, own in self.names.items() if own != names[value]
-        ]:
+        renamed = [f"{name} ({value}) as {names[value]}" for value, name in self.names.items() if name != names[value]]
+        if renamed:
             notes.append(
                 f"{self.source} and the model have other names for the same values, so the model takes "
                 f"{listing(renamed)}. If they are not the same structures, use the data set's names in 'labels'."
             )
         values = (0, *labels.values())
         declared = {value: values[class_named(name, labels)] for value, name in self.names.items() if self.has_values}
-        if moved := [
-            f"{names[value]} is {value}, not {own}" for value, own in declared.items() if own not in (0, value)
-        ]:
+        moved = [f"{names[value]} is {value}, not {ours}" for value, ours in declared.items() if ours not in (0, value)]
+        if moved:
             notes.append(
                 f"In {self.source}, {listing(moved)} as in the model. The label files are read by its names, "
                 "and the model's masks keep the model's values."
@@ -90,7 +90,7 @@ class DatasetInfo:
 
 def read_dataset_info(path: Path) -> DatasetInfo:
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_unambiguous)
+        content = json.loads(path.read_bytes(), object_pairs_hook=_refuse_repeated_labels)
     except (OSError, ValueError, RecursionError) as error:
         raise LowmemError(f"{path} cannot be read as JSON ({error}).") from error
     if not isinstance(content, dict):
@@ -108,9 +108,9 @@ def read_dataset_info(path: Path) -> DatasetInfo:
             if value in names:
                 raise LowmemError(f"{path} gives the value {value} to both {names[value]} and {name}. Keep one.")
             names[value] = name
-    regions = tuple(name for name, own in values if len(own) > 1)
+    regions = tuple(name for name, numbers in values if len(numbers) > 1)
     channels = content.get("channel_names", content.get("modality"))
-    if isinstance(channels, dict):  # by number, and without a remark among them
+    if isinstance(channels, dict):  # order them by number, and leave out any remark among them
         numbers = sorted((key for key in channels if key.strip().isdecimal()), key=float)
         channels = [channels[key] for key in numbers or channels]
     channels = channels if isinstance(channels, list) else ()
@@ -118,8 +118,8 @@ def read_dataset_info(path: Path) -> DatasetInfo:
     return DatasetInfo(path, dict(sorted(names.items())), regions, ignore, tuple(map(str, channels)), ending)
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a label that is given twice, `json` would silently keep the last. A repeated description is harmless."""
+def _refuse_repeated_labels(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a label that is given twice, where `json` would keep the last. A repeated description is harmless."""
     content: dict[str, Any] = {}
     for key, value in pairs:
         is_label = key == "labels" or any(str(each).strip().isdecimal() for each in (key, value))
@@ -130,14 +130,14 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _named_values(labels: Any) -> list[tuple[str, list[int]]]:
-    """nnU-Net has the names as keys, and the Decathlon the values."""
+    """Return each label's name and values. nnU-Net has the names as keys, and the Decathlon has the values."""
     pairs = list(labels.items())
     if all(key.strip().isdecimal() and isinstance(name, str) for key, name in pairs):
         pairs = [(name, key) for key, name in pairs]
     values = []
     for name, stated in pairs:
-        own = [str(value).strip().removesuffix(".0") for value in (stated if isinstance(stated, list) else [stated])]
-        if not (name.strip() and own and all(map(str.isdecimal, own))):
+        texts = [str(value).strip().removesuffix(".0") for value in (stated if isinstance(stated, list) else [stated])]
+        if not (name.strip() and texts and all(map(str.isdecimal, texts))):
             raise ValueError(f"{name!r} cannot be {stated!r}")
-        values.append((name.strip(), list(map(int, own))))
+        values.append((name.strip(), list(map(int, texts))))
     return values

@@ -1,4 +1,4 @@
-"""A model that states no labels takes those of its data set."""
+"""Give a model that states no labels those of the data set that it is trained on."""
 
 import logging
 from collections.abc import Sequence
@@ -15,16 +15,16 @@ logger = logging.getLogger(__name__)
 
 
 def dataset_labels(cases: Sequence[Case]) -> dict[str, int]:
-    """Empty if the cases come with no names. Those of data sets that a caller has joined are numbered anew."""
-    each = [dataset.own_labels() for dataset in datasets_of(cases)]
-    names = {name_key(name): name for labels in each for name in labels}
-    return each[0] if len(each) == 1 else {name: value for value, name in enumerate(names.values(), start=1)}
+    """Return the labels that the cases' data set names, if any. The labels of joined data sets are numbered anew."""
+    per_set = [dataset.as_model_labels() for dataset in datasets_of(cases)]
+    names = {name_key(name): name for labels in per_set for name in labels}
+    return per_set[0] if len(per_set) == 1 else {name: value for value, name in enumerate(names.values(), start=1)}
 
 
 def with_labels_of(cases: Sequence[Case], model: Model) -> Model:
-    """A new name becomes what a model file with just the data set's labels would be: Train chooses the rest.
+    """Return the model as if a model file listed just the data set's labels, so that Train chooses the rest.
 
-    Weights that it has already keep their own labels.
+    A model stays as it is if it has a file, states its labels, or has weights with other labels.
     """
     if not model.is_new_name or "labels" in model.stated:
         return model

@@ -1,4 +1,4 @@
-"""A case's label on its scan's grid, with a class for each of its codes."""
+"""Cache a case's label on its scan's grid, and find the model's class for each code in it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,14 +10,7 @@ from lowmem.cache.keys import file_signature
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
 from lowmem.data.dataset_info import DatasetInfo
-from lowmem.data.submissions import (
-    CHECKSUM,
-    RECORDS,
-    Submission,
-    names_by_position,
-    stored_submission,
-    submitted_names,
-)
+from lowmem.data.submissions import CHECKSUM, RECORDS, Submission, names_by_position, stored_submission, submitted_names
 from lowmem.errors import DiskError, LowmemError
 from lowmem.settings.values import MOST_LABELS
 from lowmem.volumes.alignment import shares_grid
@@ -32,16 +25,21 @@ _NOTABLE_SHARE = 0.01
 
 @dataclass(frozen=True)
 class GroundTruth:
+    """A cached label stores a code for each combination of segments. Its ground truth adds what the codes mean."""
+
     label: Entry
-    class_of: dict[int, int]  # by the codes that occur in it
+    class_of: dict[int, int]  # the class number for each code that occurs
     notes: list[str]
-    ignored: int | None = None  # the code of the voxels that nobody has labelled, if it has such
+    ignored: int | None = None  # the code of the voxels that nobody has labelled, if there are any
 
 
 def read_ground_truth(
     case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool = False
 ) -> GroundTruth:
-    """Without `labels`, the file's values are the classes. `takes_any` is as in `classes_by_code`."""
+    """Read the case's label for a model with these `labels`. Without any, the file's values are the classes.
+
+    A model that `takes_any` object also gets a class for each segment that is not among its labels.
+    """
     # A Submit at any moment must not pair one version's voxels with another's names.
     for _ in range(3):
         case = case.as_submitted_now()
@@ -65,13 +63,12 @@ def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, tak
     file = open_label(case.label, only)
     is_on_grid = shares_grid(file, scan)
     label = cache.label(case.label, only)
-    ignored = _ignored(case, file, label, labels)
-    if labels and case.dataset and case.dataset.has_values and not case.names:
-        file, names, about_names = _as_in_dataset(case.dataset, file, labels, ignored, takes_any)
-        class_of, notes = classes_by_code(file, label.census, names, labels, takes_any)
-        notes += about_names
-    elif labels:
-        names, about_names = _submitted(case, file, label, labels)
+    ignored = _ignored_code(case, file, label, labels)
+    if labels:
+        if case.dataset and case.dataset.has_values and not case.names:
+            file, names, about_names = _names_from_dataset(case.dataset, file, labels, ignored, takes_any)
+        else:
+            names, about_names = _names_from_submit(case, file, label, labels)
         class_of, notes = classes_by_code(file, label.census, names, labels, takes_any)
         notes += about_names
     elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
@@ -88,7 +85,7 @@ def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, tak
 
 
 def _wanted_files(case: Case, labels: Mapping[str, int], takes_any: bool) -> tuple[list[str] | None, list[str]]:
-    """Of a label with a file for each structure: the names of those to read, and what the user should be told."""
+    """Return the structures to read from a label that has a file for each, or None for all, and any warnings."""
     if takes_any or not (labels and case.label.is_dir()):
         return None, []
     classes = {stem: class_named(stem, labels) for stem, _ in map(split_name, list_volumes(case.label))}
@@ -99,12 +96,12 @@ def _wanted_files(case: Case, labels: Mapping[str, int], takes_any: bool) -> tup
         )
     expected = case.dataset.names.values() if case.dataset else labels
     missing = [name for name in expected if class_named(name, labels) not in (0, *classes.values())]
-    return wanted, [f"{case.label} has no file for {listing(missing)}, which counts as absent."] * bool(missing)
+    return wanted, [f"{case.label} has no file for {listing(missing)}, which counts as absent."] if missing else []
 
 
-def _ignored(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> int | None:
+def _ignored_code(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> int | None:
     value = case.dataset.ignored_for(labels) if case.dataset and labels and not case.names else None
-    if value is None or all(own != value for _, own in label.census.part_sizes()):
+    if value is None or all(present != value for _, present in label.census.part_sizes()):
         return None
     if file.channels > 1 or len(labels) >= IGNORED:
         raise LowmemError(
@@ -114,10 +111,10 @@ def _ignored(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) 
     return value
 
 
-def _as_in_dataset(
+def _names_from_dataset(
     dataset: DatasetInfo, file: Volume, labels: Mapping[str, int], ignored: int | None, takes_any: bool
 ) -> tuple[Volume, Mapping[int, str], list[str]]:
-    """The file, the data set's names for its values, and what the user should be told.
+    """Return the file with the segment names that count, the data set's names for its values, and any warnings.
 
     The file keeps names of its own if the model or the data set knows one of them.
     What the model has no label for is background, which is said once for the data set and not for each case.
@@ -125,39 +122,38 @@ def _as_in_dataset(
     names = dataset.names_for(labels)
     if not takes_any and any(class_named(name, labels) for name in names.values()):
         names = {value: name if class_named(name, labels) else _BACKGROUND for value, name in names.items()}
-    own, notes, values = dict(file.segment_names), [], (0, *dataset.names)
-    known = {part: name for part, name in own.items() if class_named(name, labels)}
-    for part, name in own.items():
+    stored, notes, values = dict(file.segment_names), [], (0, *dataset.names)
+    known = {part: name for part, name in stored.items() if class_named(name, labels)}
+    for part, name in stored.items():
         if part not in known and (value := values[class_named(name, dataset.names.values())]):
             known[part] = names[value]
     if dataset.names and file.channels == 1 and not known:
-        if other := {value: name for (_, value), name in own.items() if is_anatomy(name) and not is_unnamed(name)}:
+        if other := {value: name for (_, value), name in stored.items() if is_anatomy(name) and not is_unnamed(name)}:
             notes.append(
                 f"{file.path} has names that neither the model nor {dataset.source} has ({value_listing(other)}). "
                 "Its values are read as the data set names them."
             )
-        own = {}
-    own |= known
+        stored = {}
+    stored |= known
     if ignored:
-        names, own = names | {ignored: _BACKGROUND}, own and {**own, (0, ignored): _BACKGROUND}
-    return replace(file, segment_names=own), names, notes
+        names[ignored] = _BACKGROUND
+        if stored:
+            stored[0, ignored] = _BACKGROUND
+    return replace(file, segment_names=stored), names, notes
 
 
-def _submitted(
+def _names_from_submit(
     case: Case, file: Volume, label: Entry, labels: Mapping[str, int]
 ) -> tuple[Mapping[int, str], list[str]]:
-    """The names that this very file was submitted with, if it was, and what the user should be told."""
+    """Return the names that this very file was submitted with, if it was submitted, and any warnings."""
     info, key = case.record.get("info", {}), key_of(label.folder)
-    if file.segment_names or not case.studies or case.names != submitted_names(info):  # the last are a caller's own
+    if file.segment_names or not case.studies or case.names != submitted_names(info):  # a caller gave those names
         return case.names, []
     checksum, values = str(info.get(CHECKSUM, "")), {value for _, value in label.census.part_sizes()}
     if checksum.startswith(key):
         positions = names_by_position(info)
-        if (
-            positions
-            and positions != case.names
-            and stored_submission(case.studies, key) == Submission(positions, None)
-        ):
+        differs = positions and positions != case.names
+        if differs and stored_submission(case.studies, key) == Submission(positions, None):
             return positions, [
                 f"{case.label} keeps the names that it was stored with ({value_listing(positions)}), although the idx "
                 f"of its Submit say otherwise ({value_listing(case.names)}). Submit it again to have those count."
@@ -165,12 +161,12 @@ def _submitted(
     elif stored := stored_submission(case.studies, key):
         return stored.names_of(values, case.label), []
     elif case.names and checksum:
-        return _of_replaced(case, values, labels), []
-    return Submission.of(info).names_of(values, case.label), []
+        return _replaced_label_names(case, values, labels), []
+    return Submission.from_info(info).names_of(values, case.label), []
 
 
-def _of_replaced(case: Case, values: set[int], labels: Mapping[str, int]) -> Mapping[int, str]:
-    """It was replaced in the folder: by an edited copy, with the submitted values, or by one with the declared ones."""
+def _replaced_label_names(case: Case, values: set[int], labels: Mapping[str, int]) -> Mapping[int, str]:
+    """Name the values of a label that was replaced after its Submit. They may be the Submit's or the model's."""
     declared = {value: number for number, value in enumerate(labels.values(), start=1)}
     if all(class_named(case.names[value], labels) == declared.get(value, 0) for value in values & case.names.keys()):
         return case.names if values <= case.names.keys() else {}
@@ -182,8 +178,9 @@ def _of_replaced(case: Case, values: set[int], labels: Mapping[str, int]) -> Map
 
 
 def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[str, int], cache: Cache) -> GroundTruth:
-    own_grid, scan_grid = file.as_shown.in_ras_order(), scan.as_shown.in_ras_order()
-    label = cache.resampled(truth.label, own_grid, scan_grid)
+    """Resample a label onto its scan's grid, and warn of what that loses."""
+    label_grid, scan_grid = file.as_shown.in_ras_order(), scan.as_shown.in_ras_order()
+    label = cache.resampled(truth.label, label_grid, scan_grid)
     class_of = {code: number for code, number in truth.class_of.items() if code in label.voxel_counts}
     if truth.class_of and not class_of:
         raise LowmemError(
@@ -191,7 +188,7 @@ def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[s
             f"{scan.path} ({scan.as_shown}). Export the label with the scan as its reference volume."
         )
 
-    to_scan, notes = own_grid.to_voxels_of(scan_grid)[:3], list(truth.notes)
+    to_scan, notes = label_grid.to_voxels_of(scan_grid)[:3], list(truth.notes)
     whole, outside = np.zeros((2, MOST_LABELS + 1))
     for code, number in truth.class_of.items():
         places = truth.label.points(code) @ to_scan[:, :3].T + to_scan[:, 3] + 0.5
@@ -204,7 +201,7 @@ def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[s
         for number in np.flatnonzero(outside > _NOTABLE_SHARE * whole).tolist()
     ]:
         notes.append(f"Part of {file.path} lies outside its scan, or between its voxels: {listing(lost)}.")
-    if not _is_crop(to_scan) or own_grid.shape == scan_grid.shape:
+    if not _is_crop(to_scan) or label_grid.shape == scan_grid.shape:
         notes.append(
             f"{file.path} ({file.as_shown}) is not on the grid of its scan ({scan.as_shown}), and is resampled by its "
             "position. Check in Slicer that it lies on the anatomy."
@@ -213,6 +210,6 @@ def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[s
 
 
 def _is_crop(to_scan: np.ndarray) -> bool:
-    """As Slicer saves a .seg.nrrd, which loses nothing."""
+    """Return True if the (3, 4) matrix only shifts by whole voxels, as for a .seg.nrrd that Slicer has cropped."""
     axes, shift = to_scan[:, :3], to_scan[:, 3]
     return np.allclose(axes, np.eye(3), atol=1e-4) and np.allclose(shift, np.rint(shift), atol=0.1)

@@ -1,4 +1,4 @@
-"""Which scans some weights were trained on. A scan is known by its voxels, whatever its name, folder and format."""
+"""Tell which scans some weights were trained on. A scan is known by its voxels, whatever its name and format."""
 
 import hashlib
 import logging
@@ -23,8 +23,8 @@ _TILE = (128, 128, 128)
 _DIGITS = 16
 
 
-def voxel_digest(scan: Entry) -> str:
-    """Weights store these, so the same voxels must always give the same one."""
+def _voxel_digest(scan: Entry) -> str:
+    """Return a digest of the scan's values. Weights store it, so the same voxels must always give the same digest."""
 
     def compute() -> str:
         digest = hashlib.sha256(str([*map(int, scan.geometry.shape)]).encode())
@@ -39,12 +39,15 @@ def voxel_digest(scan: Entry) -> str:
     return str(scan.remember("voxel digest", compute))
 
 
-def digests_of(cases: Sequence[CachedCase]) -> list[str]:
-    return [voxel_digest(case.image.scan) for case in with_progress(cases, len(cases), "Noting the scans")]
+def scan_digests(cases: Sequence[CachedCase]) -> list[str]:
+    return [_voxel_digest(case.image.scan) for case in with_progress(cases, len(cases), "Noting the scans")]
 
 
 def inherited_digests(model: Model, training: Sequence[CachedCase]) -> frozenset[str]:
-    """Those of the weights that Train goes on from. Without a record, those of the names that `training` lacks."""
+    """Return the digests of the scans that Train's starting weights have seen.
+
+    For weights that record none, these are digests of the stored split's training names that `training` lacks.
+    """
     with suppress(LowmemError, OSError):
         if model.configured.pretrained and (path := model.weights_path()):
             if (weights := meta_checkpoint(path)).trained_on is not None:
@@ -55,20 +58,20 @@ def inherited_digests(model: Model, training: Sequence[CachedCase]) -> frozenset
 
 
 def _name_digest(name: str) -> str:
-    """Weights are passed around, so they hold no patient's name."""
+    """Hash a case's name. Weights are passed around, so they hold no patient's name."""
     return hashlib.sha256(f"name {name}".encode(errors="replace")).hexdigest()[:_DIGITS]
 
 
 def _names_in_split(model: Model, weights: Checkpoint) -> set[str] | None:
-    """None unless they are the model's own."""
-    is_own = weights.run and (weights.path == model.published_path or (model.runs_dir / weights.run).is_dir())
-    return trained_names(split_path(model)) if is_own else None
+    """Return the stored split's training names, or None unless a run of this model has made `weights`."""
+    made_here = weights.run and (weights.path == model.published_path or (model.runs_dir / weights.run).is_dir())
+    return trained_names(split_path(model)) if made_here else None
 
 
-def were_trained_on(model: Model, weights: Checkpoint, cases: Sequence[CachedCase]) -> set[str] | None:
-    """The names of those of `cases`. None if nothing tells."""
+def training_case_names(model: Model, weights: Checkpoint, cases: Sequence[CachedCase]) -> set[str] | None:
+    """Return the names of the `cases` that `weights` were trained on, or None if nothing tells."""
     if weights.trained_on is not None:
-        digests = zip(cases, digests_of(cases), strict=True)
+        digests = zip(cases, scan_digests(cases), strict=True)
         return {case.name for case, digest in digests if {digest, _name_digest(case.name)} & weights.trained_on}
     if (names := _names_in_split(model, weights)) is not None:
         message = "%s does not record its training scans. They are told by their names, from %s."

@@ -1,4 +1,4 @@
-"""Which cases are held out.
+"""Choose the cases that are held out.
 
 Training goes on from the served weights, so a case that they have seen would flatter the score.
 The split is therefore stored, and only new cases are dealt out.
@@ -26,14 +26,14 @@ def split_path(model: Model) -> Path:
 
 
 def trained_names(path: Path) -> set[str] | None:
-    """None if no split is stored."""
+    """Return the names of the training cases in the split at `path`, or None if no split is stored."""
     return set(_read(path)["train"]) if path.is_file() else None
 
 
 def held_out_names(names: Sequence[str], val_split: float, path: Path, empty: Collection[str] = ()) -> set[str]:
     """Choose from `names`, keeping to the split stored at `path`, and store the outcome there.
 
-    The `empty` cases give no score. If only such are held out, a new case that has labels joins them.
+    The `empty` cases give no score. If only empty cases are held out, a new case that has labels joins them.
     """
     stored: dict = _read(path) if path.is_file() else {"val_split": val_split, "train": [], "validation": []}
     trained, validated = set(stored["train"]), set(stored["validation"])
@@ -52,9 +52,8 @@ def held_out_names(names: Sequence[str], val_split: float, path: Path, empty: Co
 
     trained = (trained | set(names)) - held_out
     validated = (validated | held_out) - trained
-    write_json(
-        path, {"format": FORMAT, "val_split": val_split, "train": sorted(trained), "validation": sorted(validated)}
-    )
+    sides = {"train": sorted(trained), "validation": sorted(validated)}
+    write_json(path, {"format": FORMAT, "val_split": val_split, **sides})
     return held_out
 
 

@@ -1,4 +1,4 @@
-"""What a MONAI Label studies folder records of its labels: which file is current, and what its values are called.
+"""Read what a MONAI Label studies folder records of each label: which file is current, and what its values are called.
 
 Slicer lists its segments in `label_info`, and gives their voxels the values 1, 2, 3... in that order. Its `idx` also
 counts the segments that it leaves out, so it rises and may have gaps, but it is not the value. Any other `idx` comes
@@ -23,23 +23,23 @@ from lowmem.volumes.names import scan_name
 
 RECORDS = "datastore_v2.json"
 CHECKSUM = "sha256"  # the key in a label's `info` that ties its names to the file that they came with
-NAMES = ".segment_names"
+NAMES = ".segment_names"  # the folder that keeps each Submit's names, by the checksum of its file
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Submission:
-    """The names that came with a label, by value."""
+    """A submission holds the segment names that came with a label, by voxel value."""
 
     names: Mapping[int, str]
     by_idx: Mapping[int, str] | None  # empty if its `idx` cannot be values; None if it was stored without them
 
     @classmethod
-    def of(cls, info: Mapping[str, Any]) -> "Submission":
+    def from_info(cls, info: Mapping[str, Any]) -> "Submission":
         return cls(submitted_names(info), _by_idx(info))
 
     def names_of(self, values: Set[int], path: Path) -> Mapping[int, str]:
-        """For a file that holds `values`, which may show that its sender did not number them as assumed."""
+        """Return the names for a file with these `values`, which may show that its sender numbered them otherwise."""
         if not self.by_idx or values <= self.names.keys():
             return self.names
         if _are_positions(self.names):
@@ -53,7 +53,7 @@ class Submission:
 
 
 def submitted_names(info: Mapping[str, Any]) -> dict[int, str]:
-    """What a label's `info` says of its values. A stored prediction has the names of Run's reply."""
+    """Return the name of each value, as a label's `info` gives it. A stored prediction has the names of Run's reply."""
     if by_position := names_by_position(info):
         return by_position if _may_be_from_slicer(info) else _by_idx(info) or by_position
     reply = info.get("params")
@@ -67,7 +67,7 @@ def names_by_position(info: Mapping[str, Any]) -> dict[int, str]:
 
 
 def idx_warnings(info: Mapping[str, Any]) -> list[str]:
-    """For the sender of a `label_info` that is not numbered as Slicer's."""
+    """Tell the sender of a `label_info` that is not numbered as Slicer's how it is read."""
     if _may_be_from_slicer(info) or not any("idx" in segment for segment in _segments(info)):
         return []
     if by_idx := _by_idx(info):
@@ -84,7 +84,7 @@ def _segments(info: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _indices(info: Mapping[str, Any]) -> list[int]:
-    """Empty unless each segment has a whole number of its own."""
+    """Return the segments' `idx`, or an empty list unless each has a whole number of its own."""
     try:
         indices = [int(segment["idx"]) for segment in _segments(info)]
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -106,18 +106,18 @@ def _are_positions(names: Mapping[int, str]) -> bool:
 
 
 def store_submit(studies: Path, checksum: str, info: Mapping[str, Any]) -> None:
-    """By the label's content. MONAI Label drops a record as soon as its scan or its label is moved or renamed."""
+    """Store a Submit's names by the label's checksum. MONAI Label drops its record once a file is moved or renamed."""
     content = {"format": FORMAT, "names": submitted_names(info), "idx": _by_idx(info)}
     write_json(_names_path(studies, checksum), content)
 
 
 def store_names(studies: Path, checksum: str, names: Mapping[int, str]) -> None:
-    """As `store_submit`, for a caller that has only the names."""
+    """Store names as `store_submit` does, but without `idx`, as copies of the earliest app do."""
     write_json(_names_path(studies, checksum), {"format": FORMAT, "names": names})
 
 
 def stored_submission(studies: Path, checksum: str) -> Submission | None:
-    """None for a file that was never submitted."""
+    """Return the names that are stored for the label with this checksum, or None if it was never submitted."""
 
     def by_value(names: Mapping[str, Any]) -> dict[int, str]:
         return {int(value): str(name) for value, name in names.items()}
@@ -131,9 +131,8 @@ def stored_submission(studies: Path, checksum: str) -> Submission | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LowmemError(
-            f"{path}, which names a label's segments, is damaged ({error!r}). Submit it again."
-        ) from error
+        message = f"{path}, which names a label's segments, is damaged ({error!r}). Submit it again."
+        raise LowmemError(message) from error
 
 
 def _names_path(studies: Path, checksum: str) -> Path:
@@ -141,7 +140,7 @@ def _names_path(studies: Path, checksum: str) -> Path:
 
 
 def final_records(studies: Path) -> Mapping[str, dict[str, Any]]:
-    """The `ext` and the `info` of the labels, by their scans' names. A Submit that is under way is waited for."""
+    """Return each label's `ext` and `info`, by its scan's name. Wait for a Submit that is under way."""
     path = studies / RECORDS
     if not path.is_file():
         return {}

@@ -1,16 +1,18 @@
-"""What the headers of the cases say, before anything is planned or cached."""
+"""Read the header of each case's scan, once, before anything is planned or cached."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from lowmem.data.cases import Case
 from lowmem.errors import LowmemError
 from lowmem.inference.scan_checks import check_scan
 from lowmem.networks.build import takes_channels
-from lowmem.settings.schema import TrainSettings
+from lowmem.settings.schema import RunSettings, TrainSettings
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.labels import listing
@@ -23,33 +25,69 @@ class NothingUsableError(LowmemError):
     """Each of the cases has a fault."""
 
 
-def with_channels_of(scans: Sequence[Path], settings: TrainSettings) -> TrainSettings:
-    """A network that states no `in_channels` gets as many as most of the scans have."""
+@dataclass(frozen=True)
+class _LazySource:
+    """This source opens its scan again if it is asked for voxels. The source of a DICOM series lists every slice."""
+
+    path: Path
+    is_compressed: bool
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return open_volume(self.path).source.files
+
+    def check_length(self, nbytes: int) -> None:
+        """The length was checked when the header was read."""
+
+    def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
+        return open_volume(self.path).source.planes(count, values, dtype)
+
+
+def read_header(path: Path) -> Volume:
+    """Open a scan, and return a header that takes about a kilobyte however many files the scan has."""
+    volume = open_volume(path)
+    return replace(volume, source=_LazySource(path, volume.source.is_compressed))
+
+
+def survey_cases(cases: Iterable[Case]) -> list[Case]:
+    """Return the cases, each with its `header`, or else with the `fault` that kept it from being read."""
+    surveyed = []
+    for case in cases:
+        try:
+            surveyed.append(replace(case, header=checked_header(case, None)))
+        except LowmemError as error:
+            surveyed.append(replace(case, fault=str(error)))
+    return surveyed
+
+
+def with_input_channels(settings: TrainSettings, headers: Sequence[Volume]) -> TrainSettings:
+    """Give a network that states no `in_channels` as many as most of the scans have."""
     if "in_channels" in settings.network or not takes_channels(settings.network):
         return settings
-    counts: Counter[int] = Counter()
-    for scan in scans:
-        with suppress(LowmemError):  # reported with the other faults of the cases
-            counts[open_volume(scan).channels] += 1
+    counts = Counter(header.channels for header in headers)
     channels = max(sorted(counts), key=counts.__getitem__, default=1)
     if channels == 1:
         return settings
-    logger.info("The network takes %d channels, as %d of the %d scans have.", channels, counts[channels], len(scans))
+    logger.info("The network takes %d channels, as %d of the %d scans have.", channels, counts[channels], len(headers))
     return settings.model_copy(update={"network": settings.network | {"in_channels": channels}})
 
 
-def checked_header(case: Case, settings: TrainSettings | None) -> Volume:
-    """The header of its scan, if neither that nor its folder rules the case out. Without `settings`, for any model."""
+def with_channels_of(scans: Sequence[Path], settings: TrainSettings) -> TrainSettings:
+    return with_input_channels(settings, [read_header(scan) for scan in scans])
+
+
+def checked_header(case: Case, settings: RunSettings | None) -> Volume:
+    """Return the header of a case's scan. Refuse a faulty case, and a scan that a model with `settings` cannot take."""
     if case.fault:
         raise LowmemError(case.fault)
-    scan = open_volume(case.scan)
+    scan = case.header or read_header(case.scan)
     if settings:
         check_scan(scan, settings)
     return scan
 
 
-def usable_geometries(cases: Sequence[Case], settings: TrainSettings | None) -> list[Geometry]:
-    """For planning. The other scans are reported when they are cached, unless there are only such."""
+def usable_geometries(cases: Sequence[Case], settings: RunSettings | None) -> list[Geometry]:
+    """Return the grids of the usable scans, or raise if there are none. Caching reports the other scans."""
     geometries, faults = [], {}
     for case in cases:
         try:
@@ -62,7 +100,7 @@ def usable_geometries(cases: Sequence[Case], settings: TrainSettings | None) -> 
 
 
 def nothing_usable(faults: Mapping[str, str]) -> LowmemError:
-    """`faults` are by the names of the cases."""
+    """Return the error for cases that all have a fault. `faults` maps each case's name to its fault."""
     reasons, others = list(faults.values())[:3] or ["Submit a label first."], list(faults)[3:]
     rest = f" Also unusable: {listing(others)}." if others else ""
     return NothingUsableError(f"There is no usable labelled scan. {' '.join(reasons)}{rest}")

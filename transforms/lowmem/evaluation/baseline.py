@@ -1,4 +1,4 @@
-"""The score of the served weights, which new ones have to reach."""
+"""Score the served weights, to find the Dice that new ones have to reach."""
 
 import logging
 from collections.abc import Callable
@@ -26,27 +26,29 @@ Scorer = Callable[[list[CachedCase], torch.nn.Module, TrainSettings], Scores]
 
 @dataclass(frozen=True)
 class Baseline:
-    dice: float | None = None  # over today's labels; one that the weights lack counts as 0
-    bar: float | None = None
+    """A baseline holds the served weights' scores on the held-out cases. It is empty if they cannot be scored."""
+
+    dice: float | None = None  # the mean over today's labels; one that the weights lack counts as 0
+    min_dice: float | None = None  # new weights are published if they reach this
     scores: Scores | None = None
 
 
 def served_baseline(
     model: Model, held_out: list[CachedCase], settings: TrainSettings, score: Scorer, group: ProcessGroup
 ) -> Baseline:
-    """There is none if no weights are served that Run can use on these scans."""
+    """Score the served weights on `held_out`, with their own settings and with their labels matched by name."""
     served = group.broadcast(lambda: _served(model, settings)) if held_out else None
     if served is None:
         return Baseline()
-    if takes_any := settings.is_class_agnostic:  # it is told no label, so it lacks none
+    if takes_any := settings.is_class_agnostic:  # the network is told no label, so it lacks none
         served = replace(served, settings=served.settings.model_copy(update={"labels": settings.labels}))
-    theirs = [class_named(name, served.settings.labels) for name in settings.labels]
-    cases = held_out if takes_any else [_renumbered(case, theirs) for case in held_out]
+    served_classes = [class_named(name, served.settings.labels) for name in settings.labels]
+    cases = held_out if takes_any else [_renumbered(case, served_classes) for case in held_out]
     try:
         if any(getattr(served.settings, name) != getattr(settings, name) for name in INPUT_MODE):
             cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
         scores = score(cases, load_network(served), served.settings)
-    except (OutOfRoomError, DiskError, LostRankError):  # no fault of theirs, so no reason to replace them
+    except (OutOfRoomError, DiskError, LostRankError):  # these are no reason to replace the weights
         raise
     except LowmemError as error:
         _warn(error)
@@ -55,23 +57,24 @@ def served_baseline(
     present = {n for case in held_out for n in case.class_of.values()}
     if not present:
         return Baseline()
-    own = (scores.by_label.get(names[theirs[n - 1]], 0.0) for n in sorted(present))
-    dice = fmean(scores.by_label.values() if takes_any else own)
+    by_label = (scores.by_label.get(names[served_classes[n - 1]], 0.0) for n in sorted(present))
+    dice = fmean(scores.by_label.values() if takes_any else by_label)
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
-    has_other_labels = sorted(theirs) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
-    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE * has_other_labels, 0.0), scores)
+    has_other_labels = sorted(served_classes) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
+    return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE, 0.0) if has_other_labels else dice, scores)
 
 
-def _renumbered(case: CachedCase, theirs: list[int]) -> CachedCase:
-    return replace(case, class_of={code: theirs[n - 1] for code, n in case.class_of.items()})
+def _renumbered(case: CachedCase, served_classes: list[int]) -> CachedCase:
+    return replace(case, class_of={code: served_classes[n - 1] for code, n in case.class_of.items()})
 
 
 def _served(model: Model, settings: TrainSettings) -> Served | None:
+    """Return the served weights, if there are any that take the same input as a network with `settings`."""
     model = model.without_chosen_weights()  # new weights replace the served ones, whichever they started from
     if model.weights_path() is None:
         return None
     try:
-        # As Run serves them, whatever this Train has been asked to change.
+        # They are scored as Run serves them, whatever this Train has been asked to change.
         served = replace(model, requested={k: v for k, v in model.requested.items() if k not in TRAINED}).served()
     except LowmemError as error:
         _warn(error)

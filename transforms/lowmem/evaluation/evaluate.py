@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ import torch
 
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import CachedCase, cache_cases
-from lowmem.data.cases import Case, notes_on
-from lowmem.data.provenance import were_trained_on
-from lowmem.data.survey import usable_geometries
+from lowmem.data.cases import Cases, as_cases, notes_on
+from lowmem.data.provenance import training_case_names
+from lowmem.data.survey import survey_cases, usable_geometries
 from lowmem.errors import LowmemError
-from lowmem.evaluation.surface_dice import LONGEST_REACH, reach_of, surface_dice
+from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, surface_dice, tolerance_voxels
 from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
 from lowmem.inference.masks import mask_slabs
 from lowmem.inference.planning import RunPlanner
@@ -36,20 +36,18 @@ logger = logging.getLogger(__name__)
 _TILE = (128, 128, 128)
 
 
-def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None = None) -> Scores:
+def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -> Scores:
     """Run the model's served weights on labelled scans, and score the masks.
 
-    The scores are over all cases. Their `trained_on` and `held_out` are over those that the weights were trained on,
-    and over the others. `tolerance_mm` is that of surface Dice. The default is the longest side of the model's voxel.
+    `cases` are given as for `train`. The scores cover all of them. Their `trained_on` covers the cases that the weights
+    were trained on, and `held_out` the others. `tolerance_mm`, for surface Dice, defaults to the coarsest `spacing`.
     """
     refuse_pipeline(model)
     if tolerance_mm is not None and not 0 < tolerance_mm < math.inf:
         raise LowmemError(f"The tolerance cannot be {tolerance_mm}: give millimetres above 0.")
     served = model.served()
-    for note in served.notes:
-        logger.warning("%s", note)
-    settings, cases = served.settings, list(cases)
-    for note in notes_on(cases, settings.labels):
+    settings, cases = served.settings, survey_cases(as_cases(cases))
+    for note in (*served.notes, *notes_on(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
     planner = partial(RunPlanner, settings, usable_geometries(cases, settings))
@@ -61,34 +59,34 @@ def evaluate(model: Model, cases: Iterable[Case], *, tolerance_mm: float | None 
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
             logger.warning("%s", note)
-        dice, surface, seen = {}, {}, were_trained_on(model, served.checkpoint, cached)
+        dice, surface, seen = {}, {}, training_case_names(model, served.checkpoint, cached)
         for case in with_progress(cached, len(cached), "Scoring"):
             dice[case.name], surface[case.name] = _case_scores(case, network, job, cache, tolerance_mm)
 
-    def over(names: Collection[str]) -> Scores:
-        own_dice, own_surface = ({name: each[name] for name in dice if name in names} for each in (dice, surface))
-        surfaces = averaged(own_surface, settings)
+    def scores_for(names: Collection[str]) -> Scores:
+        their_dice, their_surface = ({name: each[name] for name in dice if name in names} for each in (dice, surface))
+        surfaces = averaged(their_surface, settings)
         return replace(
-            averaged(own_dice, settings),
-            surface_by_case=own_surface,
+            averaged(their_dice, settings),
+            surface_by_case=their_surface,
             surface_by_label=surfaces.by_label,
             surface_mean=surfaces.mean,
             tolerance_mm=tolerance_mm,
         )
 
-    scores = replace(over(dice), skipped=skipped)
+    scores = replace(scores_for(dice), skipped=skipped)
     if seen is None:
         return scores
     if seen:
         message = "The weights were trained on %d of these %d cases, which flatter the score: %s."
         logger.warning(message, len(seen), len(dice), listing(sorted(seen)))
-    return replace(scores, trained_on=over(seen), held_out=over(dice.keys() - seen))
+    return replace(scores, trained_on=scores_for(seen), held_out=scores_for(dice.keys() - seen))
 
 
 def _case_scores(
     case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], cache: Cache, tolerance_mm: float
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Dice and surface Dice. A surface needs its neighbours, so the mask goes to disk first."""
+    """Return a case's Dice and surface Dice by label. A surface needs its neighbours, so the mask goes to disk."""
     settings, geometry = job.planner.settings, case.label.geometry
     if settings.is_cropped:
         return clicked_dice(case, network, settings, job.fallback), {}
@@ -98,9 +96,9 @@ def _case_scores(
             write_volume(path, plain, np.uint8, slabs)
         mask = Cache(Path(folder)).label(path)
         dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)
-        if reach_of(geometry, tolerance_mm).max() > LONGEST_REACH:
+        if tolerance_voxels(geometry, tolerance_mm).max() > MOST_TOLERANCE_VOXELS:
             message = "%s gets no surface Dice: %g mm is over %d of its voxels. Give a smaller tolerance."
-            logger.warning(message, case.name, tolerance_mm, LONGEST_REACH)
+            logger.warning(message, case.name, tolerance_mm, MOST_TOLERANCE_VOXELS)
             return dice, {}
         surface = surface_dice(
             lambda box: case.to_classes(case.label.read(box)),

@@ -1,7 +1,7 @@
-"""One step shared among ranks, with PyTorch's DistributedDataParallel.
+"""Share each step among the ranks, with PyTorch's DistributedDataParallel.
 
-DDP usually adds up gradients during the backward pass. A rank whose card filled up halfway would then leave the others
-waiting for ever. So each rank first finishes its own pass, stepping down as often as it must, and DDP follows.
+DDP usually adds up gradients during the backward pass. A rank whose GPU filled up halfway would then leave the others
+waiting for ever. So each rank first finishes its local pass, falling back as often as it must, and DDP follows.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from lowmem.errors import NotFiniteError
 from lowmem.optimization.loss import NOT_FINITE
 
 
-class _Weights(torch.nn.Module):
-    """Its backward pass adds nothing to the gradients, but has DDP take up every one, also of an unused layer."""
+class _ZeroLoss(torch.nn.Module):
+    """This module's backward pass adds zero to every gradient, so that DDP reduces them all, even an unused layer's."""
 
     def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
@@ -26,38 +26,37 @@ class _Weights(torch.nn.Module):
 
 
 class Replica:
-    """Making one gives `network` the leader's weights."""
+    """A replica keeps one rank's `network` in step with the others. Making it copies the leader's weights."""
 
     def __init__(self, network: torch.nn.Module, group: ProcessGroup, device: torch.device) -> None:
         self._group = group
         backend = group.group_for(device)
         with group.communicating():
-            self._ddp = DistributedDataParallel(_Weights(network), process_group=backend, broadcast_buffers=False)
+            self._ddp = DistributedDataParallel(_ZeroLoss(network), process_group=backend, broadcast_buffers=False)
 
-    def exchange(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """For one step: from this rank's sums of the loss to the others'. They are asked once, however many tries."""
+    def exchange_for_step(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Return a function that trades this rank's loss sums for the others', once however often a step is tried."""
         known: list[torch.Tensor] = []
 
-        def others(own: torch.Tensor) -> torch.Tensor:
+        def exchange(local: torch.Tensor) -> torch.Tensor:
             if not known:
-                if not (sent := own.cpu()).isfinite().all():
+                if not (sent := local.cpu()).isfinite().all():
                     raise NotFiniteError(NOT_FINITE)
                 known.append(self._group.sum_of_others(sent))
-            return known[0].to(own.device)
+            return known[0].to(local.device)
 
-        return others
+        return exchange
 
-    def add_up_gradients(self) -> None:
+    def all_reduce_gradients(self) -> None:
         with self._group.communicating():
             self._ddp().backward()
         for parameter in self._ddp.parameters():
             if parameter.grad is not None:
                 parameter.grad.mul_(self._group.size)  # DDP averages
 
-    def share_buffers(self) -> None:
-        """Take the leader's."""
+    def broadcast_buffers(self) -> None:
+        """Overwrite this rank's buffers with the leader's."""
         buffers = list(self._ddp.buffers())
-        for own, broadcast in zip(
-            buffers, self._group.broadcast(lambda: [each.cpu() for each in buffers]), strict=True
-        ):
-            own.copy_(broadcast)
+        received = self._group.broadcast(lambda: [buffer.cpu() for buffer in buffers])
+        for buffer, values in zip(buffers, received, strict=True):
+            buffer.copy_(values)

@@ -1,4 +1,4 @@
-"""The gradients of one batch, however it is split. Only batch norm and dropout can tell the difference."""
+"""Compute the gradients of a batch in micro-batches. Only batch norm and dropout can tell how it was split."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,13 +23,13 @@ def backpropagate(
     batch: Batch,
     placement: Placement,
     scale: float = 1.0,
-    others: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    exchange: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """Add the gradients of `scale * loss` to the network's, `placement.batch` patches at a time. Return the loss.
 
     Dice pools the whole batch, so a micro-batch's gradient depends on the sums of the others. Those come
     from a forward pass of their own, which the first micro-batch does not need. The same goes for the batches
-    of other ranks: `others` turns this batch's sums into theirs. Adding up all ranks' gradients then gives the whole's.
+    of other ranks: `exchange` trades this batch's sums for theirs. The ranks' gradients then add up to the true ones.
     """
     casts = partial(autocast, placement.network, placement.precision)
 
@@ -49,8 +49,8 @@ def backpropagate(
         sums = {start: sums_of(start) for start in starts[1:]}
     for start in starts:
         sums[start] = sums_of(start)
-        own = torch.stack(list(sums.values())).sum(dim=0)
-        loss = loss_of(own + others(own.detach()) if others else own)
+        total = torch.stack(list(sums.values())).sum(dim=0)
+        loss = loss_of(total + exchange(total.detach()) if exchange else total)
         (scale * loss).backward()
         sums[start] = sums[start].detach()
     return loss.detach()

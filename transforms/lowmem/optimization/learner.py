@@ -1,4 +1,4 @@
-"""A network with its optimiser. A step that fails changes neither, so it can be tried again in another way."""
+"""Take one optimiser step, with loss scaling for fp16 and with gradients from every rank."""
 
 import logging
 from collections.abc import Callable
@@ -29,6 +29,8 @@ _STEPS_TO_DOUBLE_THE_SCALE = 2000
 
 
 class Learner:
+    """A learner is a network with its optimiser. A step that fails changes neither, so it can be tried again."""
+
     def __init__(
         self,
         network: torch.nn.Module,
@@ -37,18 +39,15 @@ class Learner:
         stored: dict[str, Any] | None = None,
     ) -> None:
         """`network` is on the CPU. `stored` is an earlier learner's `state_dict`."""
-        self.network = network
-        self._settings = settings
-        self._group = group
+        self.network, self._settings, self._group, self._device = network, settings, group, CPU
         self._head = profile_of(settings).training_head
-        self._device = CPU
         if stored:
             self.network.load_state_dict(stored["network"])
-        self._optimizer = Optimizer(self.network, stored and stored["optimizer"])
+        self._optimizer = Optimizer(self.network, stored["optimizer"] if stored else None)
         self._loss_scale = stored["loss_scale"] if stored else _FIRST_LOSS_SCALE
         self._steps_at_scale = 0
         self._replica: Replica | None = None
-        self._others: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self._exchange: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         network, optimizer = self.network.state_dict(), self._optimizer.state_dict()
@@ -61,13 +60,13 @@ class Learner:
             self.network, self._optimizer, self._device = network, optimizer, device
 
     def join_group(self) -> None:
-        """Once the network lies where it will stay."""
+        """Connect to the other ranks. Call this once the network is on the device where it will stay."""
         if self._group.size > 1:
             self._replica = Replica(self.network, self._group, self._device)
-            self._others = self._replica.exchange()
+            self._exchange = self._replica.exchange_for_step()
 
     def step(self, batch: Batch, learning_rate: float, placement: Placement) -> float:
-        """Return the loss."""
+        """Learn from one batch, and return its loss."""
         self.move_to(placement.network)
         batch = corrected(batch, self.network, self._settings, placement)
         self.network.train()
@@ -75,17 +74,18 @@ class Learner:
             logger.debug("The gradients overflowed fp16. Trying a loss scale of %g.", self._loss_scale)
         return loss
 
-    def share_statistics(self) -> None:
-        """Each rank's batch norms have seen other patches, and all must validate the same network."""
+    def broadcast_buffers(self) -> None:
+        """Take the leader's batch-norm statistics, so that all ranks validate the same network."""
         if self._replica:
-            self._replica.share_buffers()
+            self._replica.broadcast_buffers()
 
     def _try_step(self, batch: Batch, learning_rate: float, placement: Placement) -> float | None:
-        scale = self._loss_scale if (scaled := placement.precision == "fp16") else 1.0
-        network, settings = self.network, self._settings
+        """Return the loss, or None if the gradients overflowed and the loss scale has been lowered for another try."""
+        network, settings, scaled = self.network, self._settings, placement.precision == "fp16"
+        scale = self._loss_scale if scaled else 1.0
         try:
             with trial_statistics(network) as keep_statistics:
-                loss = backpropagate(network, self._head, settings, batch, placement, scale, self._others)
+                loss = backpropagate(network, self._head, settings, batch, placement, scale, self._exchange)
                 gradients = [each.grad for each in network.parameters() if each.grad is not None]
                 for gradient in gradients if scaled else ():
                     gradient.div_(scale)
@@ -107,8 +107,8 @@ class Learner:
     def _update(self, learning_rate: float) -> None:
         try:
             if self._replica:
-                self._replica.add_up_gradients()
-                self._others = self._replica.exchange()
+                self._replica.all_reduce_gradients()
+                self._exchange = self._replica.exchange_for_step()
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), _LARGEST_GRADIENT_NORM)
             self._optimizer.step(learning_rate)
         except RuntimeError as error:

@@ -1,8 +1,8 @@
-"""Muon for the kernels of the inner convolutions, and AdamW for all else.
+"""Update the kernels of the inner convolutions with Muon, and all other weights with AdamW.
 
 Muon makes the singular values of a kernel's update alike, so a short run also learns what the gradient holds only
 faintly. Its updates are scaled to the size of AdamW's, so that one learning rate serves both. Torch's own Muon takes
-neither kernels nor a card without bf16.
+neither kernels nor a GPU without bf16.
 """
 
 import math
@@ -19,7 +19,7 @@ _FEWEST_CHANNELS = 8
 _POLYNOMIAL, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 
 
-def kernels_of(network: torch.nn.Module) -> list[torch.nn.Parameter]:
+def muon_kernels(network: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [each for each in network.parameters() if each.requires_grad and _is_kernel(each)]
 
 
@@ -27,8 +27,8 @@ def _is_kernel(weight: torch.Tensor) -> bool:
     return weight.ndim == 5 and min(weight.shape[:2]) >= _FEWEST_CHANNELS and max(weight.shape[2:]) > 1
 
 
-def update_for(gradient: torch.Tensor, momentum: torch.Tensor) -> torch.Tensor:
-    """With Nesterov's look ahead. Neither argument is changed."""
+def muon_update(gradient: torch.Tensor, momentum: torch.Tensor) -> torch.Tensor:
+    """Return Muon's orthogonalised update of a kernel, with Nesterov momentum. Neither argument is changed."""
     matrix = gradient.lerp(momentum, _MOMENTUM**2).flatten(1)
     is_tall = len(matrix) > matrix.shape[1]
     matrix = matrix.div_(matrix.norm() + 1e-12).T if is_tall else matrix.div_(matrix.norm() + 1e-12)
@@ -41,10 +41,10 @@ def update_for(gradient: torch.Tensor, momentum: torch.Tensor) -> torch.Tensor:
 
 
 class Optimizer:
-    """It has all its state from the start, and needs no memory once it changes any. So a step cannot fail half done."""
+    """This optimiser allocates nothing once a step has begun to change its state, so no step can fail half done."""
 
     def __init__(self, network: torch.nn.Module, stored: dict[str, Any] | None = None) -> None:
-        self._kernels = kernels_of(network)
+        self._kernels = muon_kernels(network)
         self._updates = [torch.empty_like(kernel) for kernel in self._kernels]
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
         others = [each for each in network.parameters() if each.requires_grad and not _is_kernel(each)]
@@ -69,7 +69,7 @@ class Optimizer:
             (kernel, kernel.grad, momentum, update) for kernel, momentum, update in states if kernel.grad is not None
         ]
         for _, gradient, momentum, update in used:
-            update.copy_(update_for(gradient, momentum))
+            update.copy_(muon_update(gradient, momentum))
         for kernel, gradient, momentum, update in used:
             momentum.lerp_(gradient, 1 - _MOMENTUM)
             kernel.mul_(1 - learning_rate * _KERNEL_DECAY).sub_(update, alpha=learning_rate)

@@ -1,4 +1,4 @@
-"""The memory of a Train, with its validation, from the model and the scans' headers."""
+"""Plan the memory of a Train and its validation, from the model and the scans' headers."""
 
 import math
 from collections.abc import Sequence
@@ -18,18 +18,20 @@ from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_ove
 from lowmem.memory.tensor_counter import BLOCK_BYTES
 from lowmem.networks.activation_checkpointing import trial_statistics
 from lowmem.optimization.gradients import backpropagate
-from lowmem.optimization.optimizer import kernels_of, update_for
+from lowmem.optimization.optimizer import muon_kernels, muon_update
 from lowmem.preprocessing.clicks import NO_CLICKS
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry
 
-_DRIFT_BYTES = 256 * MIB  # by which other programs may grow during training without crowding a Run out
+_DRIFT_BYTES = 256 * MIB  # how much other programs may grow during training without crowding a Run out
 _CLICKING_BYTES = 40  # for each voxel of a patch in which clicks are placed
 
 
 class TrainPlanner(Planner):
+    """This planner finds the fastest way to take a training step within one rank's budget."""
+
     title = "Train"
     trains = True
     work_stages = ("augmentation",)
@@ -38,19 +40,19 @@ class TrainPlanner(Planner):
     def __init__(self, settings: TrainSettings, scans: Sequence[Geometry], budget: Budget, ranks: int = 1) -> None:
         super().__init__(settings, budget)
         self.may_checkpoint = settings.checkpointing == "auto" and self.profile.can_checkpoint
-        self._scans = scans
-        self._ranks = ranks
-        # The optimiser's two tensors for each weight, and its counts of steps. DDP adds its buckets.
-        copies = 2 + (ranks > 1)
+        self._scans, self._ranks = scans, ranks
+        # The optimiser has two tensors and a count of steps for each weight. DDP adds its buckets.
+        copies = 3 if ranks > 1 else 2
         self._state_bytes = copies * self.profile.trainable_bytes + BLOCK_BYTES * self.profile.tensor_count
         self._run = RunPlanner(settings, scans, budget)
 
     def choose(self) -> Plan:
-        """Slower steps are worth it if they leave room for a Run."""
+        """Return the fastest plan that fits. A slower plan is preferred if it leaves room on the GPU for a Run."""
         candidates = self._all_candidates()
         roomy = replace(self.budget, gpu_bytes=self.budget.gpu_bytes - self._room_for_run)
         if (plan := self._first_fit(candidates[:1], roomy)) is None:
-            smallest = min(map(self.size, self._ends(candidates)), key=lambda plan: (plan.gpu_bytes, plan.ram_bytes))
+            last_by_precision = {placement.precision: placement for placement in candidates}.values()
+            smallest = min(map(self.size, last_by_precision), key=lambda plan: (plan.gpu_bytes, plan.ram_bytes))
             budget = roomy if smallest.fits(roomy) else self.budget
             if not (smallest.fits(budget) and (plan := self._first_fit(candidates, budget))):
                 raise self._refusal(smallest, self._remedies(smallest))
@@ -62,7 +64,7 @@ class TrainPlanner(Planner):
         return plan
 
     def below(self, plan: Plan) -> Plan | None:
-        """A rank cannot leave its card, where the others expect its gradients."""
+        """Return the next plan to fall back to. A rank cannot leave its GPU, where the others expect its gradients."""
         lower = super().below(plan)
         return None if lower and self._ranks > 1 and lower.placement.network != plan.placement.network else lower
 
@@ -77,6 +79,7 @@ class TrainPlanner(Planner):
         return {"patches": str(CPU)} | super().stages(placement) | {"loss": str(placement.network)}
 
     def size(self, placement: Placement) -> Plan:
+        """Estimate the peak bytes of each stage, on the GPU and in RAM, for steps with this placement."""
         settings, profile = self.settings, self.profile
         weights, voxels = profile.weight_bytes, math.prod(settings.roi_size)
         patch = (4 * settings.channels + 1) * voxels  # with its classes
@@ -103,7 +106,7 @@ class TrainPlanner(Planner):
             gpu, ram = {}, with_activations(peak.on_cpu + self._state_bytes, **stages)
         else:
             gpu = with_activations(peak.on_gpu + self._state_bytes + scalars, **stages)
-            ram = {"weights": weights, "optimizer": self._state_bytes}  # on their way to the card
+            ram = {"weights": weights, "optimizer": self._state_bytes}  # on their way to the GPU
         ram |= {"weights": ram["weights"] + 2 * weights, "data": data}  # with the served and the saved ones
 
         # What the steps have freed is partly kept by the heap, so validation's own buffers come on top.
@@ -120,17 +123,17 @@ class TrainPlanner(Planner):
         return Plan(placement, gpu, with_overhead(ram), validation.spill_bytes)
 
     def scratch_bytes(self, plan: Plan) -> int:
-        """The disk space of validation."""
+        """Return the disk space that validation needs."""
         return self._run.scratch_bytes(plan)
 
     def validation(self, plan: Plan, settings: TrainSettings) -> tuple[RunPlanner, Plan]:
-        """For a Run with `settings` between the steps of `plan`."""
+        """Return the planner and the first plan for validating with `settings` between the steps of `plan`."""
         run = self._run if settings is self.settings else RunPlanner(settings, self._scans, self.budget)
         first = self._validation(run, plan.placement, plan.gpu_bytes, self.budget.ram_bytes)
         return run, replace(first, spill_bytes=plan.spill_bytes)
 
     def _validation(self, run: RunPlanner, steps: Placement, gpu_bytes: int, ram_bytes: float) -> Plan:
-        """Validation keeps to the card's memory that the steps need anyway."""
+        """Plan validation within the GPU memory that the steps need anyway."""
         gpu = None if steps.network == CPU else self.budget.gpu
         run = run.within(Budget(gpu, MARGIN * max(gpu_bytes - self._state_bytes, 0), ram_bytes))
         for placement in run.candidates():
@@ -155,21 +158,18 @@ class TrainPlanner(Planner):
         )
         return [each for name in precisions for each in self._on_one_device(replace(fastest, precision=name))]
 
-    @staticmethod
-    def _ends(candidates: list[Placement]) -> list[Placement]:
-        """The last step down at each precision."""
-        return list({placement.precision: placement for placement in candidates}.values())
-
     def _remedies(self, smallest: Plan) -> list[str]:
+        """Return the changes of settings that would make a refused Train fit."""
         remedies = []
         if self.settings.checkpointing is False and self.profile.can_checkpoint:
             trial = self.size(replace(smallest.placement, checkpointing=True))
-            remedies += ["set checkpointing=auto"] * trial.fits(self.budget)
+            if trial.fits(self.budget):
+                remedies.append("set checkpointing=auto")
         for side in (128, 96, 64, 32):
             roi_size = tuple(min(size, side) for size in self.settings.roi_size)
-            # Sizing takes seconds, so it is kept for the windows that have a chance.
+            # Sizing takes seconds, so it is kept for the patch sizes that have a chance.
             share = math.prod(roi_size) / math.prod(self.settings.roi_size)
-            fixed = smallest.gpu.get("weights", 0) + self._state_bytes * bool(smallest.gpu)
+            fixed = smallest.gpu.get("weights", 0) + (self._state_bytes if smallest.gpu else 0)
             has_chance = share < 1 and MARGIN * (fixed + share * (smallest.gpu_bytes - fixed)) <= self.budget.gpu_bytes
             if has_chance and self._fits_with(roi_size, smallest.placement):
                 return [*remedies, f"train with roi_size={as_text(roi_size)}"]
@@ -185,6 +185,7 @@ class TrainPlanner(Planner):
 
     @torch.enable_grad()
     def _step(self, network: torch.nn.Module, placement: Placement) -> None:
+        """Take a step on blank patches, so that its peak memory can be counted."""
         count = placement.batch * (2 if placement.batch < self.settings.batch_size else 1)
         images = torch.zeros(()).expand(count, self.settings.channels, *self.settings.roi_size)
         classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
@@ -192,6 +193,6 @@ class TrainPlanner(Planner):
         batch = Batch(images, classes, draws, seed=0, clicks=(NO_CLICKS,) * count)
         with trial_statistics(network):
             backpropagate(network.train(), self.profile.training_head, self.settings, batch, placement)
-        if kernels := kernels_of(network):
+        if kernels := muon_kernels(network):
             largest = max(kernels, key=torch.numel).detach()
-            update_for(largest, largest)
+            muon_update(largest, largest)

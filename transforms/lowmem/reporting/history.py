@@ -1,4 +1,4 @@
-"""How far a run has come. It is stored with the optimiser, so that a resumed run goes on with the same curves."""
+"""Define the part of a run's record that `resume.pt` stores, so that a resumed run goes on with the same curves."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class Overlay(BaseModel):
-    """One of the worst cases, cut through the label that `focus` names."""
+    """An overlay is a picture of one of the worst cases, cut through the label that `focus` names."""
 
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
@@ -16,15 +16,17 @@ class Overlay(BaseModel):
 
 
 class Epoch(BaseModel):
-    step: int  # its last
+    """An epoch has Dice scores, on the held-out cases, only if it ended with a validation."""
+
+    step: int  # the last step of the epoch
     loss: float
     learning_rate: float
-    dice: float | None = None  # held out
+    dice: float | None = None
     by_label: dict[str, float] = {}
 
 
 class Best(BaseModel):
-    """The scores of the run's best weights."""
+    """The run's best weights had these scores on the held-out cases."""
 
     epoch: int
     dice: float
@@ -34,19 +36,21 @@ class Best(BaseModel):
 
 
 class History(BaseModel):
+    """The history says how far a run has come. The names of its fields are stored keys."""
+
     run: str = Field(default_factory=lambda: f"{datetime.now():%Y-%m-%d_%H%M%S_%f}")
     steps: int = 0
-    seconds: float = 0.0  # of the schedule: steps and validations
+    seconds: float = 0.0  # the time on the schedule's clock, which counts steps and validations
     step_seconds: float = 0.0
-    waiting_seconds: float = 0.0  # the part of those in which the network had no batch
-    losses: list[float] = []  # of the epoch that is under way
+    waiting_seconds: float = 0.0  # the part of `step_seconds` in which the network had no batch
+    losses: list[float] = []  # one for each step of the epoch that is under way
     epochs: list[Epoch] = []
-    validated: int = 0  # the last epoch that was
-    stale: int = 0  # validations since the best
+    validated: int = 0  # the number of the last epoch that was validated
+    stale: int = 0  # the number of validations since the best one
     best: Best | None = None
     held_out: str = ""  # a digest of the cases that `best` was scored on
     published: bool = False
-    trained_on: set[str] = set()  # digests of the scans, with those of the weights that the run began with
+    trained_on: set[str] = set()  # digests of the training scans, including those of the starting weights
     mlflow_run: str = ""
 
     @property

@@ -1,4 +1,4 @@
-"""Three planes through a scan, with masks drawn over them. Only the planes are ever held."""
+"""Draw masks over three planes through a scan. Only the planes are ever held in memory."""
 
 import colorsys
 import io
@@ -12,27 +12,27 @@ from lowmem.cache.entry import Entry
 from lowmem.volumes.geometry import Box, Geometry, tiles
 
 Views = Sequence[np.ndarray]
-_SIDE = 320  # pixels, of the scan's longest side
+_SIDE = 320  # the scan's longest side, in pixels
 _TILE = 256
-# For the plane across each RAS axis: its name, and the sides of the patient at its left and its top.
+# The plane across each RAS axis has a name, a side of the patient at its left, and a side at its top.
 _VIEWS = {2: ("axial", "R", "A"), 1: ("coronal", "R", "S"), 0: ("sagittal", "A", "S")}
 _LINE, _LEGEND_WIDTH = 18, 240
 _MOST_IN_LEGEND = 32
 
 
-def colour_of(number: int) -> tuple[int, int, int]:
-    """Of a class. Steps of the golden angle keep neighbours apart."""
+def class_colour(number: int) -> tuple[int, int, int]:
+    """Return the RGB colour of a class. Steps of the golden angle keep neighbouring classes apart."""
     red, green, blue = colorsys.hsv_to_rgb((number - 1) * 0.381966 % 1, 0.85 - 0.3 * (number // 8 % 2), 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def middle_of(points: np.ndarray) -> np.ndarray:
-    """The one of these (N, 3) voxels that is nearest to their centre, which itself may lie outside a bent organ."""
+    """Return the one of these (N, 3) voxels that is nearest to their centre, which may lie outside a bent organ."""
     return points[np.square(points - points.mean(axis=0)).sum(axis=1).argmin()]
 
 
 class Planes:
-    """The pixels of three planes through `point`, filled from blocks of a volume in RAS order."""
+    """This collects the pixels of three planes through the voxel `point`, from blocks of a volume in RAS order."""
 
     def __init__(self, geometry: Geometry, point: np.ndarray) -> None:
         sides_mm = geometry.spacing_mm * geometry.shape
@@ -42,8 +42,8 @@ class Planes:
         self._pixels = {view: np.zeros([len(each) for each in along]) for view, along in self._voxels.items()}
 
     @classmethod
-    def of(cls, entry: Entry, point: np.ndarray) -> "Planes":
-        """The stored values of its first channel."""
+    def read(cls, entry: Entry, point: np.ndarray) -> "Planes":
+        """Read the planes from the stored values of the entry's first channel."""
         planes, shape = cls(entry.geometry, point), entry.geometry.shape
         for view in _VIEWS:
             for tile in tiles([1 if axis == view else size for axis, size in enumerate(shape)], [_TILE] * 3):
@@ -52,6 +52,7 @@ class Planes:
         return planes
 
     def add(self, box: Box, values: np.ndarray) -> None:
+        """Fill the pixels that lie in `box` from its (R, A, S) `values`."""
         for view, voxels in self._voxels.items():
             inside = [
                 np.flatnonzero((at >= span.start) & (at < span.stop)) for at, span in zip(voxels, box, strict=True)
@@ -60,16 +61,16 @@ class Planes:
             self._pixels[view][np.ix_(*inside)] = values[np.ix_(*places)]
 
     def views(self, dtype: type = int) -> Views:
-        """(rows, columns), as radiologists look at them: the patient's right is on the left."""
+        """Return three (rows, columns) images as radiologists view them, with the patient's right on the left."""
         return [pixels.squeeze(view)[::-1, ::-1].T.astype(dtype) for view, pixels in self._pixels.items()]
 
 
-def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, profiles: Views = ()) -> bytes:
-    """A PNG of `scan` around `point`. `filled` and `profiles` are views of classes, which `names` name from 1."""
-    greys = [view * scan.slope + scan.intercept for view in Planes.of(scan, point).views(float)]
+def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, outlined: Views = ()) -> bytes:
+    """Return a PNG of `scan` through `point`. `filled` and `outlined` hold classes, which `names` name from 1."""
+    greys = [view * scan.slope + scan.intercept for view in Planes.read(scan, point).views(float)]
     low, high = np.percentile(np.concatenate([grey.ravel() for grey in greys]), (0.5, 99.5))
-    colours = np.array([(0, 0, 0), *map(colour_of, range(1, len(names) + 1))], float)
-    shown = np.unique(np.concatenate([[0], *(view.ravel() for view in (*filled, *profiles))]))[1 : _MOST_IN_LEGEND + 1]
+    colours = np.array([(0, 0, 0), *map(class_colour, range(1, len(names) + 1))], float)
+    shown = np.unique(np.concatenate([[0], *(view.ravel() for view in (*filled, *outlined))]))[1 : _MOST_IN_LEGEND + 1]
 
     width, top = 3 * (_SIDE + _LINE) + _LINE, 2 * _LINE
     columns, bottom = width // _LEGEND_WIDTH, top + max(len(grey) for grey in greys) + _LINE // 2
@@ -78,9 +79,9 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, pr
     for n, (title, left_side, top_side) in enumerate(_VIEWS.values()):
         pixels = np.clip((greys[n] - low) / max(high - low, 1e-20), 0, 1)[..., None] * [255, 255, 255]
         pixels += 0.4 * (filled[n] > 0)[..., None] * (colours[filled[n]] - pixels)
-        lined = profiles[n] if profiles else filled[n]
-        rim = _rim(lined)
-        pixels[rim] = colours[lined[rim]]
+        lined = outlined[n] if outlined else filled[n]
+        outline = _outline(lined)
+        pixels[outline] = colours[lined[outline]]
         left = _LINE + n * (_SIDE + _LINE) + (_SIDE - pixels.shape[1]) // 2
         picture.paste(Image.fromarray(pixels.astype(np.uint8)), (left, top))
         middle = left + pixels.shape[1] // 2
@@ -89,14 +90,14 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, pr
         pen.text((left - _LINE // 2, top + len(pixels) // 2), left_side, font=font, anchor="mm")
     for n, number in enumerate(shown.tolist()):
         x, y = _LINE + n % columns * _LEGEND_WIDTH, bottom + n // columns * _LINE
-        pen.rectangle((x, y + 2, x + 11, y + 13), colour_of(number))
+        pen.rectangle((x, y + 2, x + 11, y + 13), class_colour(number))
         pen.text((x + _LINE, y), " ".join(names[number - 1].split())[:32], font=font)
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()
 
 
-def _rim(classes: np.ndarray) -> np.ndarray:
+def _outline(classes: np.ndarray) -> np.ndarray:
     padded = np.pad(classes, 1, mode="edge")
     neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
     return (classes > 0) & np.any([each != classes for each in neighbours], axis=0)

@@ -1,38 +1,38 @@
-"""A run as one HTML file, with no script and nothing to fetch."""
+"""Write the report of a run as one HTML file, with no script and nothing to fetch."""
 
 import base64
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import jinja2
 
-from lowmem.reporting.history import History
-from lowmem.reporting.overlays import colour_of
-from lowmem.settings.schema import TrainSettings
+from lowmem.reporting.overlays import class_colour
+from lowmem.reporting.stats import RunRecord
+from lowmem.settings.schema import ModelSettings
 from lowmem.utils.atomic import atomic_write
 from lowmem.utils.progress import clock
 from lowmem.utils.units import size_text
 
-_WIDTH, _HEIGHT = 400, 180  # of a chart's plotting area
+_WIDTH, _HEIGHT = 400, 180  # the size of a chart's plotting area, in pixels
 _MOST_POINTS = 400
 _MOST_LABEL_CURVES = 16
 
 
 @dataclass(frozen=True)
-class Chart:
+class _Chart:
     title: str
     last_step: int
     ticks: list[tuple[float, str]]  # heights, and their values
     lines: list[tuple[str, str, list[tuple[float, float]]]]  # name, colour and points
 
 
-def write_report(path: Path, name: str, settings: TrainSettings, history: History, stats: Mapping[str, Any]) -> None:
-    colours = {label: "rgb({},{},{})".format(*colour_of(number)) for label, number in settings.class_numbers.items()}
+def write_report(path: Path, name: str, settings: ModelSettings, record: RunRecord) -> None:
+    history = record.history
+    colours = {label: "rgb({},{},{})".format(*class_colour(number)) for label, number in settings.class_numbers.items()}
     scored = [epoch for epoch in history.epochs if epoch.dice is not None]
     dice = [
         (label, colour, [(epoch.step, epoch.by_label[label]) for epoch in scored if label in epoch.by_label])
@@ -47,7 +47,7 @@ def write_report(path: Path, name: str, settings: TrainSettings, history: Histor
     page = _template().render(
         name=name,
         history=history,
-        stats=stats,
+        stats=record.as_stats(),
         colours=colours,
         charts=[_chart(title, lines, history.steps) for title, lines in curves.items() if lines[-1][2]],
         cases=sorted(
@@ -63,14 +63,12 @@ def write_report(path: Path, name: str, settings: TrainSettings, history: Histor
         file.write(page.encode(errors="replace"))
 
 
-def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float]]]], last_step: int) -> Chart:
+def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float]]]], last_step: int) -> _Chart:
+    """Place (step, value) points in the plotting area, with about four ticks at round values."""
     values = [value for _, _, points in lines for _, value in points]
     rough = (max(values) - min(values) or abs(max(values)) or 1) / 4
-    unit = next(
-        n * 10 ** math.floor(math.log10(rough))
-        for n in (1, 2, 5, 10)
-        if n * 10 ** math.floor(math.log10(rough)) >= rough
-    )
+    decade = 10 ** math.floor(math.log10(rough))
+    unit = next(n * decade for n in (1, 2, 5, 10) if n * decade >= rough)
     low = math.floor(min(values) / unit)
     high = max(math.ceil(max(values) / unit), low + 1)
 
@@ -82,12 +80,12 @@ def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float
         return [(round(_WIDTH * step / last_step, 1), height(value)) for step, value in thinned]
 
     ticks = [(height(n * unit), f"{n * unit:.4g}") for n in range(low, high + 1)]
-    return Chart(title, last_step, ticks, [(name, colour, placed(points)) for name, colour, points in lines if points])
+    return _Chart(title, last_step, ticks, [(name, colour, placed(points)) for name, colour, points in lines if points])
 
 
 @functools.cache
 def _template() -> jinja2.Template:
-    """Escaping is on, so names stay text whatever they hold."""
+    """Load the page's template. Escaping is on, so names stay text whatever they hold."""
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {
         "size": size_text,

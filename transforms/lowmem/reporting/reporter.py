@@ -1,74 +1,87 @@
-"""Tell the log, the stats, the trackers and the report of each epoch. None of them can end a run that is under way."""
+"""Tell the log, the stats, the trackers and the report how a run goes. None of them can end a run that is under way."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from lowmem.models.model import Model
-from lowmem.reporting.history import History, Overlay
+from lowmem.reporting.history import Overlay
 from lowmem.reporting.report import write_report
-from lowmem.reporting.stats import Stats
+from lowmem.reporting.stats import RunRecord
 from lowmem.reporting.tracking import MLflow, TensorBoard, Tracker
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.progress import clock
 
 logger = logging.getLogger(__name__)
 
+# Each write of the stats goes through to the disk, which takes longer than finding a scan that is cached already.
+_SECONDS_BETWEEN_WRITES = 0.25
+
 
 class Reporter:
-    def __init__(self, model: Model, settings: TrainSettings, history: History, stats: Stats) -> None:
-        folder = model.runs_dir / history.run
-        self.report_path = folder / "report.html"
-        self._history = history
-        self._stats = stats
-        self._write_report = partial(write_report, self.report_path, model.name, settings, history)
-        self._trackers: list[Tracker] = []
-        if settings.tracking_uri:  # it was asked for, so a fault at the start is an error
-            self._trackers.append(MLflow(model.name, settings, folder, history))
-        _tried("TensorBoard", lambda: self._trackers.append(TensorBoard(folder, history)))
-        stats.update(report=str(self.report_path))
+    """Every rank has a reporter. Only the leader opens its own, so the others report nothing."""
 
-    def trained(self, total_epochs: int, seconds_left: float) -> None:
-        history, epoch = self._history, self._history.epochs[-1]
-        number, wait = len(history.epochs), history.data_wait_share
-        message = "Epoch %d of %d: loss %.4f, %.0f%% waiting for data, %s left"
-        logger.info(message, number, total_epochs, epoch.loss, 100 * wait, clock(seconds_left))
-        self._stats.update(
-            epoch=number,
-            total_epochs=total_epochs,
-            loss=epoch.loss,
-            seconds_left=round(seconds_left),
-            data_wait_share=wait,
-        )
+    def __init__(self, model: Model, record: RunRecord) -> None:
+        self._model, self.record = model, record
+        self._write_report: Callable[[], None] | None = None
+        self._trackers: list[Tracker] = []
+        self._last_write = -math.inf
+
+    def open(self, settings: TrainSettings) -> None:
+        """Start the trackers and name the report, once the record has the history that the run goes on from."""
+        name, history = self._model.name, self.record.history
+        folder = self._model.runs_dir / history.run
+        if settings.tracking_uri:  # it was asked for, so a fault at the start is an error
+            self._trackers.append(MLflow(name, settings, folder, history))
+        _try_to_write("TensorBoard", lambda: self._trackers.append(TensorBoard(folder, history)))
+        self._write_report = partial(write_report, folder / "report.html", name, settings, self.record)
+        self.record.report = str(folder / "report.html")
+        self.record.write()
+
+    def case_cached(self, done: int, total: int) -> None:
+        if done == total or time.monotonic() - self._last_write > _SECONDS_BETWEEN_WRITES:
+            self.record.write(f"caching {done} of {total}")
+            self._last_write = time.monotonic()
+
+    def epoch_ended(self, total_epochs: int, seconds_left: float) -> None:
+        record, epochs = self.record, self.record.history.epochs
+        epoch, wait = epochs[-1], record.history.data_wait_share
+        if record.report:
+            message = "Epoch %d of %d: loss %.4f, %.0f%% waiting for data, %s left"
+            logger.info(message, len(epochs), total_epochs, epoch.loss, 100 * wait, clock(seconds_left))
+        record.total_epochs, record.seconds_left = total_epochs, round(seconds_left)
+        record.write()
         self._log({"train/loss": epoch.loss, "train/learning_rate": epoch.learning_rate, "train/data_wait_share": wait})
 
-    def validated(self, overlays: Sequence[Overlay]) -> None:
-        epoch = self._history.epochs[-1]
-        if epoch.dice is not None:
+    def validation_ended(self, overlays: Sequence[Overlay]) -> None:
+        self.record.write()
+        if (epoch := self.record.history.epochs[-1]).dice is not None:
             by_label = {f"dice/{label}": dice for label, dice in epoch.by_label.items()}
             self._log({"held_out/mean_dice": epoch.dice, **by_label}, overlays)
 
     def write_report(self) -> None:
-        _tried("The report", partial(self._write_report, self._stats.values))
+        if self._write_report and self.record.train_cases and self.record.history.epochs:
+            _try_to_write("The report", self._write_report)
 
     def close(self) -> None:
-        """Once the stats say how the run has ended."""
-        if self._history.epochs:
-            self.write_report()
+        """Write the last report and close the trackers. Call this once the record says how the run has ended."""
+        self.write_report()
+        report, is_done = Path(self.record.report or ""), self.record.stage == "done"
         for tracker in self._trackers:
-            _tried(
-                type(tracker).__name__, partial(tracker.close, self.report_path, self._stats.values["stage"] == "done")
-            )
+            _try_to_write(type(tracker).__name__, partial(tracker.close, report, is_done))
 
     def _log(self, values: dict[str, float], overlays: Sequence[Overlay] = ()) -> None:
-        self._trackers = [
-            tracker
-            for tracker in self._trackers
-            if _tried(type(tracker).__name__, partial(tracker.log, self._history.steps, values, overlays))
-        ]
+        """Pass `values` to the trackers, and drop each tracker that fails."""
+        step = self.record.history.steps
+        for tracker in list(self._trackers):
+            if not _try_to_write(type(tracker).__name__, partial(tracker.log, step, values, overlays)):
+                self._trackers.remove(tracker)
 
 
-def _tried(what: str, write: Callable[[], None]) -> bool:
+def _try_to_write(what: str, write: Callable[[], None]) -> bool:
     try:
         write()
     except Exception as error:  # a full disk, or whatever a database or a server raises

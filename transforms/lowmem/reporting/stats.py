@@ -1,50 +1,93 @@
-"""The state of a training run, in a file that a server in another process can poll."""
+"""Keep the one record of a training run, and write it to `train_stats.json` for a server in another process to poll."""
 
 import json
 import logging
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lowmem.errors import DiskError
 from lowmem.models.model import Model
+from lowmem.reporting.history import History
 from lowmem.utils.atomic import write_json
 from lowmem.utils.process_ids import is_abandoned, this_process
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-ENDED = ("done", "failed")
 
 
-def _path(model: Model) -> Path:
-    return model.run_dir / "train_stats.json"
+@dataclass
+class RunRecord:
+    """The stats, the report and the result of `train` are all made from this record.
+
+    Its `history` is the part that is saved for resuming. The fields after that are keys of the stats.
+    """
+
+    path: Path | None  # the stats file, which only the leader writes
+    history: History
+    total_epochs: int
+    stage: str = "starting"  # then "caching N of M", "training", and "done" or "failed"
+    start_ts: float = field(default_factory=time.time)
+    report: str | None = None
+    train_cases: int | None = None
+    val_cases: int | None = None
+    ranks: int | None = None
+    skipped: dict[str, str] | None = None
+    warnings: list[str] | None = None
+    memory: dict[str, Any] | None = None
+    settings: dict[str, str] | None = None
+    automatic: tuple[str, ...] | None = None
+    resumed_at: int | None = None  # a step
+    served_dice: float | None = None  # the held-out Dice of the weights that were served at the start
+    best_metric: float | None = None  # the held-out Dice of the weights that are served now
+    seconds_left: int | None = None
+    total_time: str | None = None
+    error: str | None = None
+
+    def as_stats(self) -> dict[str, Any]:
+        """Return the content of the stats file. Slicer needs `epoch` and `total_epochs`, and cannot take a null."""
+        stats = {"format": FORMAT, "process": this_process(), "epoch": 0, **vars(self)}
+        history = stats.pop("history")
+        if self.train_cases and history.epochs:  # a resumed run shows its progress once it trains again
+            stats.update(epoch=len(history.epochs), loss=history.epochs[-1].loss)
+            stats.update(data_wait_share=history.data_wait_share)
+            if history.validated:
+                stats.update(dice=history.epochs[history.validated - 1].by_label, published=history.published)
+        return {name: value for name, value in stats.items() if value is not None and name != "path"}
+
+    def write(self, stage: str = "") -> None:
+        """Write the stats file, after moving on to `stage` if one is given."""
+        self.stage = stage or self.stage
+        try:
+            if self.path:
+                write_json(self.path, self.as_stats())
+        except DiskError as error:  # there may be room again by the time that there are weights to save
+            logger.warning("%s", error)
+
+
+def start_record(model: Model, total_epochs: int, is_written: bool = True) -> RunRecord:
+    """Begin the record of a new run, whose stats replace those of the last run."""
+    record = RunRecord(_stats_path(model) if is_written else None, History(), total_epochs)
+    record.write()
+    return record
+
+
+Stats = start_record
 
 
 def read_stats(model: Model) -> dict[str, Any]:
-    """A trainer that was killed could not say so. Its stage is given as `interrupted`."""
+    """Return the stats of the latest run. A killed trainer could not say so, and gets the stage `interrupted`."""
     try:
-        stats = dict(json.loads(_path(model).read_bytes()))
+        stats = dict(json.loads(_stats_path(model).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
     owner = stats.pop("process", None)
-    if owner and stats.get("stage") not in ENDED and is_abandoned(_path(model), owner):
+    if owner and stats.get("stage") not in ("done", "failed") and is_abandoned(_stats_path(model), owner):
         stats["stage"] = "interrupted"
     return stats
 
 
-class Stats:
-    """Starts afresh. Slicer needs `epoch` and a non-zero `total_epochs`, and cannot take a null."""
-
-    def __init__(self, model: Model, total_epochs: int, is_written: bool = True) -> None:
-        self._path = _path(model) if is_written else None
-        self.values: dict[str, Any] = {"format": FORMAT, "process": this_process()}
-        self.update(stage="starting", start_ts=time.time(), epoch=0, total_epochs=total_epochs)
-
-    def update(self, **values: Any) -> None:
-        self.values |= {name: value for name, value in values.items() if value is not None}
-        try:
-            if self._path:
-                write_json(self._path, self.values)
-        except DiskError as error:  # there may be room again by the time that there are weights to save
-            logger.warning("%s", error)
+def _stats_path(model: Model) -> Path:
+    return model.run_dir / "train_stats.json"

@@ -1,4 +1,4 @@
-"""Curves and overlays for TensorBoard, and for MLflow if `tracking_uri` is set."""
+"""Send curves and overlays to TensorBoard, and curves to MLflow if `tracking_uri` is set."""
 
 import io
 import os
@@ -18,14 +18,18 @@ from lowmem.settings.schema import RECORDED, TrainSettings
 
 
 class Tracker(Protocol):
+    """A tracker receives a run's values step by step, and its report at the end."""
+
     def log(self, step: int, values: Mapping[str, float], overlays: Sequence[Overlay]) -> None: ...
 
     def close(self, report: Path, is_done: bool) -> None: ...
 
 
 class TensorBoard:
+    """This tracker writes event files into the run's folder."""
+
     def __init__(self, folder: Path, history: History) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # a second, which only a trainer should spend
+        from torch.utils.tensorboard import SummaryWriter  # this takes a second, which only a trainer should spend
 
         # What a killed run logged after its last saved step is hidden.
         self._writer = SummaryWriter(str(folder), purge_step=history.steps + 1 if history.steps else None)
@@ -36,14 +40,14 @@ class TensorBoard:
         for place, overlay in enumerate(overlays, start=1):
             pixels = np.array(Image.open(io.BytesIO(overlay.png)))
             self._writer.add_image(f"worst/{place}", pixels, step, dataformats="HWC")
-        self._writer.flush()  # Stop gives no warning
+        self._writer.flush()  # Stop kills the process without warning
 
     def close(self, report: Path, is_done: bool) -> None:
         self._writer.close()
 
 
 class MLflow:
-    """Through a client of its own, so that a caller's active run is left alone."""
+    """This tracker has an MLflow client of its own, so that a caller's active run is left alone."""
 
     def __init__(self, name: str, settings: TrainSettings, folder: Path, history: History) -> None:
         # Unless told otherwise, MLflow reports its use to its makers, and tries a dead server for minutes.
@@ -83,5 +87,5 @@ class MLflow:
 
 
 def _metric_name(name: str) -> str:
-    """MLflow takes few characters, and nothing that looks like a path with dots."""
+    """Replace what MLflow refuses in a name: most punctuation, and anything that looks like a path with dots."""
     return "/".join(re.sub(r"[^\w -]", "_", part) for part in name.split("/", 1))[:250]

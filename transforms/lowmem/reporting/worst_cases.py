@@ -1,7 +1,9 @@
-"""Pictures of the worst held-out cases, cut from the blocks that validation makes anyway."""
+"""Draw the worst held-out cases, from the blocks of classes that validation makes anyway."""
 
+import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from statistics import fmean
 
 import numpy as np
@@ -11,55 +13,57 @@ from lowmem.devices.process_group import ProcessGroup
 from lowmem.postprocessing.restore import Block
 from lowmem.reporting.history import Overlay
 from lowmem.reporting.overlays import Planes, draw, middle_of
-from lowmem.settings.schema import TrainSettings
+from lowmem.settings.schema import ModelSettings
 
 _SHOWN = 3
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _CasePlanes:
     case: CachedCase
-    focus: str
+    focus: str  # the label in which the planes meet
     point: np.ndarray
-    found: Planes
+    predicted: Planes
 
 
 @dataclass
 class WorstCases:
-    """Planes are placed before the mask is known: through the case's worst label of last time, or its smallest."""
+    """This keeps three planes of each of the worst cases in a validation.
 
-    settings: TrainSettings
+    Planes are placed before the mask is known, so they go through the case's worst label of last time, or its smallest.
+    """
+
+    settings: ModelSettings
     _worst_labels: dict[str, str] = field(default_factory=dict)
-    _current: _Cut | None = None
-    _worst: list[tuple[float, _Cut]] = field(default_factory=list)
+    _current: _CasePlanes | None = None
+    _worst: list[tuple[float, _CasePlanes]] = field(default_factory=list)
 
     def watching(self, case: CachedCase, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Pass on the predicted `blocks` of a case, and keep the pixels that lie on its planes."""
         names, counts, self._current = ["", *self.settings.labels], case.label.voxel_counts, None
         if codes := [code for code, number in case.class_of.items() if number]:
             known = [code for code in codes if names[case.class_of[code]] == self._worst_labels.get(case.name)]
             code = max(known, key=counts.__getitem__) if known else min(codes, key=counts.__getitem__)
             point = middle_of(case.label.points(code))
-            self._current = _Cut(case, names[case.class_of[code]], point, Planes(case.label.geometry, point))
+            self._current = _CasePlanes(case, names[case.class_of[code]], point, Planes(case.label.geometry, point))
         for block in blocks:
             if self._current:
-                self._current.found.add(block.box, block.classes)
+                self._current.predicted.add(block.box, block.classes)
             yield block
 
     def scored(self, dice: Mapping[str, float]) -> None:
-        """Of the case that was watched last."""
+        """Take the Dice per label of the case that was watched last, and keep the case if it is among the worst."""
         if self._current and dice:
             self._worst_labels[self._current.case.name] = min(dice, key=dice.__getitem__)
-            self._worst = sorted([*self._worst, (fmean(dice.values()), self._current)], key=lambda item: item[0])[
-                :_SHOWN
-            ]
+            self._worst = heapq.nsmallest(_SHOWN, [*self._worst, (fmean(dice.values()), self._current)], itemgetter(0))
 
     def overlays(self, group: ProcessGroup) -> list[Overlay]:
-        """The worst first, of all ranks. The next validation starts afresh."""
-        own, self._worst = [(dice, self._overlay(cut)) for dice, cut in self._worst], []
-        everyones = sorted((item for items in group.gather(own) for item in items), key=lambda item: item[0])
-        return [overlay for _, overlay in everyones[:_SHOWN]]
+        """Return pictures of the worst cases of all ranks, the worst first, and start afresh."""
+        drawn, self._worst = [(dice, self._overlay(planes)) for dice, planes in self._worst], []
+        gathered = [item for items in group.gather(drawn) for item in items]
+        return [overlay for _, overlay in heapq.nsmallest(_SHOWN, gathered, itemgetter(0))]
 
-    def _overlay(self, cut: _Cut) -> Overlay:
-        truth = [cut.case.to_classes(view) for view in Planes.of(cut.case.label, cut.point).views()]
-        png = draw(cut.case.image.scan, cut.point, list(self.settings.labels), cut.found.views(), truth)
-        return Overlay(case=cut.case.name, focus=cut.focus, png=png)
+    def _overlay(self, planes: _CasePlanes) -> Overlay:
+        truth = [planes.case.to_classes(view) for view in Planes.read(planes.case.label, planes.point).views()]
+        png = draw(planes.case.image.scan, planes.point, list(self.settings.labels), planes.predicted.views(), truth)
+        return Overlay(case=planes.case.name, focus=planes.focus, png=png)

@@ -1,4 +1,4 @@
-"""The network that training starts from: the served weights, as far as they fit, with their labels matched by name."""
+"""Build the network that training starts from. It gets the served weights that fit, with labels matched by name."""
 
 import logging
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from lowmem.volumes.labels import class_named
 
 logger = logging.getLogger(__name__)
 
-_NEW_CLASS_HANDICAP = 2.0  # below the background's bias
+_NEW_CLASS_BIAS_OFFSET = 2.0  # how far a new class's bias starts below the background's
 
 
 def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
-    network = build_network(settings, settings.seed)
-    path = None
+    """Return a seeded network on the CPU, with as much of the served or pretrained weights as fits it."""
+    network, path = build_network(settings, settings.seed), None
     if settings.pretrained:
         try:
             model.fetch_pretrained()
@@ -37,11 +37,11 @@ def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
     if possible != [list(settings.labels)]:  # finding the class axes builds a second network
         axes = _growing_axes(settings, state, settings.classes)
         for labels in possible:
-            if moved := _with_classes_moved(checkpoint, labels, settings, state, axes):
+            if moved := _reorder_classes(checkpoint, labels, settings, state, axes):
                 checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
                 break
     if settings.clicks == "labels":
-        checkpoint = _with_clicks_moved(checkpoint, possible, settings, state)
+        checkpoint = _reorder_clicks(checkpoint, possible, settings, state)
     misfits = set(checkpoint.misfits(network))
     fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
     network.load_state_dict(fitting, strict=False)
@@ -50,23 +50,24 @@ def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
 
 
 def _possible_labels(model: Model, checkpoint: Checkpoint, settings: TrainSettings) -> list[list[str]]:
-    """Foreign weights do not name theirs. They are the stated ones, as in Run, or else the built-in model's."""
+    """Return the label lists that the weights may have. Foreign ones have the stated or the built-in model's labels."""
     if "labels" in checkpoint.trained:
         return [list(checkpoint.trained["labels"])]
     stated, builtin = list(settings.labels), list(model.inherited.get("labels", ()))
     return [builtin] if model.is_builtin and checkpoint.path == model.pretrained_path else [stated, builtin]
 
 
-def _with_classes_moved(
+def _reorder_classes(
     checkpoint: Checkpoint,
     labels: Sequence[str],
     settings: TrainSettings,
     state: dict[str, torch.Tensor],
     axes: dict[str, list[int]],
 ) -> dict[str, torch.Tensor]:
-    """The tensors that have an axis of classes, for the labels of `settings`. Empty if the weights lack `labels`.
+    """Return the tensors that have class `axes`, reordered from `labels` to the labels of `settings`.
 
-    A new label starts as a weaker copy of the background, so that the masks start as they were.
+    Tensors that do not fit `labels` are left out. A new label starts as a weaker copy of the background, so that the
+    masks start as they were.
     """
     sources = [0, *(class_named(name, labels) for name in settings.labels)]
     is_new = torch.tensor([False, *(source == 0 for source in sources[1:])])
@@ -81,7 +82,7 @@ def _with_classes_moved(
         if len(dims) == 2:  # a layer from classes to classes, in which the background must still count once
             tensor.transpose(0, dims[1])[is_new] = 0
         elif name.endswith("bias"):
-            tensor[is_new] -= _NEW_CLASS_HANDICAP
+            tensor[is_new] -= _NEW_CLASS_BIAS_OFFSET
         moved[name] = tensor
     if moved and list(labels) != list(settings.labels):
         kept = [name for name, source in zip(settings.labels, sources[1:], strict=True) if source]
@@ -89,10 +90,10 @@ def _with_classes_moved(
     return moved
 
 
-def _with_clicks_moved(
+def _reorder_clicks(
     checkpoint: Checkpoint, possible: list[list[str]], settings: TrainSettings, state: dict[str, torch.Tensor]
 ) -> Checkpoint:
-    """With its first layers' channels in the order of today's labels. Clicks that it has not learnt have no effect."""
+    """Reorder the first layers' click channels to today's labels. Clicks that were never learnt get zero weights."""
     moved, channels = {}, settings.channels
     for name, (dim, *_) in _growing_axes(settings, state, settings.inputs).items():
         old, new = checkpoint.state.get(name), torch.zeros_like(state[name]).movedim(dim, 0)
@@ -111,18 +112,15 @@ def _with_clicks_moved(
 
 
 def _growing_axes(settings: TrainSettings, state: dict[str, torch.Tensor], size: int) -> dict[str, list[int]]:
-    """Those of this size that grow by one when the network is built for one more label."""
+    """Return, by tensor, the axes of length `size` that grow by one when the network is built for one more label."""
     if settings.is_cropped:
         return {}
     network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
     wider = meta_network(settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network}))
-    axes = {
-        name: [
-            dim
-            for dim, sizes in enumerate(zip(state[name].shape, tensor.shape, strict=True))
-            if sizes == (size, size + 1)
-        ]
-        for name, tensor in wider.state_dict().items()
-        if name in state and state[name].ndim == tensor.ndim
-    }
-    return {name: dims for name, dims in axes.items() if dims}
+    axes: dict[str, list[int]] = {}
+    for name, tensor in wider.state_dict().items():
+        if name in state and state[name].ndim == tensor.ndim:
+            for dim in range(tensor.ndim):
+                if (state[name].shape[dim], tensor.shape[dim]) == (size, size + 1):
+                    axes.setdefault(name, []).append(dim)
+    return axes

@@ -1,11 +1,11 @@
-"""`multi_gpu`: a process for each card of this machine, as `torchrun` would start them."""
+"""Start a process for each GPU of this machine, as `torchrun` would. This implements the setting `multi_gpu`."""
 
 import logging
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,15 +26,17 @@ def gpus_to_use(settings: TrainSettings) -> int:
 
 
 def launch(work: Callable[[ProcessGroup], T], count: int) -> T:
-    """What `work`, which must pickle, gives the leader. When one process fails or dies, the others are ended."""
+    """Run `work`, which must pickle, in `count` processes, and return the leader's result. If one fails, all end."""
     with tempfile.TemporaryDirectory(prefix="lowmem-ranks-") as name:
         folder, level = Path(name), logging.getLogger("lowmem").getEffectiveLevel()
-        ranks: Any = start_processes(_rank, (work, count, folder, level), count, join=False, start_method="spawn")
+        ranks: Any = start_processes(_run_rank, (work, count, folder, level), count, join=False, start_method="spawn")
         try:
             while not ranks.join():
                 pass
         except ProcessException as error:
-            raise LowmemError(_first_cause(sorted(folder.glob("fault*")), error)) from error
+            faults = [path.read_text(encoding="utf-8") for path in sorted(folder.glob("fault*"))]
+            died = f"One of the training processes has died. Train again to resume. {str(error).strip()}"
+            raise LowmemError(faults[0] if faults else died) from error
         finally:
             for process in ranks.processes:
                 process.kill()
@@ -42,20 +44,15 @@ def launch(work: Callable[[ProcessGroup], T], count: int) -> T:
         return pickle.loads((folder / "result").read_bytes())
 
 
-def _first_cause(faults: Sequence[Path], error: ProcessException) -> str:
-    if faults:
-        return faults[0].read_text(encoding="utf-8")
-    return f"One of the training processes has died. Train again to resume. {str(error).strip()}"
-
-
-def _rank(rank: int, work: Callable[[ProcessGroup], Any], count: int, folder: Path, level: int) -> None:
+def _run_rank(rank: int, work: Callable[[ProcessGroup], Any], count: int, folder: Path, level: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     if sys.platform == "linux":  # nothing outside this machine has any business with these sockets
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(max(torch.get_num_threads() // count, 1))
     logging.basicConfig(format=f"[rank {rank}] %(message)s")
     logging.getLogger("lowmem").setLevel(max(level, logging.WARNING) if rank else level)
-    with joined_group(f"file://{'/' * (sys.platform == 'win32')}{(folder / 'meeting').as_posix()}") as group:
+    scheme = "file:///" if sys.platform == "win32" else "file://"
+    with joined_group(scheme + (folder / "rendezvous").as_posix()) as group:
         try:
             result = work(group)
         except (LowmemError, OSError) as error:

@@ -1,4 +1,4 @@
-"""One process at a time changes a model's weights."""
+"""Let only one process at a time change a model's weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,15 @@ from lowmem.errors import LowmemError
 from lowmem.models.model import Model
 from lowmem.utils.atomic import remove_abandoned
 
-_LOOK_SECONDS = 0.5  # for which another process may hold the lock, only to see whether it is free
+_WAIT_SECONDS = 0.5  # another process may hold the lock for a moment, only to see whether it is free
 
 
 @contextmanager
 def training_lock(model: Model) -> Iterator[None]:
+    """Hold the model's lock while the block runs, or refuse if another process holds it."""
     model.run_dir.mkdir(parents=True, exist_ok=True)
     try:
-        lock = _lock(model).acquire(timeout=_LOOK_SECONDS)
+        lock = _lock(model).acquire(timeout=_WAIT_SECONDS)
     except Timeout as error:
         raise in_training(model) from error
     with lock:
@@ -26,7 +27,7 @@ def training_lock(model: Model) -> Iterator[None]:
 
 
 def is_in_training(model: Model) -> bool:
-    """By any process. The system lets go of a killed one's lock."""
+    """Return True if any process holds the model's lock. The system releases the lock of a killed process."""
     try:
         if model.run_dir.is_dir():
             with _lock(model).acquire(timeout=0):

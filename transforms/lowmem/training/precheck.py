@@ -1,4 +1,4 @@
-"""Find out within seconds whether a Train is sure to fail."""
+"""Find out within seconds whether a Train is sure to fail, by taking its first steps on a sample of the cases."""
 
 import threading
 import time
@@ -9,18 +9,15 @@ from typing import TypeVar
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
 from lowmem.data.ground_truth import read_ground_truth
-from lowmem.data.survey import NothingUsableError, checked_header, nothing_usable, usable_geometries
+from lowmem.data.survey import NothingUsableError, checked_header, nothing_usable, survey_cases, usable_geometries
 from lowmem.devices.gpu import find_gpu
 from lowmem.errors import DiskError, LowmemError
 from lowmem.memory.budget import find_budget
-from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
 from lowmem.optimization.planning import TrainPlanner
-from lowmem.settings.schema import TrainSettings
-from lowmem.training.preparation import Outset
-from lowmem.training.publishing import require_room_for_weights
+from lowmem.settings.schema import RunSettings
+from lowmem.training.preparation import check_weights, draft_setup
 from lowmem.utils.progress import CancelledError, cancelled_by, with_progress
-from lowmem.volumes.files import open_volume
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 3
@@ -28,66 +25,58 @@ _MOST_CASES = 50
 
 
 def sample_of(cases: Sequence[T]) -> Sequence[T]:
-    """As many as are checked, spread evenly."""
+    """Return as many of `cases` as the check opens, spread evenly."""
     count = min(len(cases), _MOST_CASES)
     return [cases[number * len(cases) // count] for number in range(count)]
 
 
 def check_training(model: Model, cases: Sequence[Case], starts_now: bool, are_all: bool = True) -> None:
-    """For a trainer in a process of its own. Memory is only checked if it `starts_now`, and is not queued.
+    """Raise the error that a trainer in another process would meet. Memory is checked only if it `starts_now`.
 
     Only a sample of the cases is opened, so the cost does not grow with the folder. The trainer reports the faults of
-    the others. Unless `cases` `are_all`, they are such a sample already.
+    the others. Pass `are_all=False` if `cases` are such a sample already.
     """
-    sample = _opened_in_time(sample_of(cases))
+    sample = _survey_until_deadline(sample_of(cases))
     try:
-        _check(model, sample, starts_now)
+        settings = draft_setup(model, sample, may_resume=False).settings
+        gpu, scans = find_gpu(settings.device), usable_geometries(sample, settings)
+        if starts_now:
+            budget = find_budget(settings, gpu, gpu.free_for_a_new_process() if gpu else 0)
+            TrainPlanner(settings, scans, budget).choose()
+        check_weights(model, settings)
+        _find_one_label(sample, settings)
     except NothingUsableError:
         if are_all and len(sample) == len(cases):
             raise
 
 
-def _opened_in_time(cases: Sequence[Case]) -> Sequence[Case]:
-    """The first, and as many more as time allows. A DICOM series has a header for each slice."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    for count, case in enumerate(cases, start=1):
-        with suppress(LowmemError):
-            open_volume(case.scan)
+def _survey_until_deadline(cases: Sequence[Case]) -> list[Case]:
+    """Survey the first case, and as many more as time allows. A DICOM series has a header for each slice."""
+    deadline, surveyed = time.monotonic() + _PATIENCE_SECONDS, []
+    for case in cases:
+        surveyed += survey_cases([case])
         if time.monotonic() > deadline:
-            return cases[:count]
-    return cases
+            break
+    return surveyed
 
 
-def _check(model: Model, cases: Sequence[Case], starts_now: bool) -> None:
-    settings = Outset.of(model, cases, may_resume=False).settings
-    gpu, scans = find_gpu(settings.device), usable_geometries(cases, settings)
-    if starts_now:
-        budget = find_budget(settings, gpu, gpu.free_for_a_new_process() if gpu else 0)
-        TrainPlanner(settings, scans, budget).choose()
-    if settings.pretrained and (path := model.weights_path()):
-        read_checkpoint(path)
-    require_room_for_weights(model, settings)
-    out_of_patience = threading.Event()
-    timer = threading.Timer(_PATIENCE_SECONDS, out_of_patience.set)
+def _find_one_label(cases: Sequence[Case], settings: RunSettings) -> None:
+    """Refuse cases without any usable label, unless finding out takes long. The trainer reuses what is cached here."""
+    cache, faults, out_of_time = Cache(settings.cache_dir), {}, threading.Event()
+    timer = threading.Timer(_PATIENCE_SECONDS, out_of_time.set)
     timer.start()
     try:
-        with suppress(CancelledError), cancelled_by(out_of_patience):
-            _find_one_label(cases, settings)
+        with suppress(CancelledError), cancelled_by(out_of_time):
+            for case in with_progress(cases, len(cases), "Looking for a usable label"):
+                try:
+                    scan = checked_header(case, settings)
+                    if read_ground_truth(case, scan, settings.labels, cache, settings.is_class_agnostic).class_of:
+                        return
+                    faults[case.name] = f"{case.label} is empty."
+                except DiskError:
+                    raise
+                except LowmemError as error:
+                    faults[case.name] = str(error)
+            raise nothing_usable(faults)
     finally:
         timer.cancel()
-
-
-def _find_one_label(cases: Sequence[Case], settings: TrainSettings) -> None:
-    """What is cached here serves the trainer. If it takes long, the rest is left to the trainer."""
-    cache, faults = Cache(settings.cache_dir), {}
-    for case in with_progress(cases, len(cases), "Looking for a usable label"):
-        try:
-            scan = checked_header(case, settings)
-            if read_ground_truth(case, scan, settings.labels, cache, settings.is_class_agnostic).class_of:
-                return
-            faults[case.name] = f"{case.label} is empty."
-        except DiskError:
-            raise
-        except LowmemError as error:
-            faults[case.name] = str(error)
-    raise nothing_usable(faults)

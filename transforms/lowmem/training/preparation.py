@@ -1,116 +1,143 @@
-"""From a model and files to the settings of a run, and to cached cases on either side of the split."""
+"""Prepare a training run: draft its set-up, complete it from the data, plan its memory and split its cases.
+
+The pre-check and `lowmem plan` take the same steps, as far as the headers alone allow.
+"""
 
 import logging
-import math
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from lowmem.autoconfig.choose import choose, described, outgrown, stand_ins, step_cost, with_workers
+from lowmem.autoconfig.choose import choose_settings, described, mismatch_notes, with_placeholders
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cache.store import Cache
-from lowmem.data.cached_cases import CachedCase, cache_cases
+from lowmem.data.cached_cases import CachedCase
 from lowmem.data.cases import Case, notes_on
 from lowmem.data.split import FEWEST_TO_HOLD_OUT, held_out_names, split_path
-from lowmem.data.survey import usable_geometries, with_channels_of
+from lowmem.data.survey import usable_geometries, with_input_channels
+from lowmem.devices.gpu import find_gpu
 from lowmem.devices.process_group import ProcessGroup
 from lowmem.errors import LowmemError
 from lowmem.memory.budget import Budget
-from lowmem.memory.job import budget_now
+from lowmem.memory.estimate import profile_of
+from lowmem.memory.job import Job, budget_now, start_job
+from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
-from lowmem.reporting.stats import Stats
-from lowmem.settings.schema import TrainSettings
+from lowmem.optimization.planning import TrainPlanner
+from lowmem.settings.schema import ModelSettings, ResourceSettings, TrainSettings
 from lowmem.training.resuming import ResumeState, interrupted_run
+from lowmem.utils.disk import require_disk
+from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_REPORTS = 0.25
-
 
 @dataclass(frozen=True)
-class Outset:
+class DraftSetup:
+    """A draft holds the settings of a run as far as they are known before any voxel is read."""
+
     settings: TrainSettings
-    to_choose: tuple[str, ...]  # for which `settings` has stand-ins
-    interrupted: ResumeState | None
+    to_choose: tuple[str, ...]  # the names of the settings that still hold placeholders
+    interrupted: ResumeState | None  # the run that this one resumes
 
-    @classmethod
-    def of(cls, model: Model, cases: Sequence[Case], may_resume: bool = True) -> "Outset":
-        """From the headers and the model's folder."""
-        settings: TrainSettings = model.training_settings()
-        names = model.to_choose()
-        if "network" in names:  # the channels are those of today's scans
-            settings = settings.model_copy(update={"network": TrainSettings().network})
-        settings = with_channels_of([case.scan for case in cases], settings)
-        if interrupted := interrupted_run(model, settings) if may_resume else None:
-            settings, names = interrupted.settings, tuple(name for name in names if name == "workers")
-        if set(names) - {"workers"}:
-            settings = stand_ins(settings, names, usable_geometries(cases, None))
-        return cls(settings, names, interrupted)
+    @property
+    def needs_voxels(self) -> bool:
+        return any(name != "workers" for name in self.to_choose)
 
-    def on_own_machine(self, model: Model, group: ProcessGroup) -> "Outset":
-        """Hosts differ in their cards and disks."""
-        own = model.configured.model_dump(include={"cache_dir", "cache_limit", "gpu_budget", "ram_budget"})
-        own["device"] = group.take_device(model.configured.device)
-        return replace(self, settings=self.settings.model_copy(update=own))
+    def on_this_host(self, model: Model, group: ProcessGroup) -> "DraftSetup":
+        """Return the leader's draft with this rank's device, cache and budgets, since hosts differ in those."""
+        local = model.configured.model_dump(include={"cache_dir", "cache_limit", "gpu_budget", "ram_budget"})
+        local["device"] = group.take_device(model.configured.device)
+        find_gpu(local["device"])  # a missing GPU is refused before any scan is cached
+        return replace(self, settings=self.settings.model_copy(update=local))
+
+
+def settings_for_scans(model: Model, headers: Sequence[Volume]) -> TrainSettings:
+    """Return the model's training settings, with a network that takes the channels of these scans."""
+    settings: TrainSettings = model.training_settings()
+    if "network" in model.to_choose():  # drop the channels that earlier weights were trained with
+        settings = settings.model_copy(update={"network": TrainSettings().network})
+    return with_input_channels(settings, headers)
+
+
+def draft_setup(model: Model, cases: Sequence[Case], may_resume: bool = True) -> DraftSetup:
+    """Draft the set-up from the surveyed `cases` and the model's folder. A resumed run keeps what it had chosen."""
+    settings, names = settings_for_scans(model, [case.header for case in cases if case.header]), model.to_choose()
+    if may_resume and (interrupted := interrupted_run(model, settings)):
+        return DraftSetup(interrupted.settings, tuple(name for name in names if name == "workers"), interrupted)
+    draft = DraftSetup(settings, names, None)
+    if draft.needs_voxels:
+        return replace(draft, settings=with_placeholders(settings, names, usable_geometries(cases, None)))
+    return draft
+
+
+def complete_setup(
+    model: Model, draft: DraftSetup, cached: Sequence[CachedCase], cache: Cache, group: ProcessGroup
+) -> TrainSettings:
+    """Return this rank's final settings. `cached` may be empty unless the draft `needs_voxels`."""
+    settings = draft.settings
+    if draft.to_choose:
+        budget = _share_of_rank(budget_now(settings, cache.root), settings, group)
+        fingerprint = group.broadcast(lambda: Fingerprint.from_cases(cached, draft.settings)) if cached else None
+        scans = [case.image.scan.geometry for case in cached]
+        settings = choose_settings(settings, draft.to_choose, fingerprint, scans, budget, group)
+    if automatic := described(settings, [name for name in model.automatic if name != "workers"]):
+        kept = "Kept, until a Train without 'pretrained' chooses anew"
+        lines = "".join(f"\n  {name}: {text}" for name, text in automatic.items())
+        logger.info("%s:%s", "Chosen from the data and the machine" if draft.needs_voxels else kept, lines)
+    return settings
+
+
+def plan_memory(
+    settings: TrainSettings, cases: Sequence[Case], cache: Cache, group: ProcessGroup
+) -> AbstractContextManager[Job[TrainPlanner]]:
+    """Plan this rank's memory from the headers, and hold its share of the GPU while the block runs."""
+    scans = usable_geometries(cases, settings)
+
+    def make_planner(budget: Budget) -> TrainPlanner:
+        return TrainPlanner(settings, scans, _share_of_rank(budget, settings, group), group.size)
+
+    return start_job(settings, make_planner, cache.root, lasting=True)
+
+
+def _share_of_rank(budget: Budget, settings: ResourceSettings, group: ProcessGroup) -> Budget:
+    """Divide the free RAM among the ranks of one host, each of which sees all of it."""
+    return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / group.local_size)
+
+
+def check_weights(model: Model, settings: TrainSettings) -> None:
+    """Refuse unreadable starting weights, and a disk with no room for new weights and a copy of the replaced ones."""
+    if settings.pretrained and (path := model.weights_path()):
+        read_checkpoint(path)
+    require_disk(model.weights_dir, 2 * profile_of(settings).weight_bytes, "saving the weights")
 
 
 @dataclass(frozen=True)
 class Split:
+    """A split holds the cases to train on and the cases to validate on."""
+
     training: list[CachedCase]
     held_out: list[CachedCase]
-    skipped: dict[str, str]
-    notes: list[str]
+    skipped: dict[str, str]  # the reason for each case that cannot be used, by its name
+    notes: list[str]  # warnings for the user
 
 
-def shared_among(budget: Budget, settings: TrainSettings, group: ProcessGroup) -> Budget:
-    """The ranks on one host all see the same free RAM."""
-    return budget if settings.ram_budget else replace(budget, ram_bytes=budget.ram_bytes / group.local_size)
-
-
-def settle(
-    model: Model, outset: Outset, cases: Sequence[Case], cache: Cache, stats: Stats, group: ProcessGroup
-) -> tuple[TrainSettings, list[CachedCase]]:
-    """The settings of this rank, with all that was left to Train filled in, and the cases that were read for that."""
-    cached: list[CachedCase] = []
-    settings, names = outset.settings, [name for name in outset.to_choose if name != "workers"]
-    if outset.to_choose:
-        budget = shared_among(budget_now(settings, cache.root), settings, group)
-        settings = with_workers(settings, outset.to_choose, budget, group)
-    if names:
-        cached, _ = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), group, is_quiet=True)
-        scans, data = (
-            [case.image.scan.geometry for case in cached],
-            group.broadcast(lambda: Fingerprint.of(cached, settings)),
-        )
-        # The rank with the least room decides.
-        chosen = min(group.gather(choose(settings, names, data, scans, budget, group.size)), key=step_cost)
-        settings = settings.model_copy(update={name: getattr(chosen, name) for name in names})
-    if automatic := [name for name in model.automatic if name != "workers"]:
-        how = (
-            "Chosen from the data and the machine" if names else "Kept, until a Train without 'pretrained' chooses anew"
-        )
-        logger.info(
-            "%s:%s", how, "".join(f"\n  {name}: {text}" for name, text in described(settings, automatic).items())
-        )
-    return settings, cached
-
-
-def prepare_split(
+def split_cases(
     model: Model,
     cases: Sequence[Case],
+    cached: Sequence[CachedCase],
+    skipped: dict[str, str],
     settings: TrainSettings,
-    cache: Cache,
-    stats: Stats,
     group: ProcessGroup,
-    known: Sequence[CachedCase],
 ) -> Split:
-    cached, skipped = cache_cases(cases, settings, cache, _reporter(stats, len(cases)), group, known=known)
+    """Hold out some of the `cached` cases, and collect the warnings about all `cases`."""
     names, empty = [case.name for case in cached], {case.name for case in cached if not case.class_of}
     chosen = group.broadcast(lambda: held_out_names(names, settings.val_split, split_path(model), empty))
-    training, held_out = ([case for case in cached if (case.name in chosen) == side] for side in (False, True))
+    training = [case for case in cached if case.name not in chosen]
+    held_out = [case for case in cached if case.name in chosen]
     logger.info("%d scan(s) to train on, %d held out.", len(training), len(held_out))
-    notes = _absent_labels(training, held_out, settings) + notes_on(cases, settings.labels)
+    notes = _absent_label_notes(training, held_out, settings) + notes_on(cases, settings.labels)
     if not held_out:
         notes.append(f"There is no held-out score until {FEWEST_TO_HOLD_OUT} scans are labelled.")
     elif chosen <= empty:
@@ -118,35 +145,23 @@ def prepare_split(
             "There is no held-out score, since the labels of the held-out scans are empty. Label another scan."
         )
     if kept := {"spacing", "intensity"} & set(model.automatic) - set(model.to_choose()):
-        notes += group.broadcast(lambda: outgrown(settings, kept, Fingerprint.of(training, settings)))
+        notes += group.broadcast(lambda: mismatch_notes(settings, kept, Fingerprint.from_cases(training, settings)))
     if "R" in settings.mirror and (sided := [name for name in settings.labels if _names_a_side(name)]):
         notes.append(f"'mirror' has R, so the model cannot tell the sides of: {', '.join(sided)}.")
-    for note in notes:
+    for note in notes:  # the notes that follow were logged when they were made
         logger.warning("%s", note)
     notes += [note for case in cached for note in case.notes]
-    shared = {id(case.folder_notes): case.folder_notes for case in cases}  # hashing them would cost cases × notes
-    notes += dict.fromkeys(note for each in shared.values() for note in each)
+    folders = {id(case.folder_notes): case.folder_notes for case in cases}  # hashing them would cost cases × notes
+    notes += dict.fromkeys(note for folder_notes in folders.values() for note in folder_notes)
     return Split(training, held_out, skipped, notes)
-
-
-def _reporter(stats: Stats, count: int) -> Callable[[int], None]:
-    """Each report is written through to the disk, which takes longer than finding a scan that is cached already."""
-    reported = -math.inf
-
-    def report(done: int) -> None:
-        nonlocal reported
-        if done == count or time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            stats.update(stage=f"caching {done} of {count}")
-            reported = time.monotonic()
-
-    return report
 
 
 def _names_a_side(label: str) -> bool:
     return bool(re.search(r"left|right|(^|[\W_])[lr]($|[\W_])", label, re.IGNORECASE))
 
 
-def _absent_labels(training: list[CachedCase], held_out: list[CachedCase], settings: TrainSettings) -> list[str]:
+def _absent_label_notes(training: list[CachedCase], held_out: list[CachedCase], settings: ModelSettings) -> list[str]:
+    """Name the labels that no training case holds. Refuse training cases that hold no label at all."""
     trained, scored = ({index for case in cases for index in case.class_of.values()} for cases in (training, held_out))
     if not trained:
         raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")

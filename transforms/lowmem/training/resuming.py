@@ -1,4 +1,4 @@
-"""What a run needs to go on after Stop or a crash: `resume.pt`, which is deleted when the run ends."""
+"""Write and read `resume.pt`, with which a run goes on after Stop or a crash. It is deleted when the run ends."""
 
 import logging
 import zipfile
@@ -21,13 +21,15 @@ from lowmem.utils.backups import keep_copy
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2  # as for weights: 1 unless a setting in `INPUT_MODE` is unusual
+FORMAT = 2  # like weights, the file is written as format 1 if every setting in `INPUT_MODE` has its default
 _SCHEDULE = ("max_epochs", "steps_per_epoch", "max_minutes", "learning_rate", "batch_size", "seed", "val_split")
 _KEPT = (*TRAINED, *_SCHEDULE)
 
 
 @dataclass(frozen=True)
 class ResumeState:
+    """An interrupted run goes on with these settings, this history and this `Learner.state_dict`."""
+
     settings: TrainSettings
     history: History
     learner: dict[str, Any]
@@ -43,22 +45,18 @@ def served_digest(model: Model) -> str:
 
 
 def write_state(model: Model, settings: TrainSettings, history: History, learner: dict[str, Any], served: str) -> None:
-    """`served` is the `served_digest` from before the run published anything."""
-    kept = settings.model_dump(mode="json", include={*_KEPT, "pretrained"})
-    state: dict[str, Any] = {
-        "format": FORMAT if changed_input_mode(settings) else 1,
-        "settings": kept | changed_input_mode(settings),
-    }
-    state |= {"history": history.model_dump_json(), "learner": learner}
+    """Save the state to resume from. `served` is the `served_digest` from before the run published anything."""
+    kept, input_mode = settings.model_dump(mode="json", include={*_KEPT, "pretrained"}), changed_input_mode(settings)
+    state = {"format": FORMAT if input_mode else 1, "settings": kept | input_mode, "history": history.model_dump_json()}
     try:
         with atomic_write(resume_path(model)) as file:
-            torch.save(state | {"served": served}, file)
+            torch.save(state | {"learner": learner, "served": served}, file)
     except DiskError as error:  # the weights may still have room
         logger.warning("If this run is stopped, it cannot resume from here. %s", error)
 
 
 def interrupted_run(model: Model, settings: TrainSettings) -> ResumeState | None:
-    """The run that was cut short, if it is the one that `settings` ask for."""
+    """Return the state of the run that was cut short, if that is the run that `settings` ask for."""
     path = resume_path(model)
     if not path.is_file():
         return None
@@ -69,29 +67,27 @@ def interrupted_run(model: Model, settings: TrainSettings) -> ResumeState | None
         state = torch.load(path, map_location="cpu", weights_only=True)
         if state["format"] > FORMAT:
             raise ValueError(f"format {state['format']} is from a newer radiology_lowmem")
-        stored, history = (
-            with_default_input_mode(parse_layer(state["settings"], str(path), path.parent)),
-            History.model_validate_json(state["history"]),
-        )
+        stored = with_default_input_mode(parse_layer(state["settings"], str(path), path.parent))
+        history = History.model_validate_json(state["history"])
         settings = settings.model_copy(update={name: stored[name] for name in model.automatic if name in stored})
         changed = [name for name in (*_KEPT, *INPUT_MODE) if as_text(getattr(settings, name)) != as_text(stored[name])]
-        changed += ["pretrained"] * (stored["pretrained"] and not settings.pretrained)
+        if stored["pretrained"] and not settings.pretrained:
+            changed.append("pretrained")
         if "network" in model.automatic and not is_plain_monai(settings.network):
             changed.append("network")
         if not _is_served_as_left(model, history, state["served"]):
             changed.append("the served weights")
-        run = ResumeState(settings, history, state["learner"])
+        if not changed:
+            return ResumeState(settings, history, state["learner"])
+        logger.info("Starting a new schedule. Changed since the run that was cut short: %s.", ", ".join(changed))
     except Exception as error:  # unpickling a damaged file can raise almost anything
         copy = keep_copy(path, model.run_dir, ".resume")
         logger.warning("%s cannot be read (%r), and is kept as %s. Starting a new schedule.", path, error, copy.name)
-        changed, run = [], None
-    if changed:
-        logger.info("Starting a new schedule. Changed since the run that was cut short: %s.", ", ".join(changed))
-    return None if changed else run
+    return None
 
 
 def _is_served_as_left(model: Model, history: History, digest: str) -> bool:
-    """Weights that have been restored or put there since then are what the user wants to go on from."""
+    """Return False if the user has changed the served weights since the run, and so wants to go on from those."""
     if model.chosen_weights:
         return served_digest(model) == digest
     return has_published(model, history) or (not history.published and served_digest(model) == digest)

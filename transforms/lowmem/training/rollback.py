@@ -13,7 +13,7 @@ from lowmem.utils.atomic import copy_file
 
 
 def kept_weights(model: Model) -> list[Path]:
-    """What has been served before, the latest first. The weights that training began with come last."""
+    """Return the weights that were served before, the latest first. Those that training began with come last."""
     first = [path for path in (model.first_weights_path(),) if path and path.is_file()]
     return [*sorted(model.earlier_dir.glob("[0-9]*.pt"), reverse=True), *first]
 
@@ -24,7 +24,7 @@ def is_served(model: Model, path: Path) -> bool:
 
 
 def restore(model: Model, source: Path | None = None) -> Path:
-    """Return the file whose weights are served now: `source`, or else those from before the last change."""
+    """Serve the weights in `source`, or else those from before the last change, and return their file."""
     with training_lock(model):
         source = source or next((path for path in kept_weights(model) if not is_served(model, path)), None)
         if source is None:

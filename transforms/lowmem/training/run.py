@@ -1,4 +1,4 @@
-"""A run that is under way: epochs, validation, publishing, and the state to resume from."""
+"""Fit the network epoch by epoch. Between epochs, validate it, publish better weights and save the state to resume."""
 
 import logging
 from contextlib import closing
@@ -6,153 +6,165 @@ from functools import partial
 
 import torch
 
+from lowmem.autoconfig.choose import described
 from lowmem.cache.keys import digest
+from lowmem.cache.store import Cache
 from lowmem.data.batches import batches
 from lowmem.data.cached_cases import CachedCase
-from lowmem.data.provenance import digests_of, inherited_digests
+from lowmem.devices.placement import CPU
 from lowmem.devices.process_group import ProcessGroup
-from lowmem.evaluation.baseline import served_baseline
+from lowmem.evaluation.baseline import Baseline, served_baseline
 from lowmem.evaluation.validation import Scores, dry_run, passes_for, score
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.job import Job
 from lowmem.models.model import Model
-from lowmem.models.training_ranges import TrainingRanges
+from lowmem.networks.build import build_network
 from lowmem.optimization.learner import Learner
 from lowmem.optimization.planning import TrainPlanner
-from lowmem.reporting.history import Best, History, Overlay
+from lowmem.reporting.history import Best, Overlay
 from lowmem.reporting.reporter import Reporter
-from lowmem.reporting.stats import Stats
 from lowmem.reporting.worst_cases import WorstCases
-from lowmem.settings.schema import TrainSettings
+from lowmem.settings.schema import RECORDED, TrainSettings
+from lowmem.training.initial_weights import starting_network
 from lowmem.training.loop import Loop
 from lowmem.training.preparation import Split
 from lowmem.training.publishing import Publisher, has_published
-from lowmem.training.resuming import served_digest, write_state
+from lowmem.training.resuming import ResumeState, served_digest, write_state
 
 logger = logging.getLogger(__name__)
 
-_WINDOWS_A_PATCH = 3  # that validation gets through in the time of one training patch
+_PASSES_PER_STEP = 3  # the forward passes of validation that take as long as training on one patch
 _FEWEST_VALIDATIONS = 4
+_NOTABLE_WAIT_SHARE = 0.15
 
 
 class TrainingRun:
-    """Every rank has one. Only the leader's publishes, and has a `reporter`."""
+    """Every rank has a run. Only the leader's run publishes weights and writes files."""
 
     def __init__(
         self,
         model: Model,
         split: Split,
-        learner: Learner,
-        history: History,
+        interrupted: ResumeState | None,
         job: Job[TrainPlanner],
-        stats: Stats,
-        reporter: Reporter | None,
+        reporter: Reporter,
         group: ProcessGroup,
     ) -> None:
-        self._model, self._split, self._learner, self._history = model, split, learner, history
-        self._job, self._stats, self._reporter, self._group = job, stats, reporter, group
-        self._settings = settings = job.planner.settings
-        self._worst_cases = WorstCases(settings)
-        self._served = served_digest(model) if group.is_leader else ""
-        scored_on = digest(
-            " ".join(
-                f"{case.image.scan.folder.name} {case.label.folder.name} {case.class_of}" for case in split.held_out
-            )
-        )
-        if scored_on != history.held_out:  # scores of other cases or labels say nothing of these
-            history.held_out, history.best, history.stale = scored_on, None, 0
-        history.published = is_own = group.broadcast(lambda: has_published(model, history))
-        scorer = partial(self._score, worst_cases=self._worst_cases if is_own else None)
-        self.baseline = served_baseline(model, split.held_out, settings, scorer, group)
-        if is_own and self.baseline.scores:  # so the run's best weights are the served ones, until they are beaten
-            self._keep_if_best(self.baseline.scores, self._worst_cases.overlays(group))
-        stats.update(best_metric=self.baseline.dice, served_dice=self.baseline.dice)
-        if group.is_leader:
-            inherited = history.trained_on or inherited_digests(model, split.training)
-            history.trained_on = {*digests_of(split.training), *inherited}
-        training_ranges = TrainingRanges.of([case.image.scan for case in split.training])
-        self._publisher = (
-            Publisher(model, settings, training_ranges, history, self.baseline.bar) if group.is_leader else None
-        )
+        self._model, self._split, self._job, self._reporter, self._group = model, split, job, reporter, group
+        self._settings, self._record, self._history = job.planner.settings, reporter.record, reporter.record.history
+        self._learner = _make_learner(model, self._settings, interrupted, group)
+        self._worst_cases = WorstCases(self._settings)
+        self._served_digest = served_digest(model) if group.is_leader else ""
 
-    def complete(self) -> None:
-        settings, history, learner, job = self._settings, self._history, self._learner, self._job
-        job.fallback.attempt("while placing the network", lambda plan: learner.move_to(plan.placement.network))
-        learner.join_group()
-        if self._split.held_out:
-            dry_run(self._split.held_out, learner.network, settings, self._validation_fallback(settings))
-        logger.info(
-            "Training on %s%s.",
-            job.fallback.plan.placement.network,
-            f", in {self._group.size} processes" * (self._group.size > 1),
-        )
-        work = job.plan.placement.work
-        with closing(batches(self._split.training, settings, work, history.steps, self._group)) as stream:
-            loop, is_over = Loop(learner, stream, settings, job.fallback, history, self._group), False
-            while not is_over:
-                # A resumed run may lack nothing but its last validation.
-                if loop.share_done < 1:
+    def fit_and_publish(self, cache: Cache) -> None:
+        """Train to the end of the schedule, and publish weights whenever they reach the score of the served ones."""
+        model, settings, split, job = self._model, self._settings, self._split, self._job
+        self._record_start()
+        if split.held_out:  # only a whole scan fills the spill file, so its size is computed and not tried out
+            cache.evictor.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
+        baseline, publisher = self._score_served_weights(), None
+        if self._group.is_leader:
+            publisher = Publisher(model, settings, split.training, self._history, baseline.min_dice)
+        job.fallback.attempt("while placing the network", lambda plan: self._learner.move_to(plan.placement.network))
+        self._learner.join_group()
+        if split.held_out:
+            dry_run(split.held_out, self._learner.network, settings, self._validation_fallback(settings))
+        processes = f", in {self._group.size} processes" if self._group.size > 1 else ""
+        logger.info("Training on %s%s.", job.fallback.plan.placement.network, processes)
+        self._run_epochs(publisher)
+        self._record_end()
+
+    def _record_start(self) -> None:
+        record, split = self._record, self._split
+        record.train_cases, record.val_cases, record.ranks = len(split.training), len(split.held_out), self._group.size
+        record.skipped, record.warnings, record.memory = split.skipped, split.notes, self._job.report()
+        record.settings, record.automatic = described(self._settings, RECORDED), self._model.automatic
+        record.resumed_at = self._history.steps or None
+        record.write("training")
+
+    def _score_served_weights(self) -> Baseline:
+        model, history, held_out = self._model, self._history, self._split.held_out
+        keys = (f"{case.image.scan.folder.name} {case.label.folder.name} {case.class_of}" for case in held_out)
+        if (scored_on := digest(" ".join(keys))) != history.held_out:  # scores on other cases say nothing of these
+            history.held_out, history.best, history.stale = scored_on, None, 0
+        history.published = self._group.broadcast(lambda: has_published(model, history))
+        scorer = partial(self._score, worst_cases=self._worst_cases if history.published else None)
+        baseline = served_baseline(model, held_out, self._settings, scorer, self._group)
+        if history.published and baseline.scores:  # the served weights are this run's best, until they are beaten
+            self._keep_if_best(baseline.scores, self._worst_cases.overlays(self._group))
+        self._record.best_metric = self._record.served_dice = baseline.dice
+        self._record.write()
+        return baseline
+
+    def _run_epochs(self, publisher: Publisher | None) -> None:
+        settings, history, job, group = self._settings, self._history, self._job, self._group
+        with closing(batches(self._split.training, settings, job.plan.placement.work, history.steps, group)) as stream:
+            loop = Loop(self._learner, stream, settings, job.fallback, history, group)
+            while True:
+                if loop.share_done < 1:  # a resumed run may lack nothing but its last validation
                     loop.run_epoch(self._save)
-                    self._stats.update(memory=job.report())
-                    if self._reporter:
-                        self._reporter.trained(loop.total_epochs, loop.seconds_left)
-                epochs, is_over = len(history.epochs), loop.share_done == 1
-                if epochs == 1 and not is_over:
+                    self._record.memory = job.report()
+                    self._reporter.epoch_ended(loop.total_epochs, loop.seconds_left)
+                is_over = loop.share_done == 1
+                if len(history.epochs) == 1 and not is_over:
                     logger.info("%s", job)
                 if is_over or self._is_validation_due(loop.total_epochs):
-                    if self._split.held_out:  # which can take long
+                    if self._split.held_out:  # validation can take long
                         self._save()
-                    self._validate()
-                if 0 < settings.early_stop_patience <= history.stale and not is_over:
+                    self._validate(publisher)
+                if is_over:
+                    return
+                if 0 < settings.early_stop_patience <= history.stale:
                     logger.info("Stopping early: no gain in %d validation(s).", history.stale)
-                    is_over = True
-                if not is_over:
-                    self._save()
-        self._stats.update(epoch=len(history.epochs), total_epochs=len(history.epochs), seconds_left=0)
+                    return
+                self._save()
+
+    def _record_end(self) -> None:
+        record, history, model = self._record, self._history, self._model
+        if history.published:
+            logger.info("Published %s", model.published_path)
+        elif self._group.is_leader and history.best:
+            message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
+            logger.warning(message, history.best.dice, record.served_dice, model.unpublished_path)
+        has_waited = history.data_wait_share > _NOTABLE_WAIT_SHARE and history.step_seconds > 60
+        if has_waited and self._job.plan.placement.network != CPU:
+            note = f"The GPU waited for data {history.data_wait_share:.0%} of the time. Raise 'workers'."
+            logger.warning("%s", note)
+            record.warnings = [*self._split.notes, note]
+        record.total_epochs, record.seconds_left, record.memory = len(history.epochs), 0, self._job.report()
+        record.write()
 
     def _save(self) -> None:
-        if self._reporter:
-            write_state(self._model, self._settings, self._history, self._learner.state_dict(), self._served)
-            if self._history.epochs:
-                self._reporter.write_report()
+        if self._group.is_leader:
+            write_state(self._model, self._settings, self._history, self._learner.state_dict(), self._served_digest)
+            self._reporter.write_report()
 
-    def _validate(self) -> None:
+    def _validate(self, publisher: Publisher | None) -> None:
         history, epoch, network = self._history, self._history.epochs[-1], self._learner.network
-        self._learner.share_statistics()
+        self._learner.broadcast_buffers()
         scores = self._score(self._split.held_out, network, self._settings, self._worst_cases)
         overlays = self._worst_cases.overlays(self._group)
         if self._split.held_out:
             logger.info("Held out: %s", scores)
         is_best = self._keep_if_best(scores, overlays)
-        if self._publisher and self._publisher.offer(network, scores.mean, is_best):
-            self._stats.update(best_metric=scores.mean)
+        if publisher and publisher.publish_if_better(network, scores.mean, is_best):
+            self._record.best_metric = scores.mean
         epoch.dice, epoch.by_label = scores.mean, scores.by_label
         history.validated, history.stale = len(history.epochs), 0 if is_best else history.stale + 1
-        self._stats.update(dice=scores.by_label, published=history.published)
-        if self._reporter:
-            self._reporter.validated(overlays)
+        self._reporter.validation_ended(overlays)
 
     def _keep_if_best(self, scores: Scores, overlays: list[Overlay]) -> bool:
-        """Without a score, the newest weights count as the best."""
-        history = self._history
-        if scores.mean is None:
+        """Store `scores` if they are the run's best, and say so. Without a score, the newest weights are the best."""
+        history, mean = self._history, scores.mean
+        if mean is None:
             return True
-        if is_best := history.best is None or scores.mean > history.best.dice:
-            history.best = Best(
-                epoch=len(history.epochs),
-                dice=scores.mean,
-                by_label=scores.by_label,
-                by_case=scores.by_case,
-                overlays=overlays,
-            )
+        if is_best := history.best is None or mean > history.best.dice:
+            epoch, by_label = len(history.epochs), scores.by_label
+            history.best = Best(epoch=epoch, dice=mean, by_label=by_label, by_case=scores.by_case, overlays=overlays)
         return is_best
 
     def _score(
-        self,
-        cases: list[CachedCase],
-        network: torch.nn.Module,
-        settings: TrainSettings,
-        worst_cases: WorstCases | None = None,
+        self, cases: list[CachedCase], network: torch.nn.Module, settings: TrainSettings, worst_cases: WorstCases | None
     ) -> Scores:
         return score(cases, network, settings, self._validation_fallback(settings), self._group, worst_cases)
 
@@ -160,15 +172,23 @@ class TrainingRun:
         return self._job.side_fallback("validation", *self._job.planner.validation(self._job.fallback.plan, settings))
 
     def _is_validation_due(self, total_epochs: int) -> bool:
-        """Validation gets a tenth of the time. If the accuracy would then hardly ever move, it gets up to half."""
+        """Give validation a tenth of the time, or up to half if the score would otherwise hardly ever be updated."""
         settings, epochs = self._settings, len(self._history.epochs)
-        since = epochs - self._history.validated
+        epochs_since = epochs - self._history.validated
         if settings.val_interval:
-            return since >= settings.val_interval
-        windows = sum(passes_for(case, settings) for case in self._split.held_out)
-        cost = (
-            windows / self._group.size / _WINDOWS_A_PATCH / (settings.steps_per_epoch * settings.batch_size)
-        )  # epochs
-        if settings.max_minutes and total_epochs - epochs < 2 * cost:  # it would use up the schedule's fall
+            return epochs_since >= settings.val_interval
+        passes = sum(passes_for(case, settings) for case in self._split.held_out)
+        cost_in_epochs = passes / self._group.size / _PASSES_PER_STEP / (settings.steps_per_epoch * settings.batch_size)
+        if settings.max_minutes and total_epochs - epochs < 2 * cost_in_epochs:  # it would use up the rate's decay
             return False
-        return since >= min(9 * cost, max(total_epochs // _FEWEST_VALIDATIONS, cost))
+        return epochs_since >= min(9 * cost_in_epochs, max(total_epochs // _FEWEST_VALIDATIONS, cost_in_epochs))
+
+
+def _make_learner(model: Model, settings: TrainSettings, resumed: ResumeState | None, group: ProcessGroup) -> Learner:
+    if resumed is None:  # the other ranks get the leader's weights when they join the group
+        network = starting_network(model, settings) if group.is_leader else build_network(settings)
+        return Learner(network, settings, group)
+    logger.info("Resuming at step %d, with the optimiser and the schedule.", resumed.history.steps)
+    learner = Learner(build_network(settings), settings, group, resumed.learner)
+    resumed.learner.clear()  # or the run would hold its state twice
+    return learner

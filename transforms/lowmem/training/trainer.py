@@ -1,67 +1,58 @@
-"""The one Train path, for one process or many: settle the settings, cache, split, and complete a run."""
+"""Train a model, in one process or in several. `_train_in_group` lists the steps of Train in their order."""
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lowmem.autoconfig.choose import described
 from lowmem.cache.store import Cache
-from lowmem.data.cached_cases import CachedCase
-from lowmem.data.cases import Case, datasets_of
+from lowmem.data.cached_cases import cache_cases
+from lowmem.data.cases import Case, Cases, as_cases, datasets_of
 from lowmem.data.dataset_labels import with_labels_of
-from lowmem.data.survey import usable_geometries
-from lowmem.devices.placement import CPU
+from lowmem.data.survey import survey_cases
 from lowmem.devices.process_group import ProcessGroup, joined_group
-from lowmem.memory.job import Job, start_job
 from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
-from lowmem.networks.build import build_network
-from lowmem.optimization.learner import Learner
-from lowmem.optimization.planning import TrainPlanner
-from lowmem.reporting.history import History
 from lowmem.reporting.reporter import Reporter
-from lowmem.reporting.stats import Stats
-from lowmem.settings.schema import RECORDED, TrainSettings
-from lowmem.training.initial_weights import starting_network
+from lowmem.reporting.stats import RunRecord, start_record
 from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
-from lowmem.training.preparation import Outset, prepare_split, settle, shared_among
-from lowmem.training.publishing import require_room_for_weights
-from lowmem.training.resuming import ResumeState, resume_path
+from lowmem.training.preparation import check_weights, complete_setup, draft_setup, plan_memory, split_cases
+from lowmem.training.resuming import resume_path
 from lowmem.training.run import TrainingRun
 from lowmem.utils.progress import clock
 
 logger = logging.getLogger(__name__)
 
-_STARVED_SHARE = 0.15
-
 
 @dataclass(frozen=True)
 class Training:
+    """`train` returns this summary of its run."""
+
     published: bool  # False if no epoch was as good as the weights that were served already
-    weights: Path  # the best of this run
-    dice: float | None  # their mean on the held-out cases, if there are any
-    steps: int  # with those from before it was resumed
+    weights: Path  # the best weights of this run
+    dice: float | None  # their mean Dice on the held-out cases, if there are any
+    steps: int  # including the steps from before the run was resumed
     skipped: dict[str, str]  # cases that could not be used, and why
     memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
     notes: list[str] = field(default_factory=list)  # warnings about the labels and scans that were used
     report: Path | None = None  # the HTML file. TensorBoard's files lie beside it.
-    data_wait_share: float = 0.0  # of the steps' time
+    data_wait_share: float = 0.0  # the share of the steps' time that was spent waiting for data
 
 
-def train(model: Model, cases: Iterable[Case]) -> Training:
+def train(model: Model, cases: Cases) -> Training:
     """Train on patches of `cases`, and publish the weights for Run whenever they are the best so far.
 
-    A new name without `labels` takes those of the cases' data set.
+    `cases` is a folder, the result of `find_cases`, or dictionaries with paths under "image" and "label".
+    A model with a new name and no `labels` takes the labels of the cases' data set.
     A run that was cut short is resumed. Under `torchrun`, every rank calls this and gets the same result.
     """
     refuse_pipeline(model)
-    model = with_labels_of(cases := list(cases), model)
+    model = with_labels_of(cases := as_cases(cases), model)
     for dataset in datasets_of(cases):  # what is wrong for every case is refused before any is cached
         dataset.names_for(model.training_settings().labels)
     if (gpus := gpus_to_use(model.configured)) > 1:
@@ -72,86 +63,58 @@ def train(model: Model, cases: Iterable[Case]) -> Training:
 
 
 def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) -> Training:
+    """Survey the cases, fill the cache, choose the set-up, plan memory, fit and publish. Every rank runs this."""
+    with _locked_and_reported(model, group) as reporter:
+        cases = survey_cases(cases)
+        draft = group.broadcast(lambda: draft_setup(model, cases)).on_this_host(model, group)
+        with Cache(draft.settings.cache_dir, draft.settings.cache_limit) as cache:
+            fill_cache = partial(cache_cases, cases, cache=cache, on_progress=reporter.case_cached, group=group)
+            # Unless the choice needs voxels, caching waits for the plan, so that a refusal comes within seconds.
+            cached = fill_cache(draft.settings, is_quiet=True)[0] if draft.needs_voxels else []
+            settings = complete_setup(model, draft, cached, cache, group)
+            with plan_memory(settings, cases, cache, group) as job:
+                logger.info("%s", job)
+                if draft.interrupted:
+                    reporter.record.history = draft.interrupted.history
+                if group.is_leader:
+                    check_weights(model, settings)
+                    reporter.open(settings)
+                cached, skipped = fill_cache(settings, known=cached)  # and measure intensities for these settings
+                split = split_cases(model, cases, cached, skipped, settings, group)
+                # No variable holds the run, so that its tensors have left the GPU when the job ends.
+                TrainingRun(model, split, draft.interrupted, job, reporter, group).fit_and_publish(cache)
+    return group.broadcast(lambda: _summary(model, reporter.record))
+
+
+@contextmanager
+def _locked_and_reported(model: Model, group: ProcessGroup) -> Iterator[Reporter]:
+    """Hold the model's training lock, and record how the block ends. A run that succeeds leaves nothing to resume."""
     start = time.monotonic()
-    with ExitStack() as last:
-        if group.is_leader:
-            last.enter_context(training_lock(model))
-        stats = Stats(model, model.configured.max_epochs, is_written=group.is_leader)
-        try:
-            outset = group.broadcast(lambda: Outset.of(model, cases)).on_own_machine(model, group)
-            with Cache(outset.settings.cache_dir, outset.settings.cache_limit) as cache:
-                settings, known = settle(model, outset, cases, cache, stats, group)
-                scans = usable_geometries(cases, settings)
-                with start_job(
-                    settings,
-                    lambda budget: TrainPlanner(settings, scans, shared_among(budget, settings, group), group.size),
-                    cache.root,
-                    lasting=True,
-                ) as job:
-                    result = _train(model, cases, known, outset, stats, job, cache, group, last)
-        except BaseException as error:
-            stats.update(stage="failed", error=str(error) or type(error).__name__)
-            raise
-        stats.update(stage="done", total_time=clock(time.monotonic() - start))
-        if group.is_leader:
-            resume_path(model).unlink(missing_ok=True)
-    return group.broadcast(lambda: result)
+    with training_lock(model) if group.is_leader else nullcontext():
+        record = start_record(model, model.configured.max_epochs, is_written=group.is_leader)
+        with closing(Reporter(model, record)) as reporter:
+            try:
+                yield reporter
+            except BaseException as error:
+                record.error = str(error) or type(error).__name__
+                record.write("failed")
+                raise
+            record.total_time = clock(time.monotonic() - start)
+            record.write("done")
+            if group.is_leader:
+                resume_path(model).unlink(missing_ok=True)
 
 
-def _train(
-    model: Model,
-    cases: Sequence[Case],
-    known: Sequence[CachedCase],
-    outset: Outset,
-    stats: Stats,
-    job: Job[TrainPlanner],
-    cache: Cache,
-    group: ProcessGroup,
-    last: ExitStack,
-) -> Training:
-    """What is put on `last` happens once the stats say how the run has ended."""
-    settings, interrupted = job.planner.settings, outset.interrupted
-    logger.info("%s", job)
-    history, reporter = interrupted.history if interrupted else History(), None
-    if group.is_leader:
-        require_room_for_weights(model, settings)
-        reporter = Reporter(model, settings, history, stats)
-        last.callback(reporter.close)
-    learner = _learner(model, settings, interrupted, group)
-    split = prepare_split(model, cases, settings, cache, stats, group, known)
-    stats.update(stage="training", train_cases=len(split.training), val_cases=len(split.held_out), ranks=group.size)
-    stats.update(skipped=split.skipped, warnings=split.notes, memory=job.report(), epoch=len(history.epochs))
-    stats.update(settings=described(settings, RECORDED), automatic=model.automatic, resumed_at=history.steps or None)
-    if split.held_out:  # only a whole scan fills the shelf, so its file is not rehearsed but worked out
-        cache.evictor.make_scratch_room(job.planner.scratch_bytes(job.plan), "validation")
-
-    run = TrainingRun(model, split, learner, history, job, stats, reporter, group)
-    run.complete()
-
-    dice, notes = history.best.dice if history.best else None, list(split.notes)
-    weights = model.published_path if history.published else model.unpublished_path
-    if history.published:
-        logger.info("Published %s", weights)
-    elif group.is_leader:
-        message = "Not published: Dice %.3f is below the served weights' %.3f. This run's best is kept as %s"
-        logger.warning(message, dice, run.baseline.dice, weights)
-    if job.plan.placement.network != CPU and history.data_wait_share > _STARVED_SHARE and history.step_seconds > 60:
-        notes.append(f"The GPU waited for data {history.data_wait_share:.0%} of the time. Raise 'workers'.")
-        logger.warning("%s", notes[-1])
-    stats.update(memory=(memory := job.report()), warnings=notes)
-    report = reporter.report_path if reporter else None
+def _summary(model: Model, record: RunRecord) -> Training:
+    history = record.history
     return Training(
-        history.published, weights, dice, history.steps, split.skipped, memory, notes, report, history.data_wait_share
+        published=history.published,
+        weights=model.published_path if history.published else model.unpublished_path,
+        dice=history.best.dice if history.best else None,
+        steps=history.steps,
+        skipped=record.skipped or {},
+        memory=record.memory or {},
+        notes=record.warnings or [],
+        report=Path(record.report) if record.report else None,
+        data_wait_share=history.data_wait_share,
     )
-
-
-def _learner(model: Model, settings: TrainSettings, interrupted: ResumeState | None, group: ProcessGroup) -> Learner:
-    """Without a run to resume, the other ranks get the leader's weights when they join it."""
-    if interrupted is None:
-        return Learner(
-            starting_network(model, settings) if group.is_leader else build_network(settings), settings, group
-        )
-    logger.info("Resuming at step %d, with the optimiser and the schedule.", interrupted.history.steps)
-    learner = Learner(build_network(settings), settings, group, interrupted.learner)
-    interrupted.learner.clear()  # or the run would hold its state twice
-    return learner
