@@ -15,7 +15,6 @@ from lowmem.preprocessing.clicks import Clicks, click_channels
 from lowmem.preprocessing.sliced_clicks import SlicedClicks
 from lowmem.settings.schema import Settings
 from lowmem.sliding_window.predictors import TorchPredictor
-from lowmem.sliding_window.window_plans import WindowPlan
 from tests.support.gpus import spy
 from tests.support.helpers import ORIENTATIONS, TINY_NETWORK, affine_for, blobs, make_model, read_with_itk, save_nifti
 
@@ -130,16 +129,6 @@ def test_each_voxel_has_the_class_that_its_most_central_window_gives_it(run, mod
         window = inputs[:, start : start + 16].clone()
         window[2] *= start <= 13
         np.testing.assert_array_equal(mask[own], network(window[None])[0].argmax(0)[np.array(own) - start])
-
-
-def test_the_cells_of_a_tiling_lie_in_their_windows_and_cover_the_grid():
-    random = np.random.default_rng(0)
-    for _ in range(300):
-        length, window = int(random.integers(1, 90)), int(random.integers(2, 30))
-        plan = WindowPlan.tiling((length, 1, 1), (window, 2, 2), random.choice([0, 0.1, 0.4, 0.9]))
-        cells = [plan.own(index)[0] for index in plan]
-        assert all(set(plan.own(index)[0]) <= set(plan.box(index)[0]) for index in plan)
-        assert [cell[0] for cell in cells] + [length - 1] == [0] + [cell[-1] for cell in cells]
 
 
 def test_the_channels_are_monais_gaussians_with_the_background_last():

@@ -4,7 +4,6 @@ import threading
 from contextlib import closing
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from monai.networks.nets import SegResNet
@@ -12,37 +11,8 @@ from monai.networks.nets import SegResNet
 import lowmem
 from lowmem.data.cached_cases import cache_cases
 from lowmem.networks.channels_last import with_channels_last
-from lowmem.postprocessing.restore import classes_of
-from lowmem.sliding_window.blending import Cell
-from lowmem.sliding_window.reader import SlidingReader
-from lowmem.sliding_window.window_plans import WindowPlan
 from lowmem.utils.prefetch import read_ahead
-from lowmem.volumes.geometry import slices, whole
 from tests.support.helpers import quick_model
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_sliding_gives_each_window_and_reads_each_row_of_windows_once(seed):
-    random = np.random.default_rng(seed)
-    shape, window = tuple(random.integers(9, 24, 3).tolist()), tuple(random.integers(3, 9, 3).tolist())
-    image, read = torch.from_numpy(random.random((2, *shape))), []
-    plan = WindowPlan.over(shape, window, random.uniform(0.1, 0.7))
-
-    def part(box):
-        read.append(image[(slice(None), *slices(box))])
-        return read[-1]
-
-    reader = SlidingReader(part)
-    for box in map(plan.box, plan):
-        assert torch.equal(reader.read(box), image[(slice(None), *slices(box))])
-    fastest = plan.axes[-1]
-    assert sum(each.shape[fastest + 1] for each in read) == len(plan) // len(plan.starts[fastest]) * shape[fastest]
-
-
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 5, 7), (4, 8, 6), (2, 3, 1)])
-def test_of_equal_logits_the_first_wins(shape):
-    logits = torch.from_numpy(np.random.default_rng(0).integers(-2, 2, (9, *shape))).float()
-    assert torch.equal(classes_of(Cell(whole(shape), logits), (8, 8, 8)).long(), logits.argmax(0))
 
 
 @torch.no_grad()

@@ -2,20 +2,14 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from monai.data.utils import compute_importance_map
-from monai.inferers import sliding_window_inference
 from scipy.spatial.transform import Rotation
 
 import lowmem
 from lowmem.inference import planning
-from lowmem.memory.spill import SpillBuffer
 from lowmem.memory.tensor_counter import LiveBytes
 from lowmem.networks.build import build_network
 from lowmem.postprocessing import restore, slabs
 from lowmem.preprocessing import model_input
-from lowmem.sliding_window.blending import Blender
-from lowmem.sliding_window.window_plans import WindowPlan
-from lowmem.volumes.geometry import slices
 from tests.support.helpers import (
     ORIENTATIONS,
     TINY_NETWORK,
@@ -36,31 +30,6 @@ def assert_is_the_whole_volume_mask(path, model, output):
     assert len(np.unique(expected)) > 1
     assert np.mean(mask == expected) >= 0.9995
     np.testing.assert_allclose(affine, nib.load(path).affine, atol=1e-3)
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_cells_hold_monais_blended_logits(tmp_path, seed):
-    random = np.random.default_rng(seed)
-    window, overlap = tuple(random.integers(3, 10, 3).tolist()), random.choice([0, 0.25, 0.4, 0.5, 0.8])
-    shape = tuple(random.integers(np.array(window), 18).tolist())
-    image, pattern = (
-        torch.from_numpy(random.normal(size=shape)).float(),
-        torch.from_numpy(random.normal(size=(3, *window))),
-    )
-
-    def network(voxels):  # depends on the place in the window, so that the weights matter
-        return voxels * pattern.float()
-
-    expected = sliding_window_inference(image[None, None], window, 1, network, overlap, "gaussian")[0]
-    plan, covered = WindowPlan.over(shape, window, overlap), torch.zeros(shape, dtype=torch.bool)
-    with SpillBuffer(int(random.choice([0, 5000, 2**30])), tmp_path) as spill:
-        blender = Blender(plan, compute_importance_map(window, "gaussian"), spill)
-        for index in plan:
-            cell = blender.add(index, network(image[slices(plan.box(index))]))
-            torch.testing.assert_close(cell.logits, expected[(slice(None), *slices(cell.box))], atol=1e-4, rtol=1e-4)
-            covered[slices(cell.box)] = True
-            blender.finish(index)
-    assert covered.all()
 
 
 @pytest.mark.parametrize("codes", ORIENTATIONS)

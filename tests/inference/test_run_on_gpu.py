@@ -15,7 +15,7 @@ from benchmarks.counting import counting
 from lowmem.cache.store import Cache
 from lowmem.devices.gpu import find_gpu
 from lowmem.devices.placement import CPU
-from lowmem.inference import predict
+from lowmem.inference import grids
 from lowmem.memory import claims
 from lowmem.memory.spill import SpillBuffer
 from lowmem.models.checkpoint import write_checkpoint
@@ -109,9 +109,9 @@ def test_any_allocation_may_fail(run, gpu, all_in_gpu, tmp_path):
 STAGES = {
     "preprocessing": (ModelInput, "read", lambda _, box, device=CPU: device != CPU),
     "blending": (blending, "_add_overlap", lambda sums, *_: not sums.is_cpu),
-    "shelving": (SpillBuffer, "filling", lambda _, key, shape, dtype, device: device != CPU),
-    "restoring": (predict, "restore", lambda cell, *_: not cell.logits.is_cpu),
-    "network": (TorchPredictor, "__call__", lambda runner, _: runner._placement.network != CPU),
+    "spilling": (SpillBuffer, "filling", lambda _, key, shape, dtype, device: device != CPU),
+    "restoring": (grids, "restore", lambda cell, *_: not cell.values.is_cpu),
+    "network": (TorchPredictor, "__call__", lambda predictor, _: predictor._placement.network != CPU),
 }
 
 
@@ -125,7 +125,7 @@ def test_a_stage_that_runs_out_steps_down_in_order_and_goes_on_from_its_window(r
     assert len(finished) == len(set(finished)) == WINDOWS
     steps = ["1 at a time instead of 2", "only the network on the GPU", "the network on the CPU, which is slower"]
     assert [note.split("going on with ")[1][:-1] for note in result.notes] == steps[: 3 if stage == "network" else 2]
-    assert "window 1 of" not in result.notes[0]
+    assert "patch 1 of" not in result.notes[0]
     assert result.memory["stages"]["blending"] == f"{gpu.device}, then cpu"
 
 

@@ -12,7 +12,6 @@ from lowmem.data.cases import Case
 from lowmem.devices import precision
 from lowmem.postprocessing import components, slabs
 from lowmem.sliding_window.predictors import TorchPredictor
-from lowmem.sliding_window.window_plans import WindowPlan
 from tests.support.helpers import (
     ORIENTATIONS,
     affine_for,
@@ -79,20 +78,6 @@ def test_a_box_costs_only_its_own_windows(tmp_path, windows_run, speed, windows)
     assert len(windows_run) == windows
     assert mask.sum() == mask[inside].sum() > 0
     assert (mask[inside] == (voxels[inside] > -500))[voxels[inside] != -500].all()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_windows_around_a_region_cover_it_and_keep_to_the_grid(seed):
-    random = np.random.default_rng(seed)
-    shape, window = random.integers(1, 60, 3), random.integers(4, 20, 3)
-    starts = random.integers(0, shape)
-    region = tuple(map(range, starts, random.integers(starts + 1, shape + 1)))
-    plan = WindowPlan.around(region, tuple(shape), tuple(window), 0.125)
-    for span, own, length, size in zip(region, plan.starts, shape, window, strict=True):
-        covered = {place for start in own for place in range(start, start + size)}
-        assert own == sorted(set(own))
-        assert set(span) <= covered
-        assert covered <= set(range(length)) or len(covered) == size
 
 
 @pytest.mark.parametrize(

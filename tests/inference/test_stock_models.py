@@ -184,7 +184,7 @@ def test_a_ball_that_lies_between_the_networks_voxels_still_counts(tmp_path):
 
 @torch.no_grad()
 def test_the_documented_model_file_serves_the_weights_of_the_documented_stock_config(tmp_path, pytestconfig):
-    page, config = pytestconfig.rootpath / "docs" / "moving.md", SimpleNamespace()
+    page, config = pytestconfig.rootpath / "docs" / "how-to" / "move-from-the-stock-app.md", SimpleNamespace()
     exec(documented_code(page)[0], {"self": config, "SegResNet": SegResNet})
     for folder in ("model", "models"):
         (tmp_path / folder).mkdir()
@@ -197,5 +197,5 @@ def test_the_documented_model_file_serves_the_weights_of_the_documented_stock_co
 
 
 def test_the_table_of_models_has_every_built_in_one(pytestconfig):
-    text = (pytestconfig.rootpath / "docs" / "models.md").read_text(encoding="utf-8")
+    text = (pytestconfig.rootpath / "docs" / "reference" / "models.md").read_text(encoding="utf-8")
     assert [name for name in builtin_files() if f"\n| `{name}`" not in text] == []

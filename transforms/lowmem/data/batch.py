@@ -1,4 +1,4 @@
-"""A step's patches, on their way to the network."""
+"""Hold a step's patches on their way to the network, and augment their intensities."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,19 @@ from lowmem.devices.placement import Placement
 from lowmem.preprocessing.clicks import Clicks, with_clicks
 from lowmem.settings.schema import TrainSettings
 
-DRAWS = 3  # for each patch: contrast, brightness and gamma
+DRAWS = 3  # Each patch has a random number for its contrast, its brightness and its gamma.
 
 
 @dataclass(frozen=True)
 class Batch:
     images: torch.Tensor  # (B, C, R, A, S)
     classes: torch.Tensor  # (B, 1, R, A, S)
-    draws: torch.Tensor | None  # (DRAWS, B), from -1 to 1: the change of intensities, if it is yet to be applied
-    seed: int  # for the network's dropout, and the corrective clicks
-    clicks: tuple[Clicks, ...] = ()  # of each patch, if the model takes any
+    draws: torch.Tensor | None  # These (DRAWS, B) numbers from -1 to 1 are for `augment`, if it is yet to be applied.
+    seed: int  # It seeds the network's dropout and the corrective clicks.
+    clicks: tuple[Clicks, ...] = ()  # Each patch has its clicks, if the model takes any.
 
     def part(self, part: slice, placement: Placement, settings: TrainSettings) -> tuple[torch.Tensor, torch.Tensor]:
-        """Some augmented images with their clicks, and their classes, on the network's device."""
+        """Return some augmented images with their click channels, and their classes, on the network's device."""
         images = self.images[part]
         if self.draws is not None:
             images = augment(images.to(placement.work), self.draws[:, part])
@@ -37,7 +37,7 @@ def augment(images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
     deviation, mean = torch.std_mean(images, dim=space, keepdim=True)
     bent = images - images.amin(dim=space, keepdim=True)
     bent.div_(bent.amax(dim=space, keepdim=True).clamp_(min=1e-20))
-    bent.lerp_(bent.square(), 0.4 * gamma)  # a gamma of about 0.7 to 1.35, for a tenth of the cost of a power
+    bent.lerp_(bent.square(), 0.4 * gamma)  # This is a gamma of about 0.7 to 1.35, at a tenth of a power's cost.
     new_deviation, new_mean = torch.std_mean(bent, dim=space, keepdim=True)
     gain = deviation * (1 + 0.15 * contrast) / new_deviation.clamp_(min=1e-20)
     return bent.sub_(new_mean).mul_(gain).add_(mean + deviation * (0.1 * brightness))

@@ -1,7 +1,9 @@
-"""An endless stream of batches. It is made on the CPU alone, from random generators of its own."""
+"""Draw training batches without end, on the CPU alone and from random generators of their own."""
 
 import itertools
 from collections.abc import Generator, Sequence
+from functools import singledispatch
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,56 +15,75 @@ from lowmem.data.simulated_clicks import first_clicks
 from lowmem.data.spatial_augmentation import WARPED_SHARE, draw_warp, read_warped, warped
 from lowmem.devices.placement import CPU
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
-from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
+from lowmem.inference.input_modes import CentreCrops, InputMode, ObjectCrop, WholeScan, input_mode
+from lowmem.preprocessing.clicks import Clicks
 from lowmem.preprocessing.resized import Resized
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.prefetch import prefetch
 
 _GAMMA_SHARE, _NOISE_SHARE = 0.3, 0.15
-_MOST_NOISE = 0.1  # of the patch's deviation
-_Drawn = tuple[CachedCase, int, torch.Tensor, torch.Tensor]  # the class of a crop's object or 0, the image, the classes
+_MOST_NOISE = 0.1  # This is a share of the patch's deviation.
 
 
 def draw_patch(
     sampler: PatchSampler, settings: TrainSettings, random: np.random.Generator
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Clicks]:
-    """An image, its classes, the draws for `augment`, and the clicks to start with."""
-    case, number, image, classes = (_resized if settings.is_resized else _window)(sampler, settings, random)
+    """Draw a (C, R, A, S) image, its (1, R, A, S) classes, the numbers for `augment`, and the clicks to start with."""
+    mode = input_mode(settings)
+    case, number, image, classes = _draw(mode, sampler, settings.augment, random)
     letters = ["RAS"[axis] for axis, _ in case.image.orientation.axes]
     if axes := [1 + letters.index(axis) for axis in settings.mirror if random.random() < 0.5]:
         image, classes = image.flip(axes), classes.flip(axes)
     if settings.augment and random.random() < _NOISE_SHARE:
         noise = torch.from_numpy(random.standard_normal(image.shape, np.float32))
-        image.addcmul_(
-            noise, image.std(dim=(1, 2, 3), keepdim=True, correction=0), value=random.uniform(0, _MOST_NOISE)
-        )
+        deviation = image.std(dim=(1, 2, 3), keepdim=True, correction=0)
+        image.addcmul_(noise, deviation, value=random.uniform(0, _MOST_NOISE))
     draws = random.uniform(-1, 1, DRAWS) * [1, 1, random.random() < _GAMMA_SHARE]
-    clicks = first_clicks(classes[0].numpy() == 1, number, settings, random) if settings.is_cropped else NO_CLICKS
+    clicks = first_clicks(mode, classes[0].numpy(), number, random)
     return image, classes, torch.from_numpy(draws.astype(np.float32)), clicks
 
 
-def _window(sampler: PatchSampler, settings: TrainSettings, random: np.random.Generator) -> _Drawn:
+class _Sample(NamedTuple):
+    case: CachedCase
+    number: int  # A crop shows an object of this class. Otherwise it is 0.
+    image: torch.Tensor
+    classes: torch.Tensor
+
+
+@singledispatch
+def _draw(mode: InputMode, sampler: PatchSampler, warps: bool, random: np.random.Generator) -> _Sample:
+    """Draw what a Run in this mode would show the network, which by default is a patch."""
     case, box = sampler.choose(random)
-    if settings.augment and random.random() < WARPED_SHARE:
-        return case, 0, *read_warped(case, box, draw_warp(settings.roi_size, case.image.spacing_mm, random))
-    return case, 0, *read_patch(case, box)
+    if warps and random.random() < WARPED_SHARE:
+        warp = draw_warp(mode.settings.roi_size, case.image.spacing_mm, random)
+        return _Sample(case, 0, *read_warped(case, box, warp))
+    return _Sample(case, 0, *read_patch(case, box))
 
 
-def _resized(sampler: PatchSampler, settings: TrainSettings, random: np.random.Generator) -> _Drawn:
-    """What Run would show the network: a whole scan, or the crop that a click on some label would give."""
-    if settings.is_cropped:
-        case, number, voxel = sampler.labelled_voxel(random)
-        if settings.clicks == "centre":
-            voxel = case.image.orientation.points_from_ras(case.points_of(number).mean(axis=0).astype(int))
-        view = Resized.around(voxel[None], case.image, settings)
-    else:
-        case, number = sampler.any_case(random), 0
-        view = Resized.of(case.image, settings)
-    target = case.to_target(view.read_label(case.label), number)
-    image, classes = view.read(), torch.from_numpy(target)[None]
-    if settings.augment and random.random() < WARPED_SHARE:
+@_draw.register
+def _draw_scan(mode: WholeScan, sampler: PatchSampler, warps: bool, random: np.random.Generator) -> _Sample:
+    case = sampler.any_case(random)
+    return _read_resized(case, 0, Resized.of(case.image, mode.settings), warps, random)
+
+
+@_draw.register
+def _draw_object(mode: ObjectCrop, sampler: PatchSampler, warps: bool, random: np.random.Generator) -> _Sample:
+    case, number, voxel = sampler.labelled_voxel(random)
+    return _read_resized(case, number, mode.crop(case.image, voxel[None]), warps, random)
+
+
+@_draw.register
+def _draw_centre(mode: CentreCrops, sampler: PatchSampler, warps: bool, random: np.random.Generator) -> _Sample:
+    case, number, _ = sampler.labelled_voxel(random)
+    centre = case.image.orientation.points_from_ras(case.points_of(number).mean(axis=0).astype(int))
+    return _read_resized(case, number, mode.crop(case.image, centre[None]), warps, random)
+
+
+def _read_resized(case: CachedCase, number: int, view: Resized, warps: bool, random: np.random.Generator) -> _Sample:
+    image, classes = view.read(), torch.from_numpy(case.to_target(view.read_label(case.label), number))[None]
+    if warps and random.random() < WARPED_SHARE:
         image, classes = warped(image, classes, view.shape, np.zeros(3), draw_warp(view.shape, view.spacing_mm, random))
-    return case, number, image, classes
+    return _Sample(case, number, image, classes)
 
 
 def batches(
@@ -72,7 +93,7 @@ def batches(
     first_step: int = 0,
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> Generator[Batch, None, None]:
-    """This rank's part of each step's patches. Changing the intensities for a card is left to the caller.
+    """Yield this rank's part of each step's patches. If `work` is a GPU, `Batch.part` augments the intensities.
 
     Each patch has a generator of its own, so neither workers nor ranks nor a resumed run change it.
     """

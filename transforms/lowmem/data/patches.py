@@ -27,7 +27,7 @@ class PatchSampler:
         self._holders = [holders[class_index] for class_index in sorted(holders)]
 
     def choose(self, random: np.random.Generator) -> tuple[CachedCase, Box]:
-        """A box on the model's grid: around a voxel of a class, all classes alike, or else anywhere."""
+        """Draw a case and a box on its model grid: around a voxel of a class, all classes alike, or else anywhere."""
         if self._holders and random.random() < FOREGROUND_SHARE:
             case, _, voxel = self.labelled_voxel(random)
             anchor = (voxel - case.image.grid.origin) / case.image.grid.steps
@@ -40,7 +40,7 @@ class PatchSampler:
         return self._cases[random.integers(len(self._cases))]
 
     def labelled_voxel(self, random: np.random.Generator) -> tuple[CachedCase, int, np.ndarray]:
-        """A class, all alike, and one of its voxels on the scan's grid, in the model's order of axes."""
+        """Draw a class, all alike, and one of its voxels on a scan's grid, in the model's order of axes."""
         holders = self._holders[random.integers(len(self._holders))]
         case, codes = holders[random.integers(len(holders))]
         counts = np.array([case.label.voxel_counts[code] for code in codes])
@@ -50,13 +50,13 @@ class PatchSampler:
 
 def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.Generator) -> Box:
     start = np.ceil(anchor - random.uniform(0.25, 0.75, 3) * size).astype(int)
-    # Inside the scan; or, along an axis where the scan is the thinner, anywhere around it.
+    # The patch lies inside the scan or, along an axis where the scan is the thinner, anywhere around it.
     slack = np.subtract(shape, size)
     start = np.clip(start, np.minimum(slack, 0), np.maximum(slack, 0))
     return tuple(map(range, start, start + size))
 
 
 def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
-    """A float32 (C, R, A, S) image and its uint8 (1, R, A, S) classes, on the CPU."""
+    """Read a float32 (C, R, A, S) image and its uint8 (1, R, A, S) classes, on the CPU."""
     classes = case.to_target(read_nearest(Reoriented(case.label, case.image.orientation), case.image.grid, box))
     return case.image.read(box), torch.from_numpy(classes)[None]

@@ -1,4 +1,4 @@
-"""Dice per label on the scan's own grid, counted block by block as Run finishes them."""
+"""Score a network by Dice on the scans' own grids, counted block by block as Run finishes them."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ import torch
 from lowmem.data.cached_cases import CachedCase
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
 from lowmem.errors import LowmemError
-from lowmem.inference.input_modes import windows_over
+from lowmem.inference.input_modes import input_mode
 from lowmem.inference.predict import predict
 from lowmem.memory.fallback import OomFallback
 from lowmem.postprocessing.restore import Block
@@ -26,7 +26,7 @@ from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, slices, tiles, whole, with_span
 
 _TILE = (128, 128, 128)
-OTHER_OBJECTS = "other objects"  # what a model that is told no label is scored on beside its `labels`
+OTHER_OBJECTS = "other objects"  # A class-agnostic model is scored on these beside its `labels`.
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Scores:
     """A label that a case's ground truth lacks has no Dice in that case."""
 
     by_case: dict[str, dict[str, float]]
-    by_label: dict[str, float]  # mean over cases
-    mean: float | None  # over labels; None if no case holds any
-    skipped: dict[str, str]  # cases that could not be used, and why
-    # The same for surface Dice, which only `evaluate` measures.
+    by_label: dict[str, float]  # This is the mean over the cases.
+    mean: float | None  # This is the mean over the labels, or None if no case holds any.
+    skipped: dict[str, str]  # Each case that could not be used has its reason.
+    # These are the same for surface Dice, which only `evaluate` measures.
     surface_by_case: dict[str, dict[str, float]] = field(default_factory=dict)
     surface_by_label: dict[str, float] = field(default_factory=dict)
     surface_mean: float | None = None
     tolerance_mm: float | None = None
-    # The same again for the cases that the weights were trained on, and for the others, where `evaluate` can tell.
+    # Where `evaluate` can tell, these score the cases that the weights were trained on, and the others.
     trained_on: "Scores | None" = None
     held_out: "Scores | None" = None
 
@@ -64,9 +64,9 @@ def dice_of(case: CachedCase, blocks: Iterable[Block], settings: RunSettings) ->
 def clicked_dice(
     case: CachedCase, network: torch.nn.Module, settings: RunSettings, fallback: OomFallback
 ) -> dict[str, float]:
-    """Of a model that crops: for each label, after one click in its middle. A model of slices gets that one slice."""
+    """Score a model that crops, after one click in the middle of each label. A 2D model is scored on that slice."""
     names, dice = dict(enumerate(settings.labels, start=1)), defaultdict(list)
-    for number, clicks in _middles(case, settings):
+    for number, clicks in _middle_clicks(case, settings):
         shared = found = 0
         with closing(predict(case.image.scan, network, settings, fallback, clicks=clicks)) as blocks:
             for block in blocks:
@@ -83,25 +83,25 @@ def clicked_dice(
     return {name: fmean(values) for name, values in dice.items()}
 
 
-def _middles(case: CachedCase, settings: RunSettings) -> list[tuple[int, Clicks]]:
+def _middle_clicks(case: CachedCase, settings: RunSettings) -> list[tuple[int, Clicks]]:
+    """List each of the case's classes with one click in its middle."""
     return [
         (
             number,
-            Clicks(np.array([number if settings.clicks == "centre" else 1]), middle_of(case.points_of(number))[None]),
+            Clicks(np.array([1 if settings.is_class_agnostic else number]), middle_of(case.points_of(number))[None]),
         )
         for number in sorted(set(case.class_of.values()) - {0})
     ]
 
 
 def passes_for(case: CachedCase, settings: RunSettings) -> int:
-    """The forward passes that scoring it takes."""
-    return (
-        len(set(case.class_of.values())) if settings.is_cropped else len(windows_over(case.image.grid.shape, settings))
-    )
+    """Count the forward passes that scoring the case takes."""
+    mode = input_mode(settings)
+    return len(mode.windows(case.image.grid.shape)) if mode.covers_scan else len(set(case.class_of.values()))
 
 
 def _confusion(case: CachedCase, blocks: Iterable[Block], classes: int) -> np.ndarray:
-    """Voxel counts by true and found class, without those that are ignored or that both call background."""
+    """Count voxels by true and found class, leaving out those that are ignored or that both call background."""
     confusion = np.zeros((classes, classes), np.int64)
     for block in blocks:
         for tile in tiles(block.classes.shape, _TILE):
@@ -118,13 +118,14 @@ def dry_run(
 ) -> None:
     """Validate the first windows of the largest case, so that what would fail hours into training fails now."""
     case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
-    clicks = next((clicks for _, clicks in _middles(case, settings)), NO_CLICKS) if settings.is_cropped else NO_CLICKS
-    with closing(predict(case.image.scan, network, _uncleaned(settings), fallback, clicks=clicks)) as blocks:
+    middles = [] if input_mode(settings).covers_scan else _middle_clicks(case, settings)
+    clicks = middles[0][1] if middles else NO_CLICKS
+    with closing(predict(case.image.scan, network, _without_largest_cc(settings), fallback, clicks=clicks)) as blocks:
         classes = max([len(settings.labels), *case.class_of.values()]) + 1
         _confusion(case, itertools.islice(blocks, fallback.plan.placement.batch), classes)
 
 
-def _uncleaned(settings: RunSettings) -> RunSettings:
+def _without_largest_cc(settings: RunSettings) -> RunSettings:
     return settings.model_copy(update={"largest_cc": False})
 
 
@@ -137,10 +138,10 @@ def score(
     worst_cases: WorstCases | None = None,
 ) -> Scores:
     """Each rank scores its part of `cases`. All get the same scores, or the same error."""
-    own, by_case, fault, settings = group.shard(cases), {}, None, _uncleaned(settings)
+    own, by_case, fault, settings = group.shard(cases), {}, None, _without_largest_cc(settings)
     try:
         for case in with_progress(own, len(own), "Scoring"):
-            if settings.is_cropped:
+            if not input_mode(settings).covers_scan:
                 by_case[case.name] = clicked_dice(case, network, settings, fallback)
                 continue
             with closing(predict(case.image.scan, network, settings, fallback)) as blocks:

@@ -1,11 +1,13 @@
-"""From a caller's clicks, which go by name, to a model's classes and the labels of its mask."""
+"""Turn a caller's clicks, which go by name, into a model's classes and the labels of its mask."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 
 import numpy as np
 
 from lowmem.errors import LowmemError
+from lowmem.inference.input_modes import CentreCrops, InputMode, ObjectCrop
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.preprocessing.orientation import Orientation
 from lowmem.settings.schema import RunSettings
@@ -14,11 +16,12 @@ from lowmem.volumes.labels import class_named, listing
 from lowmem.volumes.volume import Volume
 
 BACKGROUND = "background"
-NamedClicks = dict[str, np.ndarray]  # (N, 3) voxels in RAS order
+
+NamedClicks = dict[str, np.ndarray]  # Each name has (N, 3) voxel indices in RAS order.
 
 
 def named_clicks(clicks: Mapping[str, Sequence[Sequence[float]]], scan: Volume) -> NamedClicks:
-    """From `[i, j, k]` voxel indices of the file."""
+    """Check clicks that are given as `[i, j, k]` voxel indices of the file, and put them in RAS order."""
     named, shape = {}, scan.geometry.shape
     for name, points in clicks.items():
         try:
@@ -37,39 +40,69 @@ def named_clicks(clicks: Mapping[str, Sequence[Sequence[float]]], scan: Volume) 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt holds the clicks as the network takes them, and the labels that the mask will have."""
+
     clicks: Clicks
-    labels: dict[str, int]  # of the mask, in its order, with their declared values
-    numbers: list[int]  # for each class that the model gives, its label's place in `labels` from 1, or else 0
+    labels: dict[str, int]  # These are in the mask's order, with their declared values.
+    numbers: list[int]  # Each class that the model gives has its label's place in `labels`, from 1, or else 0.
 
-    @classmethod
-    def of(cls, named: NamedClicks, settings: RunSettings, model: str) -> "Prompt":
-        organs = [name for name in named if name_key(name) != BACKGROUND]
-        if settings.clicks == "none" and any(map(len, named.values())):
-            raise LowmemError(f"Model {model!r} takes no clicks. Train it with the setting clicks=labels.")
-        if settings.is_cropped and not any(len(named[name]) for name in organs):
-            raise LowmemError(f"Model {model!r} needs a click inside what it is to segment.")
-        if settings.clicks == "object":
-            if len(organs) > 1:
-                raise LowmemError(f"Model {model!r} segments one object at a time, not {listing(organs)}.")
-            value = [1, *settings.labels.values()][class_named(organs[0], settings.labels)]
-            return cls(_joined(named, {organs[0]: 1}), {organs[0]: value}, [0, 1])
+    @property
+    def numbered_labels(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.labels, start=1)}
 
-        classes = {name: class_named(name, settings.labels) for name in organs}
-        if unknown := [name for name in organs if len(named[name]) and not classes[name]]:
-            raise LowmemError(
-                f"Model {model!r} has no label {listing(unknown)}. Click on one of: {listing(settings.labels, 30)}."
-            )
-        clicks, labels = _joined(named, classes), settings.labels
-        if settings.clicks == "centre":
-            clicks = clicks[clicks.classes > 0]
-            labels = {name: labels[name] for name, n in settings.class_numbers.items() if n in classes.values()}
-        if settings.merged:
-            return cls(clicks, {settings.merged: 1}, [0] + [1] * len(settings.labels))
-        places = {name: number for number, name in enumerate(labels, start=1)}
-        return cls(clicks, dict(labels), [0, *(places.get(name, 0) for name in settings.labels)])
+
+@singledispatch
+def make_prompt(mode: InputMode, named: NamedClicks, model: str) -> Prompt:
+    """Make the prompt for the model of this name. By default, its mask has all of its labels."""
+    if not mode.settings.click_channels and any(map(len, named.values())):
+        raise LowmemError(f"Model {model!r} takes no clicks. Train it with the setting clicks=labels.")
+    return _with_labels(_joined(named, _classes(named, mode.settings, model)), mode.settings.labels, mode.settings)
+
+
+@make_prompt.register
+def _centres(mode: CentreCrops, named: NamedClicks, model: str) -> Prompt:
+    _require_foreground(named, model)
+    settings, classes = mode.settings, _classes(named, mode.settings, model)
+    clicks = _joined(named, classes)
+    labels = {name: settings.labels[name] for name, n in settings.class_numbers.items() if n in classes.values()}
+    return _with_labels(clicks[clicks.classes > 0], labels, settings)
+
+
+@make_prompt.register
+def _one_object(mode: ObjectCrop, named: NamedClicks, model: str) -> Prompt:
+    _require_foreground(named, model)
+    name, *others = _foreground(named)
+    if others:
+        raise LowmemError(f"Model {model!r} segments one object at a time, not {listing([name, *others])}.")
+    value = [1, *mode.settings.labels.values()][class_named(name, mode.settings.labels)]
+    return Prompt(_joined(named, {name: 1}), {name: value}, [0, 1])
+
+
+def _foreground(named: NamedClicks) -> list[str]:
+    return [name for name in named if name_key(name) != BACKGROUND]
+
+
+def _require_foreground(named: NamedClicks, model: str) -> None:
+    if not any(len(named[name]) for name in _foreground(named)):
+        raise LowmemError(f"Model {model!r} needs a click inside what it is to segment.")
+
+
+def _classes(named: NamedClicks, settings: RunSettings, model: str) -> dict[str, int]:
+    classes = {name: class_named(name, settings.labels) for name in _foreground(named)}
+    if unknown := [name for name, number in classes.items() if len(named[name]) and not number]:
+        raise LowmemError(
+            f"Model {model!r} has no label {listing(unknown)}. Click on one of: {listing(settings.labels, 30)}."
+        )
+    return classes
+
+
+def _with_labels(clicks: Clicks, labels: Mapping[str, int], settings: RunSettings) -> Prompt:
+    if settings.merged:
+        return Prompt(clicks, {settings.merged: 1}, [0] + [1] * len(settings.labels))
+    places = {name: number for number, name in enumerate(labels, start=1)}
+    return Prompt(clicks, dict(labels), [0, *(places.get(name, 0) for name in settings.labels)])
 
 
 def _joined(named: NamedClicks, classes: Mapping[str, int]) -> Clicks:
-    return sum(
-        (Clicks(np.full(len(voxels), classes.get(name, 0)), voxels) for name, voxels in named.items()), NO_CLICKS
-    )
+    parts = (Clicks(np.full(len(voxels), classes.get(name, 0)), voxels) for name, voxels in named.items())
+    return sum(parts, NO_CLICKS)

@@ -1,114 +1,202 @@
-"""What a network is shown of a scan: windows over the model's grid, all of the scan resized, or crops around clicks."""
+"""Define what a network is shown of a scan: patches, the whole scan resized, or crops around clicks.
 
-from collections.abc import Callable, Iterator
+An input mode puts grids and window plans together. `input_mode` is the one place that chooses it from the settings.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from monai.data.utils import compute_importance_map
 
-from lowmem.devices.placement import Placement
-from lowmem.networks.head import Head
+from lowmem.cache.memo import Memo
+from lowmem.errors import LowmemError
+from lowmem.inference.fast_mode import air_level, overlap_of
+from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SpacingGrid
+from lowmem.postprocessing.nearest import NearestVoxels
+from lowmem.postprocessing.restore import region_for
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks, with_clicks
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.preprocessing.resized import Resized
+from lowmem.preprocessing.resized import READ_AT_ONCE, Resized
 from lowmem.preprocessing.scan_balls import ScanBalls
 from lowmem.preprocessing.sliced_clicks import SlicedClicks
 from lowmem.settings.schema import RunSettings
-from lowmem.sliding_window.blending import Cell
-from lowmem.sliding_window.fast import air_level, overlap_of
-from lowmem.sliding_window.loop import Stream
-from lowmem.sliding_window.predictors import TorchPredictor
+from lowmem.sliding_window.blending import BlendedWindows
+from lowmem.sliding_window.loop import WindowSource
+from lowmem.sliding_window.tiling import TiledWindows
 from lowmem.sliding_window.window_plans import WindowPlan
-from lowmem.volumes.geometry import Box, Size
+from lowmem.volumes.geometry import Box, Size, whole
 
-T = TypeVar("T")
+_OBJECT_MARGIN = 20  # A crop leaves this many voxels around the clicks on an object.
 
 
-def windows_over(shape: Size, settings: RunSettings, region: Box | None = None) -> WindowPlan:
-    """Those of a Run on a grid of `shape`, or on only `region` of it."""
-    window, overlap = settings.roi_size, overlap_of(settings)
-    if settings.is_resized:
-        return WindowPlan.tiling(window, window, 0)
-    if region and settings.speed == "fast" and settings.blending != "none":
-        return WindowPlan.around(region, shape, window, overlap)
-    windows = (WindowPlan.tiling if settings.blending == "none" else WindowPlan.over)(shape, window, overlap)
-    return windows.within(region) if region else windows
+def input_mode(settings: RunSettings) -> "InputMode":
+    if settings.clicks == "centre":
+        return CentreCrops(settings)
+    if settings.clicks == "object":
+        return SliceCrops(settings) if settings.crop[0] == 1 else ObjectCrop(settings)
+    if settings.resize:
+        return WholeScan(settings)
+    return NearestPatches(settings) if settings.restoring == "nearest" else Patches(settings)
 
 
 @dataclass(frozen=True)
-class Sight:
+class InputMode(ABC):
+    """The defaults suit a mode that resizes its input to one window. Boxes and clicks have the model's axes."""
+
+    covers_scan: ClassVar[bool] = True  # Its blocks cover the scan once, without gaps or overlaps.
+    decodes_on_grid: ClassVar[bool] = False  # It decodes, and applies `largest_cc`, before it goes back to the scan.
+
     settings: RunSettings
-    windows: WindowPlan
-    read: Callable[[Box, torch.device], torch.Tensor]
-    clicks: Clicks  # on the grid of the windows
-    air_level: float | None = None
-    draw: Callable[[torch.Tensor, Box], torch.Tensor] | None = None  # adds other click channels than those of `clicks`
 
-    @classmethod
-    def of(
-        cls, image: ModelInput, settings: RunSettings, clicks: Clicks = NO_CLICKS, region: Box | None = None
-    ) -> "Sight":
-        """Of all the scan, or only what `region` of the model's grid needs. `clicks` are on the scan's voxels."""
-        if settings.is_resized:
-            return cls.of_resized(Resized.of(image, settings), settings, clicks)
-        grid = image.grid
-        read = image.read_with_zeros if settings.padding == "zero" else image.read
-        windows = windows_over(grid.shape, settings, region)
-        # A window that owns its cell is kept under the clicks that it holds, so no others may reach into it.
-        has_balls = settings.clicks == "labels" and settings.click_shape == "scan_ball" and not windows.owned
-        draw = ScanBalls.of(clicks, grid, settings).added_to if has_balls else None
-        return cls(settings, windows, read, clicks.at(grid.nearest_to(clicks.voxels)), air_level(image, settings), draw)
+    @abstractmethod
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        """Return the grids to run, for clicks on the scan's voxels. Only `box` of the scan needs to be covered."""
 
-    @classmethod
-    def of_resized(cls, view: Resized, settings: RunSettings, clicks: Clicks) -> "Sight":
-        windows = windows_over(view.shape, settings)
-        return cls(settings, windows, lambda _, device: view.read(device), clicks.at(view.place(clicks.voxels)))
+    def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
+        """Plan the windows for a model's grid of `shape`, or only for `region` of it."""
+        return TiledWindows.over(self.settings.roi_size, self.settings.roi_size, 0)
 
-    def stream(
-        self, runner: Callable[[Placement], TorchPredictor], finish: Callable[[Cell, Head | None], T]
-    ) -> Stream[T]:
-        settings, windows = self.settings, self.windows
-        return Stream(
-            windows,
-            None if windows.owned else compute_importance_map(windows.window, settings.blending),
-            self.read,
-            runner,
-            finish,
-            settings.workers,
-            self.air_level,
-            self.draw or self._with_clicks,
+    def read_size(self, size: Size) -> Size:
+        """Return the largest box of the model's grid that is read at once for a network's input of `size`."""
+        return tuple(side + side // 8 for side in READ_AT_ONCE)
+
+    def air_level(self, image: ModelInput) -> float | None:
+        """Return the value up to which a window counts as air and is skipped, or None if none is."""
+        return None
+
+    def prepare(self, image: ModelInput) -> None:  # noqa: B027
+        """Compute and cache ahead of time whatever every Run on this scan needs."""
+
+    def _resized_source(self, view: Resized, clicks: Clicks) -> WindowSource:
+        add_clicks = self._click_drawer(clicks.at(view.place(clicks.voxels)))
+        return WindowSource(self.windows(view.shape), lambda _, device: view.read(device), add_clicks)
+
+    def _click_drawer(self, clicks: Clicks) -> Callable[[torch.Tensor, Box], torch.Tensor]:
+        return lambda window, box: with_clicks(window, clicks.within(box), self.settings)
+
+
+class Patches(InputMode):
+    """The network slides over the scan at the model's spacing."""
+
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        grid, source = image.grid, self._source(image, clicks, box and region_for(box, image.grid))
+        if memo and isinstance(source.plan, TiledWindows):
+            return [MemoisedGrid(source, grid, source.plan, clicks.at(grid.nearest_to(clicks.voxels)), memo)]
+        return [SpacingGrid(source, grid)]
+
+    def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
+        settings, overlap = self.settings, overlap_of(self.settings)
+        if settings.blending == "none":
+            if min(settings.roi_size) == 1:
+                raise LowmemError("Patches that are one voxel thick need blending. Set blending=constant.")
+            tiled = TiledWindows.over(shape, settings.roi_size, overlap)
+            return tiled.within(region) if region else tiled
+        blended = BlendedWindows.over(
+            shape, settings.roi_size, overlap, partial(compute_importance_map, mode=settings.blending)
         )
+        if region is None:
+            return blended
+        return blended.around(region, overlap) if settings.speed == "fast" else blended.within(region)
 
-    def _with_clicks(self, window: torch.Tensor, box: Box) -> torch.Tensor:
-        return with_clicks(window, self.clicks.within(box), self.settings)
+    def read_size(self, size: Size) -> Size:
+        return size
+
+    def air_level(self, image: ModelInput) -> float | None:
+        return air_level(image, self.settings)
+
+    def _source(self, image: ModelInput, clicks: Clicks, region: Box | None) -> WindowSource:
+        settings, grid = self.settings, image.grid
+        read = image.read_with_zeros if settings.padding == "zero" else image.read
+        add_clicks = self._click_drawer(clicks.at(grid.nearest_to(clicks.voxels)))
+        # A tiled window is stored under the clicks that it holds, so no other click may reach into it.
+        if settings.clicks == "labels" and settings.click_shape == "scan_ball" and settings.blending != "none":
+            add_clicks = ScanBalls.of(clicks, grid, settings).added_to
+        return WindowSource(self.windows(grid.shape, region), read, add_clicks)
 
 
-def crops(image: ModelInput, settings: RunSettings, clicks: Clicks) -> Iterator[tuple[int, Resized, Sight]]:
-    """For each pass of a model that crops: the class that it looks for, its crop, and what it sees there."""
-    if settings.clicks == "centre":
-        for number in np.unique(clicks.classes).tolist():
-            last = clicks[clicks.classes == number][-1:]
-            view = Resized.around(last.voxels, image, settings)
-            yield number, view, Sight.of_resized(view, settings, last)
-    elif len(clicks) and settings.crop[0] == 1:
-        yield from _slices(image, settings, clicks)
-    elif len(clicks):
-        view = Resized.around(clicks.voxels, image, settings)
-        yield 1, view, Sight.of_resized(view, settings, clicks)
+class NearestPatches(Patches):
+    """These are patches whose labels, and not their logits, go back to the scan."""
+
+    decodes_on_grid = True
+
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        shape = image.grid.shape
+        nearest = NearestVoxels.of(image.grid, whole(shape), shape)
+        source = self._source(image, clicks, box and nearest.region_for(box, shape))
+        return [NearestGrid(source, shape, nearest, self.settings.largest_cc)]
 
 
-def _slices(image: ModelInput, settings: RunSettings, clicks: Clicks) -> Iterator[tuple[int, Resized, Sight]]:
-    """Those with a click inside the object, all with the same outline."""
-    is_across = np.array([True, False, False])
+class WholeScan(InputMode):
+    """The network sees the whole scan at once, resized to one window."""
 
-    def view_of(at: int) -> Resized:
-        return Resized.around(np.where(is_across, at, clicks.voxels), image, settings)
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        return [ResizedGrid(self._resized_source(Resized.of(image, self.settings), clicks), image.grid.scan_shape)]
 
-    placed = clicks.at(np.where(is_across, clicks.voxels, view_of(0).place(clicks.voxels)))
-    of_all = SlicedClicks.of(placed, settings) if clicks.reach_across else None
-    for at in np.unique(clicks.voxels[clicks.classes > 0, 0]).tolist():
-        view, sliced = view_of(at), of_all or SlicedClicks.of(placed[placed.voxels[:, 0] == at], settings)
-        yield 1, view, replace(Sight.of_resized(view, settings, NO_CLICKS), draw=partial(sliced.added_to, at))
+    def prepare(self, image: ModelInput) -> None:
+        Resized.of(image, self.settings).read()
+
+
+class Crops(InputMode):
+    """The network tells one object from the rest, in a crop around the clicks that is resized to one window."""
+
+    covers_scan = False
+    decodes_on_grid = True
+
+    @abstractmethod
+    def crop(self, image: ModelInput, voxels: np.ndarray) -> Resized:
+        """Return the crop for clicks on these (N, 3) voxels of the scan."""
+
+    def _grid(self, view: Resized, source: WindowSource, label: int = 1) -> Grid:
+        nearest = NearestVoxels.of(view.image.grid, view.crop, view.shape, view.is_exact)
+        return NearestGrid(source, view.shape, nearest, self.settings.largest_cc, label)
+
+
+class CentreCrops(Crops):
+    """Each label gets a crop around its last click, which marks its centre."""
+
+    def crop(self, image: ModelInput, voxels: np.ndarray) -> Resized:
+        return Resized.around(voxels, image, self.settings, margin=0, is_exact=True)
+
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        grids = []
+        for label in np.unique(clicks.classes).tolist():
+            centre = clicks[clicks.classes == label][-1:]
+            view = self.crop(image, centre.voxels)
+            grids.append(self._grid(view, self._resized_source(view, centre), label))
+        return grids
+
+
+class ObjectCrop(Crops):
+    """One crop holds all the clicks, on the object and on the background."""
+
+    def crop(self, image: ModelInput, voxels: np.ndarray) -> Resized:
+        return Resized.around(voxels, image, self.settings, _OBJECT_MARGIN, is_exact=False)
+
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        if not len(clicks):
+            return []
+        view = self.crop(image, clicks.voxels)
+        return [self._grid(view, self._resized_source(view, clicks))]
+
+
+class SliceCrops(ObjectCrop):
+    """Each slice with a click inside the object gets a crop, and all crops have the same outline."""
+
+    def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
+        if not len(clicks):
+            return []
+        is_slice_axis, grids = np.array([True, False, False]), []
+        in_plane = self.crop(image, np.where(is_slice_axis, 0, clicks.voxels)).place(clicks.voxels)
+        placed = clicks.at(np.where(is_slice_axis, clicks.voxels, in_plane))
+        of_all_slices = SlicedClicks.of(placed, self.settings) if clicks.reach_across else None
+        for at in np.unique(clicks.voxels[clicks.classes > 0, 0]).tolist():
+            view = self.crop(image, np.where(is_slice_axis, at, clicks.voxels))
+            sliced = of_all_slices or SlicedClicks.of(placed[placed.voxels[:, 0] == at], self.settings)
+            source = replace(self._resized_source(view, NO_CLICKS), add_clicks=partial(sliced.added_to, at))
+            grids.append(self._grid(view, source))
+        return grids

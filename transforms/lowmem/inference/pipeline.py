@@ -1,40 +1,44 @@
-"""A pipeline's Run: one stage after another, each from the mask of the one before."""
+"""Run a pipeline one stage after another, each from the mask of the stage before."""
 
 import tempfile
 from dataclasses import replace
+from functools import singledispatch
 from pathlib import Path
 
 import numpy as np
 
 from lowmem.errors import LowmemError
 from lowmem.inference.clicks import BACKGROUND
-from lowmem.inference.handover import StageMask
+from lowmem.inference.input_modes import CentreCrops, InputMode, ObjectCrop, input_mode
 from lowmem.inference.roi import grown
 from lowmem.inference.run import Request, Segmentation, run_model
+from lowmem.inference.stage_mask import StageMask
 from lowmem.models.pipeline import Pipeline
-from lowmem.settings.schema import RunSettings
 from lowmem.utils.label_names import name_key
 from lowmem.volumes.geometry import common_part
 from lowmem.volumes.labels import class_named
 from lowmem.volumes.volume import Volume
 
-_MARGIN = 10  # of the next stage's voxels, around what has been found
+_MARGIN = 10  # The next stage gets this many of its voxels around what has been found.
 
 
-def run_pipeline(volume: Volume, pipeline: Pipeline, order: Request) -> Segmentation:
-    for stage in pipeline.stages:  # missing weights are reported before the first stage takes its time
+def run_pipeline(volume: Volume, pipeline: Pipeline, request: Request) -> Segmentation:
+    for stage in pipeline.stages:  # Missing weights are reported before the first stage takes its time.
         stage.served_path()
     results: list[Segmentation] = []
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         for number, stage in enumerate(pipeline.stages):
-            own = replace(order, as_one=pipeline.file.largest_cc)
+            asked = replace(request, pipeline_cc=pipeline.file.largest_cc)
             if number < len(pipeline.stages) - 1:
-                own = Request(Path(folder) / f"{number}.nrrd", order.box, order.clicks)
-            if (asked := _following(results[-1], own, volume, stage.run_settings()) if results else own) is None:
-                raise LowmemError(
-                    f"{pipeline.stages[number - 1].name} has found nothing in {volume.path.name} for {stage.name} to "
-                    "start from, so no mask was made."
-                )
+                asked = Request(Path(folder) / f"{number}.nrrd", request.box, request.clicks)
+            if results:
+                before = StageMask(results[-1].path, list(results[-1].labels))
+                if (following := _next_request(input_mode(stage.run_settings()), before, asked, volume)) is None:
+                    raise LowmemError(
+                        f"{pipeline.stages[number - 1].name} has found nothing in {volume.path.name} for {stage.name} "
+                        "to start from, so no mask was made."
+                    )
+                asked = following
             results.append(run_model(volume, stage, asked))
     return replace(
         results[-1],
@@ -44,22 +48,28 @@ def run_pipeline(volume: Volume, pipeline: Pipeline, order: Request) -> Segmenta
     )
 
 
-def _following(before: Segmentation, order: Request, volume: Volume, settings: RunSettings) -> Request | None:
-    """None if the mask `before` gives a stage with these settings nothing to go on."""
-    found, names = StageMask(before.path), list(before.labels)
-    if settings.clicks == "centre":
-        clicks = {name: np.zeros((0, 3), int) for name in settings.labels}
-        for value, centre in found.centres().items():
-            if number := class_named(names[value - 1], settings.labels):
-                clicks[list(settings.labels)[number - 1]] = centre[None]
-        return replace(order, clicks=clicks) if any(map(len, clicks.values())) else None
-    if settings.clicks == "object":
-        name = next((name for name in order.clicks if name_key(name) != BACKGROUND), names[0])
-        seeds = np.concatenate([found.seeds(), *([order.clicks[name]] if name in order.clicks else [])])
-        return replace(order, clicks=order.clicks | {name: seeds}, is_seeded=True) if len(seeds) else None
-    if (bounds := found.bounds()) is None:
+@singledispatch
+def _next_request(mode: InputMode, before: StageMask, request: Request, volume: Volume) -> Request | None:
+    """Give a stage what it needs of the mask `before`, by default its bounds. Return None if the mask has nothing."""
+    if (bounds := before.bounds()) is None:
         return None
-    box = grown(bounds, _MARGIN * max(settings.spacing), volume.geometry.in_ras_order())
-    return replace(
-        order, box=common_part(box, order.box or box), clicks=order.clicks if settings.click_channels else {}
-    )
+    box = grown(bounds, _MARGIN * max(mode.settings.spacing), volume.geometry.in_ras_order())
+    clicks = request.clicks if mode.settings.click_channels else {}
+    return replace(request, box=common_part(box, request.box or box), clicks=clicks)
+
+
+@_next_request.register
+def _with_centres(mode: CentreCrops, before: StageMask, request: Request, volume: Volume) -> Request | None:
+    labels = mode.settings.labels
+    clicks = {name: np.zeros((0, 3), int) for name in labels}
+    for name, centre in before.centres().items():
+        if number := class_named(name, labels):
+            clicks[list(labels)[number - 1]] = centre[None]
+    return replace(request, clicks=clicks) if any(map(len, clicks.values())) else None
+
+
+@_next_request.register
+def _with_seeds(mode: ObjectCrop, before: StageMask, request: Request, volume: Volume) -> Request | None:
+    name = next((name for name in request.clicks if name_key(name) != BACKGROUND), before.names[0])
+    seeds = np.concatenate([before.seeds(), *([request.clicks[name]] if name in request.clicks else [])])
+    return replace(request, clicks=request.clicks | {name: seeds}, is_seeded=True) if len(seeds) else None

@@ -1,4 +1,4 @@
-"""Networks that stay in RAM between Runs: those with `preload`, and one with clicks until another model is run."""
+"""Keep networks in RAM between Runs: those with `preload`, and one with clicks until another model is run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ _kept: dict[Path, _Kept] = {}
 
 
 def served_now(model: Model) -> Served:
-    """`model.served()`, without reading weights that are kept and unchanged."""
+    """Return `model.served()`, without reading weights that are kept and unchanged."""
     path = model.weights_path()
     for other, kept in list(_kept.items()):
         if other != path and not (kept.served.settings.preload and other.is_file()):
@@ -32,7 +32,7 @@ def served_now(model: Model) -> Served:
 
 
 def network_of(served: Served) -> torch.nn.Module:
-    """On the CPU. It must not be altered."""
+    """Return the network on the CPU. It may be shared, so it must not be altered."""
     checkpoint, settings = served.checkpoint, served.settings
     if (kept := _kept.get(checkpoint.path)) and identity_of(kept.served) == identity_of(served):
         return kept.network
@@ -44,6 +44,6 @@ def network_of(served: Served) -> torch.nn.Module:
 
 
 def identity_of(served: Served, *also: str) -> str:
-    """Differs wherever the weights do, what gives them their meaning, or the settings `also`."""
+    """Return a text that changes with the weights, with what gives them their meaning, and with the settings `also`."""
     settings = served.settings.model_dump_json(include={*TRAINED, *INPUT_MODE, *also})
     return f"{served.checkpoint.path} {served.checkpoint.version} {settings}"

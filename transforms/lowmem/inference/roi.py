@@ -1,18 +1,17 @@
-"""The box to which a Run can be kept."""
+"""Read and enlarge the box (region of interest) to which a Run can be kept."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from lowmem.errors import LowmemError
-from lowmem.postprocessing.restore import Block
 from lowmem.preprocessing.orientation import Orientation
-from lowmem.volumes.geometry import Box, Geometry, common_part, slices_within
+from lowmem.volumes.geometry import Box, Geometry
 from lowmem.volumes.volume import Volume
 
 
 def box_of(roi: Sequence[float], scan: Volume) -> Box:
-    """From `[i0, i1, j0, j1, k0, k1]` to the voxels of the scan that it holds, in RAS order.
+    """Turn `[i0, i1, j0, j1, k0, k1]` into the box of the scan's voxels that it holds, in RAS order.
 
     As in MONAI Label, a pair may descend, and its larger index is the first that lies outside.
     """
@@ -33,13 +32,9 @@ def box_of(roi: Sequence[float], scan: Volume) -> Box:
 
 
 def grown(box: Box, mm: float, scan: Geometry) -> Box:
+    """Add a margin of `mm` to every side, as far as the scan reaches."""
     margins = np.ceil(mm / scan.spacing_mm).astype(int).tolist()
     return tuple(
         range(max(span.start - margin, 0), min(span.stop + margin, size))
         for span, margin, size in zip(box, margins, scan.shape, strict=True)
     )
-
-
-def cropped(block: Block, box: Box) -> Block:
-    inside = common_part(block.box, box)
-    return Block(inside, block.classes[slices_within(inside, block.box)])

@@ -1,8 +1,9 @@
-"""One model's Run, from a scan's header to its mask's file."""
+"""Run one model on one scan, from the scan's header to the mask's file."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
@@ -10,20 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from lowmem.cache.entry import Entry
 from lowmem.cache.memo import Memo
 from lowmem.cache.store import Cache
-from lowmem.inference.clicks import NamedClicks, Prompt
-from lowmem.inference.masks import mask_slabs
+from lowmem.inference.clicks import NamedClicks, Prompt, make_prompt
+from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import RunPlanner
+from lowmem.inference.predict import predict
 from lowmem.inference.resident import identity_of, network_of, served_now
 from lowmem.inference.scan_checks import check_scan
-from lowmem.memory.job import start_job
+from lowmem.memory.job import Job, start_job
 from lowmem.models.model import Model, Served
 from lowmem.postprocessing.centroids import Centroids
+from lowmem.postprocessing.components import largest_components
+from lowmem.postprocessing.slabs import file_slabs
+from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
+from lowmem.settings.schema import RunSettings
 from lowmem.volumes.files import write_volume, written_extension
-from lowmem.volumes.geometry import Box, Size
+from lowmem.volumes.geometry import Box, Geometry, Size
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
@@ -31,69 +38,109 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Segmentation:
+    """`lowmem.segment` returns this record of the mask that it has written."""
+
     path: Path
-    labels: dict[str, int]  # the value of each name in the mask
+    labels: dict[str, int]  # Each name has this value in the mask.
     weights: Path
     seconds: float
-    notes: list[str]  # what the user should know about the scan, and the weights and settings that were used
-    memory: dict[str, Any] = field(default_factory=dict)  # planned and measured peaks, and where each stage ran
-    centroids: dict[str, Size] = field(default_factory=dict)  # of the labels that were found, as the file's indices
+    notes: list[str]  # The user should know these things about the scan, the weights and the settings.
+    memory: dict[str, Any] = field(default_factory=dict)  # It has planned and measured peaks, and each stage's device.
+    centroids: dict[str, Size] = field(default_factory=dict)  # Each label that was found has its (I, J, K) centre.
 
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked of a model."""
+    """A request says what is asked of a model. Its box and clicks are in RAS order."""
 
     output: Path
-    box: Box | None  # in RAS order
+    box: Box | None
     clicks: NamedClicks
-    declared_values: bool | None = False  # None if the caller has not chosen
-    as_one: bool = False  # whether only the whole mask's largest components are kept, whatever the model does
-    is_seeded: bool = False  # by the stage before. As in the stock pipeline, those clicks reach across slices.
+    declared_values: bool | None = False  # It is None if the caller has not chosen.
+    pipeline_cc: bool = False  # A pipeline wants only the largest components of the finished mask.
+    is_seeded: bool = False  # The stage before made the clicks, which reach across slices as in the stock pipeline.
     compress: bool = True
 
 
-def run_model(volume: Volume, model: Model, order: Request) -> Segmentation:
+def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
+    """Check the scan, plan the memory, cache the scan, predict, and write the mask slab by slab."""
     start, served = time.monotonic(), served_now(model)
     settings, geometry, centroids = served.settings, volume.geometry, Centroids()
     check_scan(volume, settings)
-    prompt = Prompt.of(order.clicks, settings, model.name)
-    names = list(prompt.labels)
-    labels = prompt.labels if order.declared_values else {name: n for n, name in enumerate(names, start=1)}
+    prompt = make_prompt(input_mode(settings), request.clicks, model.name)
+    labels = prompt.labels if request.declared_values else prompt.numbered_labels
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
 
-    notes, is_nifti = list(served.notes), written_extension(order.output).startswith(".nii")
-    if geometry.shear * max(geometry.shape) > 1 and not volume.untilted and is_nifti:
-        message = "has tilted axes, which Slicer drops from a NIfTI file. For Slicer, write a .nrrd mask."
-        notes.append(f"{volume.path} {message}")
-    if order.declared_values is None and (name := next((n for n in names if labels[n] != prompt.labels[n]), None)):
-        notes.append(
-            f"The mask numbers its labels from 1, so {name} is {labels[name]}, where the model declares and the "
-            f"command writes {prompt.labels[name]}. Pass declared_values=True for those, or False for these."
-        )
-
-    planner = partial(RunPlanner, settings, [geometry], as_one=order.as_one)
-    with Cache(settings.cache_dir, settings.cache_limit) as cache, start_job(settings, planner, cache.root) as job:
-        network = network_of(served)
-        cached = cache.scan_of(volume)
-        notes += [*cached.notes, *served.notes_on(cached)]
+    with start_run(settings, [geometry], pipeline_cc=request.pipeline_cc) as (cache, job):
+        network, scan = network_of(served), cache.scan_of(volume)
+        notes = [*served.notes, *_notes_on_output(volume, request, prompt), *scan.notes, *served.notes_on(scan)]
         for note in notes:
             logger.warning("%s", note)
-        memo, clicks = _memo(cached, model, served), replace(prompt.clicks, reach_across=order.is_seeded)
-        with mask_slabs(cached, geometry, network, job, cache, order.box, clicks, memo) as slabs:
+        clicks, memo = replace(prompt.clicks, reach_across=request.is_seeded), _memo(scan, model, served)
+        with mask_slabs(scan, geometry, network, job, cache, request.box, clicks, memo) as slabs:
             numbered = centroids.watching(_renumbered(slabs, np.array(prompt.numbers, np.uint8)))
-            mask = _renumbered(numbered, values)
+            mask, output = _renumbered(numbered, values), request.output
             write_volume(
-                order.output, geometry, values.dtype, mask, volume.untilted, compress=order.compress, segments=labels
+                output, geometry, values.dtype, mask, volume.untilted, compress=request.compress, segments=labels
             )
         memory = job.report()
-    notes += memory["notes"]
-    centres = {names[number - 1]: centre for number, centre in centroids.by_class().items()}
-    return Segmentation(order.output, labels, served.checkpoint.path, time.monotonic() - start, notes, memory, centres)
+
+    centres = {list(labels)[number - 1]: centre for number, centre in centroids.by_class().items()}
+    seconds = time.monotonic() - start
+    return Segmentation(output, labels, served.checkpoint.path, seconds, notes + memory["notes"], memory, centres)
+
+
+@contextmanager
+def start_run(
+    settings: RunSettings, scans: Sequence[Geometry], *, lasting: bool = False, pipeline_cc: bool = False
+) -> Iterator[tuple[Cache, Job[RunPlanner]]]:
+    """Open the cache and plan one job's memory for these scans. No other Run waits for a job that is `lasting`."""
+    planner = partial(RunPlanner, settings, scans, pipeline_cc=pipeline_cc)
+    with (
+        Cache(settings.cache_dir, settings.cache_limit) as cache,
+        start_job(settings, planner, cache.root, lasting=lasting) as job,
+    ):
+        yield cache, job
+
+
+@contextmanager
+def mask_slabs(
+    scan: Entry,
+    file: Geometry,
+    network: torch.nn.Module,
+    job: Job[RunPlanner],
+    cache: Cache,
+    box: Box | None = None,
+    clicks: Clicks = NO_CLICKS,
+    memo: Memo | None = None,
+) -> Iterator[Iterator[np.ndarray]]:
+    """Give the finished mask as consecutive (I, J, thickness) slabs of class numbers, with the axes of `file`."""
+    planner, plan = job.planner, job.plan
+    scratch_bytes = planner.scratch_bytes(plan) + planner.mask_scratch_bytes(plan, file)
+    cache.evictor.make_scratch_room(scratch_bytes, f"the Run on {scan.source.name}")
+    with ExitStack() as stack:
+        blocks = stack.enter_context(closing(predict(scan, network, planner.settings, job.fallback, box, clicks, memo)))
+        slabs = file_slabs(blocks, file, cache.root, plan.mask_spill_bytes, box, not planner.mode.covers_scan)
+        stack.enter_context(closing(slabs))
+        if planner.cleans_the_mask:
+            slabs = stack.enter_context(closing(largest_components(slabs, cache.root, by_faces=planner.pipeline_cc)))
+        yield slabs
+
+
+def _notes_on_output(volume: Volume, request: Request, prompt: Prompt) -> Iterator[str]:
+    is_tilted = volume.geometry.shear * max(volume.geometry.shape) > 1 and not volume.untilted
+    if is_tilted and written_extension(request.output).startswith(".nii"):
+        yield f"{volume.path} has tilted axes, which Slicer drops from a NIfTI file. For Slicer, write a .nrrd mask."
+    numbered, declared = prompt.numbered_labels, prompt.labels
+    if request.declared_values is None and (name := next((n for n in declared if numbered[n] != declared[n]), None)):
+        yield (
+            f"The mask numbers its labels from 1, so {name} is {numbered[name]}, where the model declares and the "
+            f"command writes {declared[name]}. Pass declared_values=True for those, or False for these."
+        )
 
 
 def _memo(scan: Entry, model: Model, served: Served) -> Memo | None:
-    """Of the windows' masks, for a model whose next Run is likely to differ by a click."""
+    """Return a store for the windows' masks, if the model's next Run is likely to differ only by a click."""
     if not served.settings.click_channels:
         return None
     identity = identity_of(served, "overlap", "padding", "speed", "precision")

@@ -1,4 +1,4 @@
-"""What a graph cut needs of a scan: the user's box and scribbles on a coarse grid. And the way back."""
+"""Bring the user's box and scribbles to a coarse grid for a graph cut, and its mask back to the scan."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,29 +13,31 @@ from lowmem.cache.entry import Entry
 from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import MASK_SPILL_BYTES
-from lowmem.inference.roi import cropped, grown
+from lowmem.inference.roi import grown
 from lowmem.postprocessing.restore import Block, cells_of, region_for, restore
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.grid import ModelGrid, checked_shape
 from lowmem.preprocessing.resample import read_linear
-from lowmem.sliding_window.blending import Cell
+from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Box, slices, slices_within, tiles, whole
 from lowmem.volumes.volume import Volume
 
-BACKGROUND, FOREGROUND = 2, 3  # the marks, as MONAI Label's tasks number them
-REACH_MM = 50  # around the scribbles, where there is no box
-_RIM_MM = 15  # around a box, which is marked as background
+BACKGROUND, FOREGROUND = 2, 3  # MONAI Label's tasks number the marks so.
+REACH_MM = 50  # Without a box, the mask may reach this far from the scribbles.
+_RIM_MM = 15  # This much around a box is marked as background.
 _TILE, _PIECE = (128, 128, 128), (32, 32, 32)
 
 
 @dataclass(frozen=True)
 class Scribbled:
+    """This is a scan with the scribbles on it. Arrays and boxes are in RAS order."""
+
     scan: Entry
-    label: Entry  # on the scan's grid
-    marks: dict[int, int]  # by the label's codes
+    label: Entry  # The scribbles lie on the scan's grid.
+    marks: dict[int, int]  # Each of the label's codes has its mark.
     grid: ModelGrid
-    box: Box  # on the scan's grid: all that the mask may cover
+    box: Box  # The mask may cover this box of the scan.
     is_users_box: bool
 
     @classmethod
@@ -51,7 +53,7 @@ class Scribbled:
 
     @cached_property
     def region(self) -> Box:
-        """Of the coarse grid."""
+        """The graph cut works on this box of the coarse grid."""
         return region_for(grown(self.box, _RIM_MM * self.is_users_box, self.scan.geometry), self.grid)
 
     def image(self) -> np.ndarray:
@@ -65,7 +67,7 @@ class Scribbled:
         nearest = [np.rint(self.grid.scan_to_model(axis)).astype(int) - span.start for axis, span in enumerate(region)]
         for mark, places in _scribbles(self.label, self.marks, self.box):
             marks[tuple(along[each] for along, each in zip(nearest, places, strict=True))] = mark
-        if not (marks == FOREGROUND).any():  # the middle fifth of the box stands in
+        if not (marks == FOREGROUND).any():  # The middle fifth of the box stands in.
             middle = (span[2 * len(span) // 5 : 3 * len(span) // 5 + 1] for span in self.box)
             marks[np.ix_(*(along[span] for along, span in zip(nearest, middle, strict=True)))] = FOREGROUND
         if not (marks == BACKGROUND).any():
@@ -73,7 +75,7 @@ class Scribbled:
         return marks
 
     def is_cut_short(self, mask: np.ndarray) -> bool:
-        """Whether the coarse `mask` runs into a side of the region that lies within the scan."""
+        """Tell whether the coarse `mask` runs into a side of the region that lies within the scan."""
         return any(
             mask.take(side, axis).any()
             for axis, (span, size) in enumerate(zip(self.region, self.grid.shape, strict=True))
@@ -82,7 +84,7 @@ class Scribbled:
         )
 
     def write(self, mask: np.ndarray, file: Volume, path: Path, compress: bool = True) -> None:
-        """The coarse `mask`, on the grid of the scan's `file`."""
+        """Write the coarse `mask` to `path`, on the grid of the scan's `file`."""
         blocks = self._blocks(torch.from_numpy(mask).float())
         with closing(file_slabs(blocks, file.geometry, self.scan.folder.parent, MASK_SPILL_BYTES, self.box)) as slabs:
             write_volume(path, file.geometry, np.uint8, slabs, file.untilted, compress=compress)
@@ -91,13 +93,13 @@ class Scribbled:
         region, shape = self.region, tuple(mask.shape)
         for own in cells_of(shape, _PIECE):
             piece, box = mask[slices(own)], tuple(outer[part] for outer, part in zip(region, slices(own), strict=True))
-            block = cropped(restore(Cell(box, torch.stack([1 - piece, piece])), self.grid, _PIECE), self.box)
+            block = restore(Cell(box, torch.stack([1 - piece, piece])), self.grid, _PIECE).cropped(self.box)
             if block.classes.size:
                 yield block
 
 
 def _scribbles(label: Entry, marks: dict[int, int], box: Box) -> Iterator[tuple[int, np.ndarray]]:
-    """A mark and (3, N) voxels that have it, for one tile of `box` after another."""
+    """Yield a mark and (3, N) voxels that have it, for one tile of `box` after another."""
     for tile in tiles(tuple(map(len, box)), _TILE) if marks else ():
         part = tuple(span[cut] for span, cut in zip(box, slices(tile), strict=True))
         codes = label.read(part)

@@ -1,4 +1,4 @@
-"""From a scan's file to its mask's file."""
+"""Check the arguments of `lowmem.segment`, and hand them to a model or a pipeline."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from lowmem.cache.store import Cache
 from lowmem.errors import LowmemError
 from lowmem.inference.clicks import named_clicks
+from lowmem.inference.input_modes import input_mode
 from lowmem.inference.pipeline import run_pipeline
 from lowmem.inference.roi import box_of
 from lowmem.inference.run import Request, run_model
@@ -14,7 +15,6 @@ from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.preprocessing.resized import Resized
 from lowmem.volumes.files import open_volume, written_extension
 
 
@@ -46,8 +46,8 @@ def segment(
     if output.exists() and any(map(output.samefile, volume.files)):
         raise LowmemError(f"The mask would overwrite the scan {scan}. Choose another output.")
     box = None if roi is None else box_of(roi, volume)
-    order = Request(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
-    return run_pipeline(volume, model, order) if isinstance(model, Pipeline) else run_model(volume, model, order)
+    request = Request(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
+    return run_pipeline(volume, model, request) if isinstance(model, Pipeline) else run_model(volume, model, request)
 
 
 def prepare(scan: Path, model: Model) -> None:
@@ -55,6 +55,4 @@ def prepare(scan: Path, model: Model) -> None:
     volume, settings = open_volume(scan), model.run_settings()
     check_scan(volume, settings)
     with Cache(settings.cache_dir, settings.cache_limit) as cache:
-        image = ModelInput.of(cache.scan_of(volume), settings)
-        if settings.resize:
-            Resized.of(image, settings).read()
+        input_mode(settings).prepare(ModelInput.of(cache.scan_of(volume), settings))

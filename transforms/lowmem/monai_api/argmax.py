@@ -1,4 +1,4 @@
-"""From logits that are in memory to a mask, a slab at a time."""
+"""Turn logits that are in memory into a mask, a slab at a time."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -10,14 +10,14 @@ from monai.transforms import MapTransform, Transform
 
 from lowmem.errors import LowmemError
 from lowmem.monai_api.masks import Mask, RestoredMask, with_meta
-from lowmem.sliding_window.blending import Cell
+from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.geometry import slices, spans
 
 _SLAB_LOGITS = 2**23
 
 
 class SlabArgmax(Transform):
-    """(classes, H, W, D) logits or probabilities to a (1, H, W, D) uint8 mask on the CPU.
+    """Turn (classes, H, W, D) logits or probabilities into a (1, H, W, D) uint8 mask on the CPU.
 
     Args:
         restore: put the mask on the grid of the image's file. That gives what inverting the spatial transforms
@@ -48,7 +48,7 @@ class SlabArgmax(Transform):
 
 
 class SlabArgmaxd(MapTransform):
-    """`SlabArgmax` for dictionaries. `ref_key` names the image whose metadata to use, if not the logits' own."""
+    """Apply `SlabArgmax` to a dictionary. `ref_key` names the image whose metadata to use, if not the logits' own."""
 
     def __init__(
         self,

@@ -1,7 +1,6 @@
-"""Run's streamed sliding window, as a MONAI inferer."""
+"""Offer Run's streamed sliding window as a MONAI inferer."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,20 +21,19 @@ from lowmem.monai_api.devices import on_gpu_if_room
 from lowmem.monai_api.masks import Mask, RestoredMask, in_3d, with_meta
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.head import Head, find_head
-from lowmem.sliding_window.blending import Cell
-from lowmem.sliding_window.loop import Stream
+from lowmem.sliding_window.blending import BlendedWindows
+from lowmem.sliding_window.cells import Cell
+from lowmem.sliding_window.loop import SlidingWindow, WindowSource
 from lowmem.sliding_window.predictors import TorchPredictor
-from lowmem.sliding_window.window_plans import WindowPlan
-from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Size, common_part, slices, whole
 
 _OUTPUTS = ("logits", "mask", "restored")
 
 
 class StreamingInferer(Inferer):
-    """Stands in for `SlidingWindowInferer`, whose first ten arguments it shares, without its whole-image buffers.
+    """This inferer replaces `SlidingWindowInferer`, with the same first ten arguments and no whole-image buffers.
 
-    When the GPU is full it steps down (a smaller batch, blending on the CPU, a copy of the network on the CPU) and
+    When the GPU is full it falls back (a smaller batch, blending on the CPU, a copy of the network on the CPU) and
     goes on from that window. It computes no gradients, and the network must return one tensor of the window's size.
 
     Args:
@@ -77,7 +75,7 @@ class StreamingInferer(Inferer):
         self.output, self.cache_dir = output, cache_dir
 
     def __call__(self, inputs: torch.Tensor, network: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        """(B, C, H[, W[, D]]) inputs to (B, classes, ...) logits or a (B, 1, ...) mask."""
+        """Turn (B, C, H[, W[, D]]) inputs into (B, classes, ...) logits or a (B, 1, ...) mask."""
         dims = inputs.ndim - 2
         if not 1 <= dims <= 3 or (isinstance(self.roi_size, Sequence) and len(self.roi_size) != dims):
             raise ValueError(
@@ -85,22 +83,23 @@ class StreamingInferer(Inferer):
             )
         roi_size = fall_back_tuple(self.roi_size, inputs.shape[2:])
         shape = in_3d(inputs.shape[2:])
-        windows = WindowPlan.over(shape, in_3d(roi_size), (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3])
-        weights = compute_importance_map(roi_size, self.mode, self.sigma_scale).view(windows.window)
+        overlap = (*ensure_tuple_rep(self.overlap, dims), 0, 0)[:3]
+        weights = compute_importance_map(roi_size, self.mode, self.sigma_scale)
+        windows = BlendedWindows.over(shape, in_3d(roi_size), overlap, weights.view)
         adapted = _Adapted(network, dims, args, kwargs)
         head = None if self.output == "logits" else _narrow_head(adapted, (1, inputs.shape[1], *windows.window))
-        runner = partial(TorchPredictor, adapted, head=head, classes=None)
-        fallback = self._fallback(inputs, network)
+        make_predictor = partial(TorchPredictor, adapted, head=head, classes=None)
         scratch = Cache(Path(self.cache_dir) if self.cache_dir else None).root
+        loop = SlidingWindow(
+            make_predictor, self._fallback(inputs, network), scratch, 0, "Patches" if self.progress else ""
+        )
 
         results = []
         for image in (inputs[number] for number in range(len(inputs))):
             voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).reshape(-1, *shape)
             gathered = self._gatherer(shape, windows.window, image)
-            stream = Stream(windows, weights, partial(self._read, voxels), runner, gathered.add)
-            with closing(stream.results(fallback, scratch)) as cells:
-                for _ in with_progress(cells, len(windows), "Windows") if self.progress else cells:
-                    pass
+            for _ in loop.run(WindowSource(windows, partial(self._read, voxels)), gathered.add):
+                pass
             results.append(
                 gathered.logits if isinstance(gathered, _Logits) else torch.from_numpy(gathered.classes)[None]
             )
@@ -149,7 +148,7 @@ class StreamingInferer(Inferer):
 
 
 class _Adapted(torch.nn.Module):
-    """A network of any dimension and with further arguments, as one that takes 3D windows."""
+    """This module gives 3D windows to a network of any dimension, with its further arguments."""
 
     def __init__(self, network: Callable[..., Any], dims: int, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -167,21 +166,21 @@ class _Logits:
         self._shape = shape
         self.logits = torch.empty(0)
 
-    def add(self, cell: Cell, _: Head | None) -> None:
+    def add(self, cell: Cell) -> None:
         if not self.logits.numel():
-            self.logits = torch.empty((len(cell.logits), *self._shape))
-        self.logits[(slice(None), *slices(cell.box))] = cell.logits.cpu()
+            self.logits = torch.empty((len(cell.values), *self._shape))
+        self.logits[(slice(None), *slices(cell.box))] = cell.values.cpu()
 
 
 @torch.no_grad()
 def _narrow_head(adapted: _Adapted, shape: Size) -> str | None:
-    """The head, if blending its input takes less than blending logits."""
+    """Name the network's head, if blending its input takes less than blending logits."""
     if not isinstance(adapted.network, torch.nn.Module) or isinstance(adapted.network, torch.jit.ScriptModule):
         return None
     try:
         blank = copy_to(adapted, META)
         head = find_head(blank, lambda: blank(torch.empty(shape, device=META)))
-    except Exception:  # a network may need values for anything; its logits are blended then
+    except Exception:  # A network may need values for anything. Its logits are blended then.
         return None
     if head is None:
         return None

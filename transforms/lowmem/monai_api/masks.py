@@ -11,15 +11,14 @@ from monai.data.utils import to_affine_nd
 from monai.utils import MetaKeys, TraceKeys
 
 from lowmem.errors import LowmemError
-from lowmem.networks.head import Head
-from lowmem.postprocessing.restore import classes_of, restore
+from lowmem.postprocessing.restore import decode, restore
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.settings.values import MOST_LABELS
-from lowmem.sliding_window.blending import Cell
+from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.geometry import Geometry, Size, slices
 
 _TOLERANCE = 0.01  # voxels
-# Transforms after which all of the scan is still in view.
+# After these transforms, all of the scan is still in view.
 _KEEPS_THE_VIEW = re.compile(
     r"(Orientation|(Slab)?Spacing|SpatialResample|Resize|Flip|Rotate90|(Spatial|Border|Divisible)?Pad)d?"
 )
@@ -30,23 +29,23 @@ def in_3d(shape: Iterable[int]) -> Size:
 
 
 class Mask:
-    """On the cells' grid."""
+    """This mask lies on the cells' own grid."""
 
     def __init__(self, shape: Size, window: Size) -> None:
         self.classes = np.zeros(shape, np.uint8)
         self._window = window
 
-    def add(self, cell: Cell, head: Head | None = None) -> None:
-        if (count := len(head.weight if head else cell.logits)) > MOST_LABELS + 1 or count < 2:
+    def add(self, cell: Cell) -> None:
+        if not 2 <= (count := cell.classes) <= MOST_LABELS + 1:
             raise LowmemError(f"A mask needs logits of 2 to {MOST_LABELS + 1} classes, and these have {count}.")
-        self._add(cell, head)
+        self._add(cell)
 
-    def _add(self, cell: Cell, head: Head | None) -> None:
-        self.classes[slices(cell.box)] = classes_of(cell, self._window, head).cpu().numpy()
+    def _add(self, cell: Cell) -> None:
+        self.classes[slices(cell.box)] = decode(cell, self._window).cpu().numpy()
 
 
 class RestoredMask(Mask):
-    """On the grid that `LoadImage` noted in the metadata of `image`. What was cropped away is background."""
+    """This mask lies on the grid that `LoadImage` noted in `image`. What was cropped away is background."""
 
     def __init__(self, shape: Size, window: Size, image: Any) -> None:
         meta = getattr(image, "meta", {})
@@ -79,13 +78,13 @@ class RestoredMask(Mask):
         self._covered = file.file_to_ras(self.classes)[tuple(map(slice, starts, stops))]
         self._grid = ModelGrid(self._covered.shape, shape, 1 / scales, -shifts / scales - starts, ())
 
-    def _add(self, cell: Cell, head: Head | None) -> None:
-        block = restore(cell, self._grid, self._window, head)
+    def _add(self, cell: Cell) -> None:
+        block = restore(cell, self._grid, self._window)
         self._covered[slices(block.box)] = block.classes
 
 
 def with_meta(result: torch.Tensor, source: Any, restored: bool) -> torch.Tensor:
-    """`result` as a `MetaTensor`, if `source` is one."""
+    """Return `result` as a `MetaTensor`, if `source` is one."""
     if not isinstance(source, MetaTensor):
         return result
     tracked = MetaTensor(result).copy_meta_from(source)

@@ -1,4 +1,4 @@
-"""The centre of each label, summed up as the mask passes on its way to the file."""
+"""Find the centre of each label while the mask passes on its way to the file."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ _CLASSES = 256
 
 class Centroids:
     def __init__(self) -> None:
-        self._sums = np.zeros((4, _CLASSES))  # of I, J and K, and the count
+        self._sums = np.zeros((4, _CLASSES))  # Each class has its sums of I, J and K, and its count.
         self._slices = 0
 
     def watching(self, slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -23,13 +23,13 @@ class Centroids:
             yield slab
 
     def by_class(self, fewest_voxels: int = 1) -> dict[int, Size]:
-        """The mean voxel indices in file order, rounded down as in the stock app. Absent classes are left out."""
+        """Return the mean (I, J, K) of each class with enough voxels, rounded down as in the stock app."""
         *places, counts = self._sums.astype(np.int64)
         present = [number for number in np.flatnonzero(counts >= fewest_voxels).tolist() if number]
         return {number: tuple(int(sums[number] // counts[number]) for sums in places) for number in present}
 
     def _add(self, plane: np.ndarray) -> None:
-        """By runs of equal voxels along a row, of which there are far fewer than voxels."""
+        """Add a slice by its runs of equal voxels along a row, of which there are far fewer than voxels."""
         flat, columns = plane.ravel(), plane.shape[1]
         is_start = np.empty(len(flat) + 1, bool)
         np.not_equal(flat[1:], flat[:-1], out=is_start[1:-1])

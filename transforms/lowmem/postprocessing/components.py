@@ -1,6 +1,6 @@
 """Keep each label's largest component, holding only a few slices of the mask and what is known of their components.
 
-On the way forward each slab's components are joined to those that reach it, and the slab is shelved. Which of
+On the way forward each slab's components are joined to those that reach it, and the slab waits on disk. Which of
 them are the largest is known at the end, and is handed back from slab to slab. Then the slabs are passed on.
 """
 
@@ -27,26 +27,26 @@ def _thickness(shape: Size) -> int:
 
 
 def component_bytes(shape: Size) -> int:
-    """The memory for a mask of this shape, in file order."""
+    """Return the memory that a mask of this (I, J, K) shape takes."""
     return _BYTES_A_VOXEL * shape[0] * shape[1] * (min(_thickness(shape), shape[2]) + 1)
 
 
 def component_scratch_bytes(shape: Size) -> int:
-    """Each set of planes repeats one. A quarter more is for what is known of their components."""
+    """Return the disk space: each set of planes repeats one, and a quarter more is for what is known of them."""
     return math.ceil((1.25 + 1 / _thickness(shape)) * math.prod(shape))
 
 
 def largest_components(
     slabs: Iterable[np.ndarray], scratch: Path, by_faces: bool = False
 ) -> Generator[np.ndarray, None, None]:
-    """From consecutive (I, J, thickness) uint8 slabs to thinner ones. A shared corner connects, unless `by_faces`."""
+    """Filter consecutive (I, J, thickness) uint8 slabs into thinner ones. Corners connect too, unless `by_faces`."""
     connectivity = 1 if by_faces else 3
     with SpillBuffer(0, scratch) as spill:
-        census = _Census(spill, connectivity)
+        graph = _ComponentGraph(spill, connectivity)
         for planes in _thin(slabs):
-            census.add(planes)
-        census.hand_back()
-        for number in with_progress(range(census.count), census.count, "Keeping the largest components"):
+            graph.add(planes)
+        graph.mark_kept()
+        for number in with_progress(range(graph.count), graph.count, "Keeping the largest components"):
             planes, is_kept = (spill.get((name, number)).numpy() for name in ("planes", "kept"))
             if not is_kept.all():
                 planes = planes * np.append(False, is_kept)[label_components(planes, connectivity=connectivity)]
@@ -54,7 +54,7 @@ def largest_components(
 
 
 def _thin(slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """(K, J, I) planes. Each set starts with the last plane of the one before it."""
+    """Yield sets of (K, J, I) planes. Each set starts with the last plane of the one before it."""
     last = None
     for slab in slabs:
         for span in spans(slab.shape[2], _thickness(slab.shape)):
@@ -64,17 +64,17 @@ def _thin(slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             yield planes
 
 
-class _Census:
+class _ComponentGraph:
     """A *part* is a component within one set of planes. A *group* is all the parts so far that are connected."""
 
     def __init__(self, spill: SpillBuffer, connectivity: int) -> None:
         self.count = 0
         self._connectivity = connectivity
         self._spill = spill
-        # The open groups, which reach the last plane: their voxels so far, and the one of each labelled voxel there.
+        # A group is open if it reaches the last plane. These are their sizes, and the group of each voxel there.
         self._open_sizes: np.ndarray = np.zeros(0)
         self._open_of = np.zeros(0, np.int64)
-        self._largest: dict[int, tuple[float, int, int]] = {}  # by label: the size, the set of planes and the group
+        self._largest: dict[int, tuple[float, int, int]] = {}  # Each label has a size, a set of planes and a group.
 
     def add(self, planes: np.ndarray) -> None:
         parts, part_count = planes, 0
@@ -107,8 +107,8 @@ class _Census:
             if sizes[group] >= self._largest.get(label, (0,))[0]:
                 self._largest[label] = sizes[group], self.count, group
 
-    def hand_back(self) -> None:
-        """Shelve which parts are kept."""
+    def mark_kept(self) -> None:
+        """Go back from the last set of planes to the first, and store which of its parts are kept."""
         is_kept = np.zeros(len(self._open_sizes), bool)
         for number in reversed(range(self.count)):
             group_of, still_open = (self._spill.get((name, number)).numpy() for name in ("groups", "open"))

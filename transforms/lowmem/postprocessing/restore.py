@@ -1,8 +1,7 @@
-"""From a cell's logits to labels on the scan's own grid.
+"""Restore a cell's logits to labels on the scan's own grid.
 
-The result is that of interpolating every logit and taking the argmax. But where the eight model
-voxels around a scan voxel share an argmax, every linear mix of them has it too, so only the
-voxels at borders are interpolated.
+The result is that of interpolating every logit and then decoding. But where the eight model voxels around a scan
+voxel share a label, every linear mix of them has it too, so only the voxels at borders are interpolated.
 """
 
 import itertools
@@ -14,42 +13,43 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from lowmem.errors import NotFiniteError
-from lowmem.networks.head import Head
-from lowmem.sliding_window.blending import Cell
-from lowmem.sliding_window.loop import NOT_FINITE
-from lowmem.volumes.geometry import Box, Size, spans, tiles
+from lowmem.postprocessing.decoders import Decoder, argmax
+from lowmem.sliding_window.cells import Cell
+from lowmem.volumes.geometry import Box, Size, common_part, slices_within, spans, tiles
 
 _BORDER = -1
-_VOXELS_AT_ONCE = 2**20  # of the scan, of which a cell can cover any number
+_VOXELS_AT_ONCE = 2**20  # These are voxels of the scan, of which a cell can cover any number.
 _LOGITS_AT_ONCE = 2**19
-_POOLED_PARTS = 16
 
 
-class Grid(Protocol):
-    """Of a network's logits, over a scan."""
+class Coordinates(Protocol):
+    """Coordinates say where a scan's voxels lie on the grid of a network's logits, which has `shape`."""
 
     @property
     def shape(self) -> Size: ...
 
     def scan_to_model(self, axis: int) -> np.ndarray:
-        """The coordinate on this grid of every scan voxel along `axis`, in ascending order."""
+        """Return the coordinate on that grid of every scan voxel along `axis`, in ascending order."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Finished labels."""
+    """A block is a finished part of a mask."""
 
-    box: Box  # on the scan's grid and in RAS order, unless its maker says otherwise
-    classes: np.ndarray  # uint8
+    box: Box  # It lies on the scan's grid and in RAS order, unless its maker says otherwise.
+    classes: np.ndarray  # uint8, with the shape of `box`
+
+    def cropped(self, box: Box) -> "Block":
+        inside = common_part(self.box, box)
+        return Block(inside, self.classes[slices_within(inside, self.box)])
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """How much is restored at once: never more than a window's worth, whatever the scan and the classes."""
+class RestoreLimits:
+    """These limits keep what is restored at once within a window's worth, whatever the scan and the classes."""
 
     window: Size
-    channels: int  # of a cell
+    channels: int  # A cell has this many.
     classes: int
 
     @property
@@ -61,92 +61,82 @@ class Pieces:
         return max(min(_LOGITS_AT_ONCE // self.classes, math.prod(self.window) // 16), 1)
 
     def most_bytes(self, scan_plane_voxels: int) -> int:
-        """An upper bound beside the cell itself, given the largest plane of scan voxels that a cell covers."""
+        """Bound the memory beside the cell itself, given the largest plane of scan voxels that a cell covers."""
         sides = sorted(size + 1 for size in self.window)
         cell, logit_bytes = math.prod(sides), 4 * (self.channels + 2 * self.classes + 4)
-        argmax = 8 * cell + logit_bytes * max(4 * self.logit_voxels, sides[1] * sides[2])
+        decoding = 8 * cell + logit_bytes * max(4 * self.logit_voxels, sides[1] * sides[2])
         # A voxel at a border has eight corners, each with an index, a weight and the kernel's own bookkeeping.
         borders = (280 + logit_bytes) * self.logit_voxels
-        return max(argmax, (4 * self.channels + 2) * cell + 14 * max(self.scan_voxels, scan_plane_voxels) + borders)
+        return max(decoding, (4 * self.channels + 2) * cell + 14 * max(self.scan_voxels, scan_plane_voxels) + borders)
 
 
 @dataclass(frozen=True)
-class _Between:
-    """Along one axis: scan voxels, and where they lie between the planes of a cell."""
+class _AxisSamples:
+    """These are some scan voxels along one axis, and where they lie between the planes of a cell."""
 
     span: range
-    lower: torch.Tensor  # the plane before each voxel
-    fraction: torch.Tensor  # of the way from there to the next plane
+    lower: torch.Tensor  # This plane lies before each voxel.
+    fraction: torch.Tensor  # Each voxel lies this share of the way from there to the next plane.
 
-    def part(self, part: range) -> "_Between":
+    def part(self, part: range) -> "_AxisSamples":
         cut = slice(part.start, part.stop)
-        return _Between(self.span[cut], self.lower[cut], self.fraction[cut])
+        return _AxisSamples(self.span[cut], self.lower[cut], self.fraction[cut])
 
 
-def restore(cell: Cell, grid: Grid, window: Size, head: Head | None = None) -> Block:
-    """The scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once.
-
-    With a `head`, the cell holds that head's input instead of logits.
-    """
-    pieces = _pieces(cell, window, head)
-    axes = [_between(grid, axis, planes, cell.logits.device) for axis, planes in enumerate(cell.box)]
+def restore(cell: Cell, grid: Coordinates, window: Size, decoder: Decoder = argmax) -> Block:
+    """Label the scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
+    limits = RestoreLimits(window, len(cell.values), cell.classes)
+    axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
     mask = np.empty([len(axis.span) for axis in axes], np.uint8)
+
+    def restore_layer(layer: list[_AxisSamples]) -> torch.Tensor:
+        first, second, third = (axis.lower for axis in layer)
+        planes = agreed[first[0] : first[-1] + 1]
+        classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
+        borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
+        for part in spans(len(borders), limits.logit_voxels):
+            places = borders[part.start : part.stop]
+            classes.view(-1)[places] = decoder(cell.logits(_interpolate(rows, layer, places).T))
+        return classes
+
     if mask.size:
-        agreed = _agreed_class(classes_of(cell, window, head))
-        rows = cell.logits.permute(1, 2, 3, 0).contiguous()
-        for part in spans(len(mask), max(pieces.scan_voxels // mask[0].size, 1)):
-            layer = _restore_layer(agreed, rows, [axes[0].part(part), *axes[1:]], head, pieces)
+        agreed = _agreed_class(decode(cell, window, decoder))
+        rows = cell.values.permute(1, 2, 3, 0).contiguous()
+        for part in spans(len(mask), max(limits.scan_voxels // mask[0].size, 1)):
+            layer = restore_layer([axes[0].part(part), *axes[1:]])
             mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
     return Block(tuple(axis.span for axis in axes), mask)
 
 
-def _pieces(cell: Cell, window: Size, head: Head | None) -> Pieces:
-    return Pieces(window, len(cell.logits), len(head.weight if head else cell.logits))
-
-
-def classes_of(cell: Cell, window: Size, head: Head | None = None) -> torch.Tensor:
-    """The argmax on the model's grid, as int16."""
-    classes = cell.logits.new_empty(cell.logits.shape[1:], dtype=torch.int16)
-    for part in spans(len(classes), max(4 * _pieces(cell, window, head).logit_voxels // classes[0].numel(), 1)):
-        planes = cell.logits[:, part.start : part.stop].flatten(1)
-        classes[part.start : part.stop] = _argmax(head(planes) if head else planes).view(-1, *classes.shape[1:])
+def decode(cell: Cell, window: Size, decoder: Decoder = argmax) -> torch.Tensor:
+    """Return the cell's (R, A, S) int16 labels on the model's grid. Only a few planes of logits exist at a time."""
+    classes = cell.values.new_empty(cell.values.shape[1:], dtype=torch.int16)
+    voxels_at_once = 4 * RestoreLimits(window, len(cell.values), cell.classes).logit_voxels
+    for part in spans(len(classes), max(voxels_at_once // classes[0].numel(), 1)):
+        planes = cell.values[:, part.start : part.stop].flatten(1)
+        classes[part.start : part.stop] = decoder(cell.logits(planes)).view(-1, *classes.shape[1:])
     return classes
 
 
-def _restore_layer(
-    agreed: torch.Tensor, rows: torch.Tensor, axes: list[_Between], head: Head | None, pieces: Pieces
-) -> torch.Tensor:
-    first, second, third = (axis.lower for axis in axes)
-    planes = agreed[first[0] : first[-1] + 1]
-    classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
-    borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
-    for part in spans(len(borders), pieces.logit_voxels):
-        places = borders[part.start : part.stop]
-        mixed = _interpolate(rows, axes, places)
-        classes.view(-1)[places] = _argmax(head(mixed.T)) if head else mixed.argmax(dim=1).to(classes.dtype)
-    return classes
-
-
-def region_for(box: Box, grid: Grid) -> Box:
-    """The voxels of the model's grid from which those of `box`, on the scan's, are restored."""
-    ends = (_places(grid, axis)[1][[span[0], span[-1]]].tolist() for axis, span in enumerate(box))
+def region_for(box: Box, grid: Coordinates) -> Box:
+    """Return the box of the model's grid from which `box` of the scan is restored."""
+    ends = (_lower_planes(grid, axis)[[span[0], span[-1]]].tolist() for axis, span in enumerate(box))
     return tuple(range(first, min(last + 2, size)) for (first, last), size in zip(ends, grid.shape, strict=True))
 
 
-def _places(grid: Grid, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each scan voxel along `axis`: where it lies on the model's grid, and the plane before it."""
-    positions = grid.scan_to_model(axis)
-    return positions, np.clip(positions.astype(int), 0, max(grid.shape[axis] - 2, 0))
-
-
-def restored_box(cell: Box, grid: Grid) -> Box:
-    """That of the block that `restore` makes of a cell."""
-    return tuple(_span(_places(grid, axis)[1], planes, grid.shape[axis]) for axis, planes in enumerate(cell))
+def restored_box(cell: Box, grid: Coordinates) -> Box:
+    """Return the box of the scan that `restore` makes of a cell."""
+    return tuple(_span(_lower_planes(grid, axis), planes, grid.shape[axis]) for axis, planes in enumerate(cell))
 
 
 def cells_of(shape: Size, piece: Size) -> Iterator[Box]:
-    """For logits that are held whole, but whose block would be too large."""
+    """Cut a grid into cells, for logits that are held whole but whose block would be too large."""
     return (tuple(range(max(span.start - 1, 0), span.stop) for span in tile) for tile in tiles(shape, piece))
+
+
+def _lower_planes(grid: Coordinates, axis: int) -> np.ndarray:
+    """Return the plane of the model's grid that lies before each scan voxel along `axis`."""
+    return np.clip(grid.scan_to_model(axis).astype(int), 0, max(grid.shape[axis] - 2, 0))
 
 
 def _span(lower: np.ndarray, planes: range, size: int) -> range:
@@ -155,33 +145,18 @@ def _span(lower: np.ndarray, planes: range, size: int) -> range:
     return range(start, max(start, stop))
 
 
-def _between(grid: Grid, axis: int, planes: range, device: torch.device) -> _Between:
-    positions, lower = _places(grid, axis)
+def _samples(grid: Coordinates, axis: int, planes: range, device: torch.device) -> _AxisSamples:
+    positions, lower = grid.scan_to_model(axis), _lower_planes(grid, axis)
     span = _span(lower, planes, grid.shape[axis])
-    return _Between(
+    return _AxisSamples(
         span,
         torch.from_numpy(lower[span.start : span.stop] - planes.start).to(device),
         torch.from_numpy((positions - lower)[span.start : span.stop].astype(np.float32)).to(device),
     )
 
 
-def _argmax(logits: torch.Tensor) -> torch.Tensor:
-    """Of (classes, N). On a CPU, `argmax` is not vectorised along N, but pooling is, if N stands for its channels."""
-    if logits.is_cpu:
-        classes, count = logits.shape
-        parts = math.gcd(count, _POOLED_PARTS)  # for the threads
-        image = logits.contiguous().view(1, classes, parts, -1).permute(0, 3, 1, 2)
-        top, places = torch.nn.functional.max_pool2d(image, (classes, 1), return_indices=True)
-        best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
-    else:
-        top, best = logits.max(dim=0)
-    if not (top.amax() - top.amin()).isfinite():
-        raise NotFiniteError(NOT_FINITE)
-    return best.to(torch.int16)
-
-
 def _agreed_class(classes: torch.Tensor) -> torch.Tensor:
-    """For each 2×2×2 neighbourhood, the class that all of it has, or `_BORDER`."""
+    """Give each 2×2×2 neighbourhood the class that all of it has, or else `_BORDER`."""
     for axis, size in enumerate(classes.shape):
         if size > 1:
             before, after = classes.narrow(axis, 0, size - 1), classes.narrow(axis, 1, size - 1)
@@ -189,9 +164,9 @@ def _agreed_class(classes: torch.Tensor) -> torch.Tensor:
     return classes
 
 
-def _interpolate(rows: torch.Tensor, axes: list[_Between], places: torch.Tensor) -> torch.Tensor:
-    """(N, classes) logits at flat `places` in the box of `axes`. `rows` is (R, A, S, classes)."""
-    _, height, depth, classes = rows.shape
+def _interpolate(rows: torch.Tensor, axes: list[_AxisSamples], places: torch.Tensor) -> torch.Tensor:
+    """Interpolate (R, A, S, channels) `rows` at N flat `places` in the box of `axes`, and return (N, channels)."""
+    _, height, depth, channels = rows.shape
     strides = (height * depth, depth, 1)
     base, weights = torch.zeros_like(places), torch.ones((1, len(places)), device=rows.device)
     for axis, stride in zip(axes[::-1], strides[::-1], strict=True):
@@ -203,5 +178,5 @@ def _interpolate(rows: torch.Tensor, axes: list[_Between], places: torch.Tensor)
     steps = ((0, stride if size > 1 else 0) for stride, size in zip(strides, rows.shape[:3], strict=True))
     corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)]).to(rows.device)
     return torch.nn.functional.embedding_bag(
-        base[:, None] + corners, rows.view(-1, classes), per_sample_weights=weights.T.contiguous(), mode="sum"
+        base[:, None] + corners, rows.view(-1, channels), per_sample_weights=weights.T.contiguous(), mode="sum"
     )

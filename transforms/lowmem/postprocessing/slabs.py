@@ -17,7 +17,7 @@ _SLICES = 16
 
 
 def slab_bytes(geometry: Geometry) -> int:
-    """The memory of a slab, with the copy that renumbers it."""
+    """Return the memory of a slab, with the copy that renumbers it."""
     return 4 * slices_at_once(geometry.shape, _SLICES) * geometry.shape[0] * geometry.shape[1]
 
 
@@ -27,18 +27,18 @@ def file_slabs(
     scratch: Path,
     spill_bytes: int,
     box: Box | None = None,
-    are_loose: bool = False,
+    may_overlap: bool = False,
 ) -> Generator[np.ndarray, None, None]:
-    """(I, J, thickness) slabs from the file's first slice to its last, each as soon as it is whole.
+    """Yield (I, J, thickness) slabs from the file's first slice to its last, each as soon as it is whole.
 
     `geometry` is the file's. `blocks` cover the scan once, or only `box`, around which is background. They come in
-    any order; those that come early wait on a shelf. Blocks that `are_loose` may leave gaps and overlap: all of them
-    wait, and the later one's labels win.
+    any order; those that come early wait in a spill buffer. Blocks that `may_overlap` may also leave gaps: all of
+    them wait, and the later one's labels win.
     """
     axis, (columns, rows, depth) = geometry.slab_axis, geometry.shape
     thickness = slices_at_once(geometry.shape, _SLICES)
     layers = spans(depth, thickness)
-    due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # the next one is last
+    due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # The next one is last.
     pieces: dict[int, list[tuple[int, Box]]] = defaultdict(list)
     scan = whole(geometry.in_ras_order().shape)
     inside = (common_part(box or scan, with_span(scan, axis, layer)) for layer in layers)
@@ -49,7 +49,7 @@ def file_slabs(
         in_ras = geometry.file_to_ras(slab)
         for key in pieces.pop(number, ()):
             piece = spill.get((number, key)).numpy()
-            np.copyto(in_ras[slices(key[1])], piece, where=piece != 0 if are_loose else True)
+            np.copyto(in_ras[slices(key[1])], piece, where=piece != 0 if may_overlap else True)
             spill.drop((number, key))
         return slab
 
@@ -61,12 +61,12 @@ def file_slabs(
                 start, stop = max(span.start, layer.start), min(span.stop, layer.stop)
                 piece = torch.from_numpy(block.classes).narrow(axis, start - span.start, stop - start)
                 in_slab = with_span(block.box, axis, range(start - layer.start, stop - layer.start))
-                if piece.amax():  # most of a scan is background
+                if piece.amax():  # Most of a scan is background, which need not wait.
                     spill.put((number, (order, in_slab)), piece)
                     pieces[number].append((order, in_slab))
                 missing[number] -= piece.numel()
 
-            while due and not (are_loose or missing[due[-1]]):
+            while due and not (may_overlap or missing[due[-1]]):
                 yield slab_of(due.pop())
-        while due and are_loose:
+        while due and may_overlap:
             yield slab_of(due.pop())

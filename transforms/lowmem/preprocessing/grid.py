@@ -1,4 +1,4 @@
-"""The model's grid over a scan: the scan's own axes in the model's order, at the model's spacing."""
+"""Lay the model's grid over a scan: the scan's own axes in the model's order, at the model's spacing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
 
 
 def layout_of(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
-    """The scan with its axes in the model's order, and the spacing of the model's grid along them."""
+    """Return the scan with its axes in the model's order, and the spacing of the model's grid along them."""
     scan = Orientation.of(file, settings.axes).geometry(file.in_ras_order())
     kept = 3 if settings.resize else settings.axes == "slices"
     return scan, (*scan.spacing_mm[:kept].tolist(), *settings.spacing[kept:])
 
 
 def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Size:
-    """That of the model's grid, to within a voxel, if it is within the limits."""
+    """Return the shape of the model's grid to within a voxel, or refuse one that is past the limits."""
     with np.errstate(over="ignore"):
         sides = np.rint((np.array(scan.shape) - 1) * scan.spacing_mm / spacing_mm + 1)
     if sides.max() > LONGEST_SIDE or sides.prod() > MOST_VOXELS:
@@ -40,17 +40,17 @@ def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Si
 
 @dataclass(frozen=True, eq=False)
 class ModelGrid:
-    """The grid that MONAI's `Spacing` gives."""
+    """This is the grid that MONAI's `Spacing` gives. Coordinates are in voxels."""
 
     scan_shape: Size
     shape: Size
-    steps: np.ndarray  # scan voxels per model voxel, along each axis
-    origin: np.ndarray  # the scan coordinates of the first model voxel
-    model_to_scan: tuple[np.ndarray, ...]  # along each axis, the scan coordinate of every model voxel
+    steps: np.ndarray  # One model voxel spans this many scan voxels along each axis.
+    origin: np.ndarray  # The first model voxel lies at these scan coordinates.
+    model_to_scan: tuple[np.ndarray, ...]  # Along each axis, every model voxel has its scan coordinate.
 
     @classmethod
     def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
-        """`spacing_mm` is along the axes of `scan`."""
+        """Make the grid for `spacing_mm`, which is given along the axes of `scan`."""
         spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
         scan_axes = _squared(scan)
         model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
@@ -71,26 +71,26 @@ class ModelGrid:
         return matrix
 
     def scan_to_model(self, axis: int) -> np.ndarray:
-        """The model coordinate of every scan voxel along `axis`."""
+        """Return the model coordinate of every scan voxel along `axis`."""
         positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
         return np.clip(positions, 0, self.shape[axis] - 1)
 
     def nearest_along(self, axis: int) -> np.ndarray:
-        """The model voxel that is nearest to every scan voxel along `axis`."""
+        """Return the model voxel that is nearest to each scan voxel along `axis`."""
         return np.rint(self.scan_to_model(axis)).astype(int)
 
     def nearest_to(self, voxels: np.ndarray) -> np.ndarray:
-        """The same for (N, 3) voxels of the scan."""
+        """Return the nearest model voxels for (N, 3) voxels of the scan."""
         return np.stack([self.nearest_along(axis)[along] for axis, along in enumerate(voxels.T)], axis=1)
 
 
 def _squared(scan: Geometry) -> np.ndarray:
-    """The scan's matrix with its axes at right angles, so that each can be resampled by itself.
+    """Return the scan's matrix with its axes at right angles, so that each can be resampled by itself.
 
     MONAI lays its grid in another way over an oblique scan. Rounding errors must not make a scan count as one.
     """
     matrix, directions, shear = scan.voxel_to_world.copy(), scan.directions, scan.shear
-    if shear > _LEAST_TILT:  # a gantry's: the voxels stay on their tilted axes
+    if shear > _LEAST_TILT:  # The gantry was tilted, and the voxels stay on their tilted axes.
         return np.diag([*scan.spacing_mm, 1.0])
     if np.abs(directions - np.rint(directions)).max() < max(_LEAST_TURN, 2 * shear):
         matrix[:3, :3] = np.rint(directions) * scan.spacing_mm
@@ -101,7 +101,7 @@ def _squared(scan: Geometry) -> np.ndarray:
 
 
 def _sample_positions(scan_shape: Size, shape: Size, model_to_scan: np.ndarray) -> tuple[np.ndarray, ...]:
-    """`origin + index * step`, with the rounding errors of MONAI's own arithmetic; `interpolation_taps` says why."""
+    """Return `origin + index * step` with MONAI's own rounding errors. `interpolation_taps` says why."""
     theta = to_norm_affine(torch.from_numpy(model_to_scan)[None], scan_shape, shape)[0]
     positions = []
     for axis, size in enumerate(shape):

@@ -1,4 +1,4 @@
-"""Intensity recipes. Each is the same three steps, with numbers that a pass over the scan finds."""
+"""Normalise intensities. Each recipe is the same three steps, with numbers that a pass over the scan finds."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -19,15 +19,15 @@ class Intensity:
 
     mean: float = 0.0
     deviation: float = 1.0
-    keep_zeros: bool = False  # voxels that are exactly zero are not standardised
-    clip: bool = False  # to 0..1, after standardising
-    sigma: float = 0.0  # of the smoothing, in model voxels
+    keep_zeros: bool = False  # Voxels that are exactly zero are not standardised.
+    clip: bool = False  # Values are clipped to 0..1 after standardising.
+    sigma: float = 0.0  # The smoothing has this sigma, in model voxels.
     gain: float = 1.0
     offset: float = 0.0
-    first: bool = False  # whether the scan's own voxels are standardised, before they are resampled
+    first: bool = False  # The scan's own voxels are standardised, before they are resampled.
 
     def standardise(self, voxels: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Subtract the mean and divide by the deviation, in place."""
         # The sign's square is 1 except at zeros, and is several times faster than a boolean mask.
         shifted = voxels.sub_(voxels.sign().square_(), alpha=self.mean) if self.keep_zeros else voxels.sub_(self.mean)
         shifted.div_(self.deviation)
@@ -37,7 +37,7 @@ class Intensity:
         return gaussian_1d(torch.tensor(self.sigma)).numpy() if self.sigma else np.ones(1)
 
     def rescale(self, voxels: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Apply the gain and the offset, in place."""
         return voxels.mul_(self.gain).add_(self.offset)
 
 
@@ -46,9 +46,10 @@ def fit_intensity(
     scan: Callable[[Intensity], Iterable[torch.Tensor]],
     own_voxels: Callable[[], Iterable[np.ndarray]],
 ) -> Intensity:
-    """The numbers of `recipe` for one scan.
+    """Find the numbers of `recipe` for one scan.
 
-    `scan(steps)` makes a pass over the model's grid, in tiles, with `steps` applied, `own_voxels()` over the scan's.
+    `scan(steps)` makes a pass over the model's grid, in tiles, with `steps` applied.
+    `own_voxels()` makes one over the scan's own grid.
     """
     if isinstance(recipe, tuple):
         low, high = recipe
@@ -58,7 +59,7 @@ def fit_intensity(
     if recipe == "zscore":
         return Intensity(*_mean_and_deviation(scan(Intensity()), skip_zeros=False))
 
-    if recipe != "radiology":  # a window, and words
+    if recipe != "radiology":  # It is a range of intensities, followed by words.
         low, high = map(float, (words := recipe.split(","))[:2])
         if "percentiles" in words:
             low, high = percentiles(own_voxels, (low, high))
@@ -77,7 +78,7 @@ def _stretched(steps: Intensity, scan: Callable[[Intensity], Iterable[torch.Tens
         least, most = torch.aminmax(tile)
         low, high = min(low, least.item()), max(high, most.item())
     if low == high:
-        return replace(steps, gain=-1.0)  # as MONAI's ScaleIntensity treats a flat image
+        return replace(steps, gain=-1.0)  # MONAI's ScaleIntensity treats a flat image so.
     gain = 2 / (high - low)
     return replace(steps, gain=gain, offset=-1 - low * gain)
 

@@ -1,4 +1,4 @@
-"""A scan as the network sees it: the one definition of preprocessing."""
+"""Read a scan as the network sees it. This is the one definition of preprocessing, for Run and for Train."""
 
 import math
 from collections.abc import Iterator
@@ -21,17 +21,17 @@ from lowmem.settings.schema import ModelSettings
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, Size, tiles
 
-_TILE = (96, 96, 96)  # for passes over a whole scan on the CPU. On a card they keep to the window.
+_TILE = (96, 96, 96)  # A pass over a whole scan takes these tiles on the CPU, and window-sized ones on a GPU.
 
 
 @dataclass(frozen=True)
 class ModelInput:
-    """Holds no voxels: each region is computed from the cache when it is read."""
+    """A model input holds no voxels: each region is computed from the cache when it is read."""
 
     scan: Entry
     orientation: Orientation
     spacing_mm: tuple[float, ...]
-    intensities: tuple[Intensity, ...]  # each channel is normalised by itself
+    intensities: tuple[Intensity, ...]  # Each channel is normalised by itself.
 
     @classmethod
     def of(cls, scan: Entry, settings: ModelSettings, device: torch.device = CPU) -> "ModelInput":
@@ -65,21 +65,21 @@ class ModelInput:
 
     @property
     def geometry(self) -> Geometry:
-        """The scan's, in the model's order of axes."""
+        """This is the scan's geometry, with the model's order of axes."""
         return self.orientation.geometry(self.scan.geometry)
 
     @cached_property
     def grid(self) -> ModelGrid:
-        """Made on first use, so that a Train on many scans starts sooner."""
+        """The grid is made on first use, so that a Train on many scans starts sooner."""
         return ModelGrid.over(self.geometry, self.spacing_mm)
 
     def read(self, box: Box, device: torch.device = CPU) -> torch.Tensor:
-        """A float32 (C, R, A, S) tensor, computed on `device`. Where `box` leaves the grid, the edge is repeated."""
+        """Compute a float32 (C, R, A, S) tensor on `device`. Where `box` leaves the grid, the edge is repeated."""
         channels = [self._read_channel(n, steps, box, device) for n, steps in enumerate(self.intensities)]
         return channels[0][None] if len(channels) == 1 else torch.stack(channels)
 
     def read_with_zeros(self, box: Box, device: torch.device) -> torch.Tensor:
-        """As `read`, but with 0 where `box` leaves the grid."""
+        """Do as `read` does, but give 0 where `box` leaves the grid."""
         window = self.read(box, device)
         for axis, (span, size) in enumerate(zip(box, self.grid.shape, strict=True), start=1):
             window.movedim(axis, 0)[: max(-span.start, 0)] = 0
@@ -98,6 +98,6 @@ class ModelInput:
 
 
 def read_bytes(steps: np.ndarray, size: Size = _TILE) -> int:
-    """An upper bound on the memory of reading a box of `size`, or measuring it, on a grid with these `steps`."""
-    with_rim = tuple(side + 4 for side in size)  # for the smoothing
+    """Bound the memory of reading or measuring a box of `size` on a grid with these `steps`."""
+    with_rim = tuple(side + 4 for side in size)  # The smoothing needs a rim.
     return max(read_linear_bytes(steps, with_rim), 20 * math.prod(with_rim)) + 200 * max(with_rim) ** 2

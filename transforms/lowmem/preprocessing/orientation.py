@@ -1,4 +1,4 @@
-"""The model's order of a scan's axes. The cache is in RAS order, and so are most models."""
+"""Put a scan's axes in the model's order. The cache is in RAS order, and so are most models."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,14 @@ _RAS = ((0, False), (1, False), (2, False))
 
 @dataclass(frozen=True)
 class Orientation:
-    """Between RAS order and another order and direction of the same voxels."""
+    """An orientation maps between RAS order and another order and direction of the same voxels."""
 
     ras_shape: Size
-    axes: tuple[tuple[int, bool], ...] = _RAS  # as `Geometry.ras_axes`
+    axes: tuple[tuple[int, bool], ...] = _RAS  # Each axis has its RAS axis, and whether it is flipped.
 
     @classmethod
     def of(cls, file: Geometry, axes: str) -> "Orientation":
-        """`axes` is the setting: `ras`, `file` for (I, J, K), or `slices` for (K, I, J)."""
+        """Follow the setting `axes`, which is `ras`, `file` for (I, J, K), or `slices` for (K, I, J)."""
         i, j, k = file.ras_axes
         return cls(file.in_ras_order().shape, {"ras": _RAS, "file": (i, j, k), "slices": (k, i, j)}[axes])
 
@@ -44,7 +44,7 @@ class Orientation:
         return Geometry(tuple(self.ras_shape[axis] for axis in self._order), in_ras.voxel_to_world @ to_ras)
 
     def points_from_ras(self, points: np.ndarray) -> np.ndarray:
-        """(..., 3) voxel indices."""
+        """Map (..., 3) voxel indices from RAS order to this one."""
         return self._mirrored(points[..., self._order])
 
     def points_to_ras(self, points: np.ndarray) -> np.ndarray:
@@ -76,7 +76,7 @@ class Orientation:
 
 @dataclass(frozen=True)
 class Reoriented:
-    """The voxels of a cache entry, in the model's order."""
+    """This view reads the voxels of a cache entry in the model's order."""
 
     entry: Entry
     orientation: Orientation

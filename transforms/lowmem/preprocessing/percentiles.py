@@ -1,4 +1,4 @@
-"""Exact percentiles of any number of values, in two passes and a few megabytes."""
+"""Find exact percentiles of any number of values, in two passes and a few megabytes."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ _SIGN = np.uint32(2**31)
 
 
 def percentiles(tiles: Callable[[], Iterable[np.ndarray]], wanted: Sequence[float]) -> list[float]:
-    """As `np.percentile` of finite float32 values. Each pass finds half the bits of those at the wanted ranks."""
+    """Return what `np.percentile` would for finite float32 values. Each pass finds half the bits of the answers."""
     upper = sum(np.bincount(_keys(tile) >> 16, minlength=_HALF) for tile in tiles())
     ends = np.cumsum(upper)
     places = [share / 100 * (int(ends[-1]) - 1) for share in wanted]
@@ -31,6 +31,6 @@ def percentiles(tiles: Callable[[], Iterable[np.ndarray]], wanted: Sequence[floa
 
 
 def _keys(values: np.ndarray) -> np.ndarray:
-    """Whole numbers in the order of the values."""
+    """Map floats to unsigned integers that sort in the same order."""
     bits = np.ascontiguousarray(values, np.float32).ravel().view(np.int32)
     return ((bits >> 31).view(np.uint32) | _SIGN) ^ bits.view(np.uint32)

@@ -16,7 +16,7 @@ _VOXELS_PER_READ = 2**22
 
 
 class Voxels(Protocol):
-    """A cache entry, or an array in its place."""
+    """Voxels come from a cache entry, or from an array in its place."""
 
     @property
     def slope(self) -> float: ...
@@ -37,7 +37,7 @@ def _layers(grid: ModelGrid, box: Box) -> list[Box]:
 
 
 def read_linear_bytes(steps: np.ndarray, size: Size) -> int:
-    """An upper bound: the result twice, and a layer with what its filters make of it."""
+    """Bound the memory of `read_linear`: the result twice, and a layer with what its filters make of it."""
     planes = min(_thickness(steps, size), size[0])
     layer = math.prod(side * max(step, 1) + 2 for side, step in zip((planes, *size[1:]), steps, strict=True))
     return math.ceil(16 * layer) + 8 * math.prod(size) * (planes < size[0])
@@ -51,7 +51,7 @@ def read_linear(
     channel: int = 0,
     first: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """The scan's intensities as float32. `box` lies inside the grid. `first` is applied to the scan's own voxels."""
+    """Interpolate `box`, which lies inside the grid, as float32. `first` is applied to the scan's own voxels."""
     layers = []
     for layer in _layers(grid, box):
         taps = [interpolation_taps(grid.model_to_scan[axis][span], axis) for axis, span in enumerate(layer)]
@@ -63,7 +63,7 @@ def read_linear(
 
 
 def read_nearest(label: Voxels, grid: ModelGrid, box: Box) -> np.ndarray:
-    """The label's stored values. Where `box` leaves the grid, the edge is repeated."""
+    """Read the label's stored values by nearest neighbour. Where `box` leaves the grid, the edge is repeated."""
     layers = []
     for layer in _layers(grid, box):
         nearest = [

@@ -1,4 +1,4 @@
-"""The whole scan, or a crop around clicks, resized to one window. Sizes and rounding are those of the stock app."""
+"""Resize the whole scan, or a crop around clicks, to one window, with the sizes and rounding of the stock app."""
 
 from dataclasses import dataclass
 
@@ -16,14 +16,15 @@ from lowmem.preprocessing.separable import apply_taps, area_taps
 from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Box, Size, slices, tiles, whole
 
-READ_AT_ONCE = (128, 128, 128)  # voxels of the model's grid, to within those of one resized voxel
-_MARGIN = 20  # voxels around the clicks on an object
+READ_AT_ONCE = (128, 128, 128)  # These are voxels of the model's grid, give or take those of one resized voxel.
 
 
 @dataclass(frozen=True)
 class Resized:
+    """This is a view of `crop` of the model's grid, resized to `shape` by area."""
+
     image: ModelInput
-    crop: Box  # of the model's grid
+    crop: Box
     shape: Size
     # The stock app scales a voxel's index by the ratio of the grids' sizes, which is off by up to a slice. It places
     # a vertebra only at 1 mm, where that is exact, so there is nothing to agree with at other spacings.
@@ -34,11 +35,13 @@ class Resized:
         return cls(image, whole(image.grid.shape), settings.roi_size)
 
     @classmethod
-    def around(cls, voxels: np.ndarray, image: ModelInput, settings: ModelSettings) -> "Resized":
-        """The `crop` about these (N, 3) voxels of the scan, or their bounds with a margin where that is too small."""
-        shape, sides, is_exact = np.array(image.grid.shape), np.array(settings.crop), settings.clicks == "centre"
+    def around(
+        cls, voxels: np.ndarray, image: ModelInput, settings: ModelSettings, margin: int, is_exact: bool
+    ) -> "Resized":
+        """Centre the setting `crop` on (N, 3) scan voxels, or take their bounds and `margin` if it is too small."""
+        shape, sides = np.array(image.grid.shape), np.array(settings.crop)
         places = _on_grid(voxels, image.grid, is_exact)
-        margins = _MARGIN * (settings.clicks == "object") * (sides != 1)
+        margins = margin * (sides != 1)
         starts, stops = np.maximum(places.min(axis=0) - margins, 0), np.minimum(places.max(axis=0) + margins + 1, shape)
         if ((stops - starts < sides) | (sides <= 1)).all():
             starts = np.maximum((starts + stops) // 2 - sides // 2, 0) * (sides > 0)
@@ -54,19 +57,19 @@ class Resized:
         return np.divide(self.shape, [len(span) for span in self.crop])
 
     def place(self, voxels: np.ndarray) -> np.ndarray:
-        """From (N, 3) voxels of the scan to the window's."""
+        """Map (N, 3) voxels of the scan to the window's."""
         in_crop = _on_grid(voxels, self.image.grid, self.is_exact) - [span.start for span in self.crop]
         return np.floor(in_crop * self._zooms).astype(int)
 
     def read(self, device: torch.device = CPU) -> torch.Tensor:
-        """(C, *shape). That of a whole scan is kept in the cache, since every click and step would read all of it."""
+        """Return the (C, *shape) image. A whole scan's is cached, since every click and step would read all of it."""
         if self.crop != whole(self.image.grid.shape):
             return self._resized(device)
-        memo, question = Memo(self.image.scan, "resized"), f"{self._question} {self.image.intensities}"
-        return torch.from_numpy(memo.remember(question, lambda: self._resized(device).cpu().numpy())).to(device)
+        memo, key = Memo(self.image.scan, "resized"), f"{self._key} {self.image.intensities}"
+        return torch.from_numpy(memo.remember(key, lambda: self._resized(device).cpu().numpy())).to(device)
 
     def read_label(self, label: Entry) -> np.ndarray:
-        """The stored value at the centre of each voxel."""
+        """Return the label's stored value at the centre of each voxel."""
         grid = self.image.grid
         centres = (
             along[span.start + ((np.arange(size) + 0.5) / zoom).astype(int)]
@@ -77,10 +80,10 @@ class Resized:
         def read() -> np.ndarray:
             return read_nearest(Reoriented(label, self.image.orientation), own, whole(self.shape))
 
-        return Memo(label, "resized").remember(self._question, read) if self.crop == whole(grid.shape) else read()
+        return Memo(label, "resized").remember(self._key, read) if self.crop == whole(grid.shape) else read()
 
     @property
-    def _question(self) -> str:
+    def _key(self) -> str:
         image = self.image
         return f"{self.shape} from {image.spacing_mm} mm along {image.orientation.axes} of {image.grid.shape}"
 

@@ -1,4 +1,4 @@
-"""Clicks as the stock `sw_fastedit` draws them: balls in the scan's voxels, which are resampled along with it."""
+"""Draw clicks as the stock `sw_fastedit` does: as balls in the scan's voxels, which are resampled along with it."""
 
 from dataclasses import dataclass
 
@@ -17,15 +17,15 @@ from lowmem.volumes.geometry import Box, common_part, slices_within, whole
 @dataclass(frozen=True)
 class ScanBalls:
     grid: ModelGrid
-    centres: Clicks  # on the model's grid
-    filled: dict[int, np.ndarray]  # by class, the (N, 3) voxels of the scan that its balls hold
+    centres: Clicks  # These lie on the model's grid.
+    filled: dict[int, np.ndarray]  # Each class has the (N, 3) voxels of the scan that its balls hold.
     channels: int
     slope: float = 1.0
     intercept: float = 0.0
 
     @classmethod
     def of(cls, clicks: Clicks, grid: ModelGrid, settings: ModelSettings) -> "ScanBalls":
-        """`clicks` are on the scan's voxels."""
+        """Make the balls for clicks on the scan's voxels."""
         filled = {
             number: _balls(np.unique(clicks.voxels[clicks.classes == number], axis=0), settings.click_sigma)
             for number in np.unique(clicks.classes).tolist()
@@ -33,18 +33,18 @@ class ScanBalls:
         return cls(grid, clicks.at(grid.nearest_to(clicks.voxels)), filled, settings.click_channels)
 
     def read(self, box: Box, channel: int = 0) -> np.ndarray:
-        """The balls of the class `channel`, in a box of the scan."""
+        """Draw the balls of the class `channel` in a box of the scan."""
         values, own = np.zeros([len(span) for span in box], np.uint8), self.filled[channel]
         values[tuple(Clicks(np.full(len(own), channel), own).within(box).voxels.T)] = 1
         return values
 
     def added_to(self, window: torch.Tensor, box: Box) -> torch.Tensor:
-        """As `with_clicks`, for the window at `box` of the model's grid."""
+        """Append the click channels to the (C, R, A, S) window at `box` of the model's grid."""
         channels, inside = torch.zeros((self.channels, *window.shape[1:])), common_part(box, whole(self.grid.shape))
         for number in self.filled:
             channels[number - 1][slices_within(inside, box)] = read_linear(self, self.grid, inside, CPU, number)
         for number, *voxel in self.centres.within(box).distinct():
-            if not channels[(place := (number - 1, *voxel))]:  # a ball of fine voxels can lie between the model's
+            if not channels[(place := (number - 1, *voxel))]:  # A ball of fine voxels can lie between the model's.
                 channels[place] = 1
         return torch.cat([window, channels.to(window.device)])
 

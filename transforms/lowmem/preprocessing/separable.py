@@ -1,4 +1,4 @@
-"""Linear filters that act on each axis by itself."""
+"""Make and apply linear filters that act on each axis by itself."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-# In voxels, for each axis: far above float32's precision, far below anything visible, and no two cancel.
+# Each axis has one, in voxels. They are far above float32's precision, far below anything visible, and no two cancel.
 _NUDGES = (1.0e-5, 1.414e-5, 1.732e-5)
 
 
@@ -31,7 +31,7 @@ class Taps:
 
 
 def area_taps(span: range, size: int) -> Taps:
-    """`span` resized to `size` as in torch's `area` mode: the plain mean of all the voxels that each new one meets."""
+    """Resize `span` to `size` as torch's `area` mode does: each new voxel is the mean of all that it meets."""
     bounds = np.arange(size + 1) * len(span)
     starts, stops = bounds[:-1, None] // size, -(-bounds[1:, None] // size)
     indices = starts + np.arange((stops - starts).max())
@@ -39,7 +39,7 @@ def area_taps(span: range, size: int) -> Taps:
 
 
 def interpolation_taps(positions: np.ndarray, axis: int) -> Taps:
-    """Linear interpolation at `positions`.
+    """Interpolate linearly at `positions`, which are in voxels.
 
     The stock intensity recipe leaves a voxel alone if it is exactly zero. Halfway between 3 and -3,
     or a rounding error away from a 0, MONAI's float64 gives 1e-14 where float32 would give zero.
@@ -53,7 +53,7 @@ def interpolation_taps(positions: np.ndarray, axis: int) -> Taps:
 
 
 def kernel_taps(centres: np.ndarray, size: int, kernel: np.ndarray) -> Taps:
-    """`kernel` around each of `centres`, along an axis that has zeros beyond its `size` voxels."""
+    """Lay `kernel` around each of `centres`, along an axis that has zeros beyond its `size` voxels."""
     indices = centres[:, None] + np.arange(len(kernel)) - len(kernel) // 2
     inside = np.clip(indices, 0, size - 1)
     return Taps(inside, kernel * (indices == inside))

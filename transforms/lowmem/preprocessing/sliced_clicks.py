@@ -1,4 +1,4 @@
-"""The click channels of a network that goes slice by slice."""
+"""Draw the click channels of a network that goes slice by slice."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,8 @@ class SlicedClicks:
     """Each slice gets its plane of what `click_channels` would draw for the whole stack."""
 
     settings: ModelSettings
-    voxels: dict[int, np.ndarray]  # by class, (N, 3): the slice, and the row and column in the window
-    peaks: dict[int, float]  # by class, over all slices
+    voxels: dict[int, np.ndarray]  # Each class has (N, 3) clicks: the slice, and the row and column in the window.
+    peaks: dict[int, float]  # Each class has its highest value over all slices.
 
     @classmethod
     def of(cls, clicks: Clicks, settings: ModelSettings) -> "SlicedClicks":
@@ -29,7 +29,7 @@ class SlicedClicks:
         return cls(settings, voxels, peaks)
 
     def added_to(self, at: int, window: torch.Tensor, _: Box) -> torch.Tensor:
-        """As `with_clicks`, for the window of slice `at`."""
+        """Append the click channels to the (C, 1, rows, columns) window of slice `at`."""
         channels = torch.zeros((self.settings.click_channels, *window.shape[1:]))
         for number, own in self.voxels.items():
             channels[number - 1] = _plane(own, at, self.settings) / self.peaks[number]
@@ -40,7 +40,7 @@ class SlicedClicks:
 
 def _plane(voxels: np.ndarray, at: int, settings: ModelSettings) -> torch.Tensor:
     kernel = torch.nn.functional.pad(gaussian_1d(torch.tensor(settings.click_sigma)), (1, 1))
-    reach = len(kernel) // 2  # where it is 0
+    reach = len(kernel) // 2  # The kernel is 0 this far from its centre.
     near = torch.from_numpy(voxels[abs(voxels[:, 0] - at) < reach])
     across, rows, columns = (
         kernel[(places - near[:, axis, None]).clamp(-reach, reach) + reach]

@@ -1,14 +1,15 @@
-"""Blend overlapping windows without ever holding more than one of them whole.
+"""Blend overlapping windows as MONAI's sliding window does, without ever holding more than one of them whole.
 
-A window's *cell* is its part up to where the next window starts, along each axis. No later window
-touches it, so each window finishes exactly one cell. The rest of the window is cut off, one axis
-after another, and shelved until the next window along that axis adds it to its own front.
+A window's cell is its part up to where the next window starts, along each axis. No later window touches it, so each
+window finishes exactly one cell. The rest of the window is cut off, one axis after another, and waits in a spill
+buffer until the next window along that axis adds it to its own front.
 
-Interpolating between two cells needs a plane of both. So every window gets an empty plane in
-front, and what is cut off starts one plane early: the cell's last plane fills the next cell's first.
+Interpolating between two cells needs a plane of both. So every window gets an empty plane in front, and what is cut
+off starts one plane early: the cell's last plane fills the next cell's first.
 """
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -16,54 +17,101 @@ import torch
 
 from lowmem.memory.spill import SpillBuffer
 from lowmem.memory.tensor_counter import block_bytes
-from lowmem.sliding_window.window_plans import Index, WindowPlan
-from lowmem.volumes.geometry import Box, Size, common_part, slices_within, with_span
+from lowmem.sliding_window.cells import Cell, view_of
+from lowmem.sliding_window.window_plans import Aggregator, Index, WindowPlan, axis_order, window_starts
+from lowmem.volumes.geometry import Box, Size, common_part, slices_within, whole, with_span
+
+ImportanceMap = Callable[[Size], torch.Tensor]  # It gives the (R, A, S) weights of the voxels of a window of that size.
 
 
 @dataclass(frozen=True)
-class Cell:
-    """Finished logits, or a head's input, as (channels, R, A, S)."""
+class _Cut:
+    """A cut says what one window exchanges with its neighbours along one axis."""
 
-    box: Box  # on the model's grid; includes the last plane of the cells before it
-    logits: torch.Tensor
-
-    def without_repeats(self, region: Box) -> "Cell":
-        """Without its last planes, where they come again in the next cells of `region`."""
-        own = tuple(span[:-1] if span.stop < outer.stop else span for span, outer in zip(self.box, region, strict=True))
-        return Cell(own, _part(self.logits, self.box, own))
+    axis: int
+    received: Index | None  # The window before it left its overlap under this key.
+    passed_on: Index | None  # It leaves its own overlap under this key.
+    step: int  # The next window starts this many voxels later.
+    voxels: int  # The overlap that it leaves has this many voxels.
 
 
-class Cutter:
-    """In a `Blender`'s place, for a plan whose windows each own their cell."""
+@dataclass(frozen=True)
+class BlendedWindows(WindowPlan):
+    """Each voxel gets the weighted mean of all the windows that hold it."""
 
-    def __init__(self, plan: WindowPlan, device: torch.device) -> None:
-        self._plan = plan
-        self._device = device
+    importance_map: ImportanceMap = torch.ones
 
-    def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        own = self._plan.own(index)
-        return Cell(own, _part(logits, self._plan.box(index), own).to(self._device, torch.float32))
+    @classmethod
+    def over(
+        cls, shape: Size, window: Size, overlap: float | Sequence[float], importance_map: ImportanceMap = torch.ones
+    ) -> "BlendedWindows":
+        overlaps = overlap if isinstance(overlap, Sequence) else [overlap] * 3
+        starts = tuple(map(window_starts, shape, window, overlaps))
+        return cls(whole(shape), window, starts, axis_order(starts), importance_map)
 
-    def finish(self, index: Index) -> None:
-        """Nothing waits for a later window."""
+    def within(self, region: Box) -> "BlendedWindows":
+        along = zip(self.starts, self.window, region, strict=True)
+        starts = tuple([at for at in starts if span.start - size < at < span.stop] for starts, size, span in along)
+        return replace(self, region=region, starts=starts, axes=axis_order(starts))
+
+    def around(self, region: Box, overlap: float) -> "BlendedWindows":
+        """Cover `region` with the fewest windows, inside the grid where it is large enough. They lie unlike MONAI's."""
+        starts = []
+        for span, length, size in zip(region, map(len, self.region), self.window, strict=True):
+            centred = [span.start + start for start in window_starts(len(span), size, overlap)]
+            inside = [min(max(start, 0), length - size) for start in centred]
+            starts.append(inside if length > size else window_starts(length, size, overlap))
+        return replace(self, region=region, starts=tuple(starts), axes=axis_order(starts))
+
+    def aggregator(self, device: torch.device, spill: SpillBuffer) -> Aggregator:
+        return Blender(self, self.importance_map(self.window).to(device), spill)
+
+    def aggregator_bytes(self, channels: int) -> int:
+        """Count the weights and one window's parts. An overlap on its way from the spill buffer is never larger."""
+        return 4 * ((channels + 1) * math.prod(size + 2 for size in self.window) + math.prod(self.window))
+
+    def spilled_bytes(self, channels: int, limit_bytes: float) -> tuple[int, int]:
+        held: dict[Index | None, int] = {}
+        now = between = most = 0
+        # Along the slowest axis every band of windows is like the one before it, but for the last.
+        starts = tuple(along[-5:] if axis == self.axes[0] else along for axis, along in enumerate(self.starts))
+        for index in (last_bands := replace(self, starts=starts)):
+            cuts = list(_cuts(last_bands, index))
+            for cut in cuts:
+                size = block_bytes(4 * (channels + 1) * cut.voxels)
+                if cut.passed_on and now + size <= limit_bytes:
+                    held[cut.passed_on] = size
+                    now += size
+            most = max(most, now)
+            now -= sum(held.pop(cut.received, 0) for cut in cuts)
+            between = max(between, now)
+        return between, most
 
 
+def _cuts(plan: WindowPlan, index: Index) -> Iterator[_Cut]:
+    """Yield a window's cuts, from the axis that advances fastest to the slowest."""
+    sizes = [size + 1 for size in plan.window]
+    place: Index = ()  # This is the window's index along the axes that are already cut.
+    for axis in reversed(plan.axes):
+        starts, n = plan.starts[axis], index[axis]
+        step = starts[n + 1] - starts[n] if n + 1 < len(starts) else 0
+        voxels = math.prod(sizes) // sizes[axis] * (sizes[axis] - step) if step else 0
+        yield _Cut(axis, (*place, n - 1) if n else None, (*place, n) if step else None, step, voxels)
+        sizes[axis] = step + 1 if step else sizes[axis]
+        place += (n,)
+
+
+@dataclass(frozen=True)
 class Blender:
-    """Gives the logits of MONAI's sliding window. Windows must come in the plan's order.
+    """A blender keeps sums of (channels + 1, R, A, S): the weighted logits, and last the weights themselves."""
 
-    All that lasts from one window to the next is on the shelf. Until a window is `finish`ed it can
-    be added again, also to another blender on another device.
-    """
-
-    def __init__(self, plan: WindowPlan, weights: torch.Tensor, spill: SpillBuffer) -> None:
-        self._plan = plan
-        self._spill = spill
-        self._weights = weights
+    plan: WindowPlan
+    weights: torch.Tensor
+    spill: SpillBuffer
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        """Take a window's (channels, R, A, S) logits and return its cell."""
-        device, cuts = self._weights.device, list(self._plan.cuts(index))
-        logits, window = logits.to(device), self._plan.box(index)
+        device, cuts, depth = self.weights.device, list(_cuts(self.plan, index)), len(logits) + 1
+        logits, window = logits.to(device), self.plan.box(index)
         rest = tuple(range(span.start - 1, span.stop) for span in window)
         corner = [span.start for span in rest]
         with ExitStack() as stack:
@@ -73,75 +121,36 @@ class Blender:
                 if cut.passed_on:
                     span = rest[cut.axis]
                     box, rest = (with_span(rest, cut.axis, part) for part in (span[cut.step :], span[: cut.step + 1]))
-                    place = self._spill.filling(cut.passed_on, _shape(logits, box), torch.float32, device)
+                    place = self.spill.filling(cut.passed_on, (depth, *map(len, box)), torch.float32, device)
                     parts.append((number, box, stack.enter_context(place)))
-            rest = common_part(rest, self._plan.region)
-            cell = self._weights.new_empty(_shape(logits, rest))
+            rest = common_part(rest, self.plan.region)
+            cell = self.weights.new_empty((depth, *map(len, rest)))
             parts.append((len(cuts), rest, cell))
-
             for _, box, sums in parts:
                 self._weigh(logits, window, sums, box)
             for number, cut in enumerate(cuts):
                 if cut.received:
                     later = [(box, sums) for cut_off_at, box, sums in parts if cut_off_at >= number]
-                    _add_overlap(self._spill.get(cut.received).to(device), corner, later)
+                    _add_overlap(self.spill.get(cut.received).to(device), corner, later)
         return Cell(rest, cell[:-1].div_(cell[-1]))
 
+    def finish(self, index: Index) -> None:
+        for cut in _cuts(self.plan, index):
+            self.spill.drop(cut.received)
+
     def _weigh(self, logits: torch.Tensor, window: Box, sums: torch.Tensor, box: Box) -> None:
+        """Fill `sums`, which cover `box`, with the window's weighted logits, and the empty front planes with 0."""
         for axis, (span, own) in enumerate(zip(box, window, strict=True)):
             if span and span.start < own.start:
                 sums.select(axis + 1, 0).zero_()
         inside = common_part(box, window)
-        weights, sums = self._weights[slices_within(inside, window)], _part(sums, box, inside)
-        torch.mul(_part(logits, window, inside), weights, out=sums[:-1])
+        weights, sums = self.weights[slices_within(inside, window)], view_of(sums, box, inside)
+        torch.mul(view_of(logits, window, inside), weights, out=sums[:-1])
         sums[-1] = weights
-
-    def finish(self, index: Index) -> None:
-        for cut in self._plan.cuts(index):
-            self._spill.drop(cut.received)
-
-
-def _shape(logits: torch.Tensor, box: Box) -> Size:
-    """The weighted sums of the channels, and last the sum of the weights."""
-    return (len(logits) + 1, *map(len, box))
-
-
-def _part(values: torch.Tensor, box: Box, part: Box) -> torch.Tensor:
-    return values[(slice(None), *slices_within(part, box))]
 
 
 def _add_overlap(overlap: torch.Tensor, corner: list[int], parts: list[tuple[Box, torch.Tensor]]) -> None:
     covered = tuple(range(start, start + size) for start, size in zip(corner, overlap.shape[1:], strict=True))
     for box, sums in parts:
         if all(shared := common_part(box, covered)):
-            _part(sums, box, shared).add_(_part(overlap, covered, shared))
-
-
-def blender_bytes(window: Size, channels: int) -> int:
-    """Its weights, and the parts of one window. An overlap on its way from the shelf is never larger."""
-    return 4 * ((channels + 1) * math.prod(size + 2 for size in window) + math.prod(window))
-
-
-def spilled_bytes(plan: WindowPlan, channels: int, limit_bytes: float) -> tuple[int, int]:
-    """The most that a shelf with this limit holds between two windows, and while one is added."""
-    held: dict[Index | None, int] = {}
-    now = between = most = 0
-    # Along the slowest axis every band is like the one before it, but for the last.
-    starts = tuple(each[-5:] if axis == plan.axes[0] else each for axis, each in enumerate(plan.starts))
-    plan = replace(plan, starts=starts)
-    for index in plan:
-        cuts = list(plan.cuts(index))
-        for cut in cuts:
-            size = block_bytes(4 * (channels + 1) * cut.voxels)
-            if cut.passed_on and now + size <= limit_bytes:
-                held[cut.passed_on] = size
-                now += size
-        most = max(most, now)
-        now -= sum(held.pop(cut.received, 0) for cut in cuts)
-        between = max(between, now)
-    return between, most
-
-
-def host_spill_bytes(plan: WindowPlan, channels: int) -> int:
-    """What a shelf takes of RAM and disk together. A free slot only serves overlap of about its own size."""
-    return math.ceil(1.5 * spilled_bytes(plan, channels, math.inf)[1])
+            view_of(sums, box, shared).add_(view_of(overlap, covered, shared))

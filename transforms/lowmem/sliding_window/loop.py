@@ -1,11 +1,11 @@
-"""The one Run path: windows in, finished cells out. A step down goes on from the first window that is not done."""
+"""Run a predictor on one window after another. Every model, validation and the MONAI inferer use this one loop."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -13,12 +13,12 @@ from lowmem.devices.placement import CPU, Placement
 from lowmem.errors import NotFiniteError
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.spill import SpillBuffer
-from lowmem.networks.head import Head
-from lowmem.sliding_window.blending import Blender, Cell, Cutter
-from lowmem.sliding_window.predictors import TorchPredictor
+from lowmem.sliding_window.cells import Cell
+from lowmem.sliding_window.predictors import Predictor
 from lowmem.sliding_window.reader import SlidingReader
 from lowmem.sliding_window.window_plans import Index, WindowPlan
 from lowmem.utils.prefetch import prefetch
+from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box
 
 NOT_FINITE = "The network's output is not finite, so no mask was made. Check the weights, and the setting 'intensity'."
@@ -26,72 +26,76 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stream(Generic[T]):
-    windows: WindowPlan
-    weights: torch.Tensor | None  # of a window's voxels in the blend; None where each window owns its cell
-    read: Callable[[Box, torch.device], torch.Tensor]  # a (C, R, A, S) window
-    runner: Callable[[Placement], TorchPredictor]
-    finish: Callable[[Cell, Head | None], T]  # must change nothing that a second try would not overwrite
+class WindowSource:
+    """A source says where the windows lie and how to get the network's input for each."""
+
+    plan: WindowPlan
+    read: Callable[[Box, torch.device], torch.Tensor]  # It gives the (C, R, A, S) image in a box.
+    add_clicks: Callable[[torch.Tensor, Box], torch.Tensor] = lambda image, _: image
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """If the GPU runs out of memory, the loop falls back and goes on from the first window that is not done."""
+
+    make_predictor: Callable[[Placement], Predictor]
+    fallback: OomFallback
+    scratch: Path  # Overlap that does not fit in memory waits in this folder.
     workers: int = 0
-    air_level: float | None = None  # windows with nothing above it all get the mean output of the first such
-    with_clicks: Callable[[torch.Tensor, Box], torch.Tensor] = lambda window, _: window
+    title: str = ""  # Progress is logged under this title, if there is one.
+
+    def run(self, source: WindowSource, finish: Callable[[Cell], T]) -> Generator[T, None, None]:
+        """Yield what `finish` makes of each window's cell. Close the generator to free the GPU early.
+
+        A fallback may call `finish` again for the same cell, so it must change nothing that this would not overwrite.
+        """
+        with closing(self._with_fallback(source, finish)) as results:
+            yield from with_progress(results, len(source.plan), self.title) if self.title else results
 
     @torch.no_grad()
-    def results(self, fallback: OomFallback, scratch: Path) -> Generator[T, None, None]:
-        """What `finish` makes of each window's cell. Close the generator to free the card early."""
-        done, total = 0, len(self.windows)
-        with SpillBuffer(fallback.plan.spill_bytes, scratch, fallback.plan.gpu_spill_bytes) as spill:
+    def _with_fallback(self, source: WindowSource, finish: Callable[[Cell], T]) -> Generator[T, None, None]:
+        done, total, fallback = 0, len(source.plan), self.fallback
+        with SpillBuffer(fallback.plan.spill_bytes, self.scratch, fallback.plan.gpu_spill_bytes) as spill:
             while done < total:
-                with fallback.catching(lambda: f"at window {done + 1} of {total}"):  # noqa: B023
+                with fallback.catching(lambda: f"at patch {done + 1} of {total}"):  # noqa: B023
                     spill.restrict(fallback.plan.spill_bytes, fallback.plan.gpu_spill_bytes)
-                    with closing(self._from(done, fallback.plan.placement, spill)) as results:
+                    with closing(self._results_from(done, source, finish, spill)) as results:
                         for result in results:
                             done += 1
                             yield result
 
-    def _from(self, first: int, placement: Placement, spill: SpillBuffer) -> Generator[T, None, None]:
-        runner, windows, work = self.runner(placement), self.windows, placement.work
-        blender = Cutter(windows, work) if self.weights is None else Blender(windows, self.weights.to(work), spill)
-        reader = SlidingReader(lambda box: self.read(box, placement.work))
-        # Reading ahead pays when the CPU would otherwise wait for the card. Workers never touch the card.
-        is_shared = placement.work == CPU != placement.network
+    def _results_from(
+        self, first: int, source: WindowSource, finish: Callable[[Cell], T], spill: SpillBuffer
+    ) -> Generator[T, None, None]:
+        plan, placement = source.plan, self.fallback.plan.placement
+        predictor, aggregator = self.make_predictor(placement), plan.aggregator(placement.work, spill)
+        reader = SlidingReader(lambda box: source.read(box, placement.work))
+        # Reading ahead pays when the CPU would otherwise wait for the GPU. Workers never touch the GPU.
+        is_pipelined = placement.work == CPU != placement.network
 
         def read(batch: list[Index]) -> torch.Tensor:
-            return torch.stack([self.with_clicks(reader.read(box), box) for box in map(windows.box, batch)])
+            return torch.stack([source.add_clicks(reader.read(box), box) for box in map(plan.box, batch)])
 
-        with (
-            closing(prefetch(read, self._batches(first, placement.batch), self.workers * is_shared)) as images,
-            closing(self._outputs(images, runner)) as computed,
-            closing(_a_step_behind(computed) if is_shared else computed) as stream,
-        ):
-            for batch in self._batches(first, placement.batch):
-                outputs = list(next(stream))
-                if placement.precision != "fp32":  # a second try in fp32 must find no NaN on the shelf
+        def finished(cell: Cell) -> T:
+            _check_finite(cell.values)
+            return finish(replace(cell, head=predictor.head))
+
+        with closing(prefetch(read, _batches(plan, first, placement.batch), self.workers * is_pipelined)) as images:
+            predictions = _one_batch_behind(map(predictor, images)) if is_pipelined else map(predictor, images)
+            for batch in _batches(plan, first, placement.batch):
+                outputs = list(next(predictions))
+                if placement.precision != "fp32":  # A second try in fp32 must find no NaN in the spill buffer.
                     _check_finite(*outputs)
                 for index in batch:
-                    result = self._finished(blender.add(index, outputs.pop(0)), runner.head)
-                    blender.finish(index)
+                    result = finished(aggregator.add(index, outputs.pop(0)))
+                    aggregator.finish(index)
                     yield result
 
-    def _finished(self, cell: Cell, head: Head | None) -> T:
-        _check_finite(cell.logits)
-        return self.finish(cell, head)
 
-    def _outputs(self, images: Iterator[torch.Tensor], runner: TorchPredictor) -> Generator[torch.Tensor, None, None]:
-        of_air = None
-        for windows in images:
-            if self.air_level is None or windows.amax() > self.air_level:
-                yield runner(windows)
-            else:
-                if of_air is None:
-                    of_air = runner(windows).mean(dim=(0, 2, 3, 4), keepdim=True)
-                yield of_air.expand(len(windows), -1, *windows.shape[2:])
-            del windows
-
-    def _batches(self, first: int, size: int) -> Iterator[list[Index]]:
-        indices = itertools.islice(self.windows, first, None)
-        while batch := list(itertools.islice(indices, size)):
-            yield batch
+def _batches(plan: WindowPlan, first: int, size: int) -> Iterator[list[Index]]:
+    indices = itertools.islice(plan, first, None)
+    while batch := list(itertools.islice(indices, size)):
+        yield batch
 
 
 def _check_finite(*tensors: torch.Tensor) -> None:
@@ -99,13 +103,13 @@ def _check_finite(*tensors: torch.Tensor) -> None:
         raise NotFiniteError(NOT_FINITE)
 
 
-def _a_step_behind(on_gpu: Iterator[torch.Tensor]) -> Generator[torch.Tensor, None, None]:
-    """Copies in RAM, each given once the card has been handed its next batch. So it computes while the CPU blends."""
+def _one_batch_behind(on_gpu: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Yield a copy in RAM of each output once the GPU has its next batch, so that it computes while the CPU blends."""
     outputs: torch.Tensor | None = next(on_gpu)
     assert outputs is not None
-    room = torch.empty(outputs.shape, dtype=outputs.dtype)
+    buffer = torch.empty(outputs.shape, dtype=outputs.dtype)
     while outputs is not None:
-        copy = room[: len(outputs)].copy_(outputs)
+        copy = buffer[: len(outputs)].copy_(outputs)
         del outputs
         outputs = next(on_gpu, None)
         yield copy

@@ -1,4 +1,6 @@
-"""A network, wherever a placement wants it."""
+"""Define the predictor, which takes windows and gives logits, and the predictors that every model can use."""
+
+from typing import Protocol
 
 import torch
 
@@ -10,10 +12,19 @@ from lowmem.networks.copies import copy_to, is_on, shallow_copy
 from lowmem.networks.head import Head, headless
 
 
-class TorchPredictor:
-    """Never moves or alters the network that it is given, which another thread may be using.
+class Predictor(Protocol):
+    """A predictor is made for one placement, and made anew after a fallback to another."""
 
-    With the name of a `head`, it gives that head's input instead of logits.
+    head: Head | None  # If there is one, the outputs are features that it turns into logits after blending.
+
+    def __call__(self, windows: torch.Tensor) -> torch.Tensor:
+        """Turn (B, inputs, R, A, S) windows on any device into (B, channels, R, A, S) outputs."""
+
+
+class TorchPredictor:
+    """This predictor runs a torch network. It never moves or alters it, since another thread may be using it.
+
+    Given the name of a `head`, it stops before that layer.
     """
 
     def __init__(self, network: torch.nn.Module, placement: Placement, head: str | None, classes: int | None) -> None:
@@ -31,3 +42,20 @@ class TorchPredictor:
         network, device = self._network, self._placement.network
         with headless(network, self._head_name), autocast(device, self._placement.precision):
             return output_of(network, windows.to(device), self._channels)
+
+
+class AirSkippingPredictor:
+    """This predictor gives all windows with no value above `air_level` the mean output of the first such window."""
+
+    def __init__(self, predictor: Predictor, air_level: float) -> None:
+        self.head = predictor.head
+        self._predictor = predictor
+        self._air_level = air_level
+        self._air_output: torch.Tensor | None = None
+
+    def __call__(self, windows: torch.Tensor) -> torch.Tensor:
+        if windows.amax() > self._air_level:
+            return self._predictor(windows)
+        if self._air_output is None:
+            self._air_output = self._predictor(windows).mean(dim=(0, 2, 3, 4), keepdim=True)
+        return self._air_output.expand(len(windows), -1, *windows.shape[2:])

@@ -8,14 +8,14 @@ from lowmem.volumes.geometry import Box, with_span
 
 
 class SlidingReader:
-    """Holds one window. Threads may share it, though they gain less."""
+    """The reader holds the last window. Threads may share it, though they gain less."""
 
     def __init__(self, read: Callable[[Box], torch.Tensor]) -> None:
         self._read = read
         self._last: tuple[Box, torch.Tensor] | None = None
 
     def read(self, box: Box) -> torch.Tensor:
-        """A (C, R, A, S) window, to be read only. All boxes have one size."""
+        """Return a (C, R, A, S) window, which must not be altered. All boxes must have one size."""
         last = self._last
         window = self._slid(*last, box) if last else self._read(box)
         self._last = box, window

@@ -1,4 +1,4 @@
-"""What a stage of a pipeline takes from the mask of the stage before it: a box, centres, or clicks in each slice."""
+"""Take from the mask of a pipeline's stage what the next stage needs: a box, centres, or clicks in each slice."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,20 +11,21 @@ from lowmem.preprocessing.orientation import Orientation
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Box
 
-FEWEST_FOR_A_CENTRE = 1000  # voxels of a label
+FEWEST_FOR_A_CENTRE = 1000  # A label with fewer voxels counts as a speck.
 _FEWEST_IN_A_SLICE = 10
 _VOXELS_A_CLICK, _MOST_MORE_CLICKS = 1000, 10
 
 
 class StageMask:
-    """A mask's file, read a slice at a time. What it gives is in RAS order."""
+    """The mask's file is read a slice at a time. Its values stand for `names`, and all results are in RAS order."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, names: list[str]) -> None:
+        self.names = names
         self._mask = open_volume(path)
         self._orientation = Orientation.of(self._mask.geometry, "file")
 
     def bounds(self) -> Box | None:
-        """None if it is empty."""
+        """Return the bounding box of all labels, or None if the mask is empty."""
         is_used = [np.zeros(size, bool) for size in self._mask.geometry.shape]
         for number, plane in enumerate(self._slices()):
             is_used[0] |= plane.any(axis=1)
@@ -37,16 +38,16 @@ class StageMask:
             else None
         )
 
-    def centres(self) -> dict[int, np.ndarray]:
-        """By value, of the labels that are no mere specks."""
+    def centres(self) -> dict[str, np.ndarray]:
+        """Return the centre of each label that is no mere speck."""
         centroids = Centroids()
         for _ in centroids.watching(plane[..., None] for plane in self._slices()):
             pass
         found = centroids.by_class(FEWEST_FOR_A_CENTRE)
-        return {value: self._orientation.points_to_ras(np.array(centre)) for value, centre in found.items()}
+        return {self.names[n - 1]: self._orientation.points_to_ras(np.array(centre)) for n, centre in found.items()}
 
     def seeds(self) -> np.ndarray:
-        """(N, 3). In each slice's largest part: its deepest voxel, and a few more the larger it is."""
+        """Return (N, 3) clicks: the deepest voxel of each slice's largest part, and a few more the larger it is."""
         seeds, random = [], np.random.default_rng(0)
         for number, plane in enumerate(self._slices()):
             if not plane.any():

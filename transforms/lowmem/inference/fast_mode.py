@@ -1,4 +1,4 @@
-"""What `speed=fast` changes. Each of these can change the mask."""
+"""Say what `speed=fast` changes: less overlap, and no network for windows of air. Both can change the mask."""
 
 import torch
 
@@ -6,7 +6,7 @@ from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import RunSettings
 
 _FAST_OVERLAP = 0.125
-_AIR_HU = -800  # above the noise of air, and below the vessels of a lung
+_AIR_HU = -800  # This lies above the noise of air, and below the vessels of a lung.
 _LOWEST_OF_A_CT = -900
 
 
@@ -15,7 +15,7 @@ def overlap_of(settings: RunSettings) -> float:
 
 
 def air_level(image: ModelInput, settings: RunSettings) -> float | None:
-    """The network's input for the densest air, if windows of nothing else may be skipped. Only a CT has one."""
+    """Return the densest air as the network sees it, or None if no window may be skipped. Only a CT's may."""
     is_ct = settings.modality != "MR" and [low < _LOWEST_OF_A_CT for low, _ in image.scan.ranges] == [True]
     if settings.speed != "fast" or not is_ct or settings.click_channels:
         return None

@@ -1,0 +1,149 @@
+"""Define the grid, which says where a network's voxels lie, how the scan gets there, and how labels come back.
+
+Boxes, clicks and blocks here have the model's order of axes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from lowmem.cache.memo import Memo
+from lowmem.devices.placement import CPU
+from lowmem.memory.plan import Plan
+from lowmem.postprocessing.components import largest_components
+from lowmem.postprocessing.decoders import Decoder
+from lowmem.postprocessing.nearest import BLOCK_SIDE, NearestVoxels
+from lowmem.postprocessing.restore import Block, cells_of, decode, restore, restored_box
+from lowmem.postprocessing.slabs import file_slabs
+from lowmem.preprocessing.clicks import Clicks
+from lowmem.preprocessing.grid import ModelGrid
+from lowmem.preprocessing.separable import area_taps
+from lowmem.sliding_window.cells import Cell
+from lowmem.sliding_window.loop import SlidingWindow, WindowSource
+from lowmem.sliding_window.tiling import TiledWindows
+from lowmem.sliding_window.window_plans import Index
+from lowmem.volumes.geometry import Box, Geometry, Size, slices
+
+Blocks = Generator[Block, None, None]
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    """The `source` is the way from the scan to the network, and `blocks` is the way back."""
+
+    source: WindowSource
+
+    @abstractmethod
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        """Run `loop` on the source, and yield labels on the scan's grid."""
+
+
+@dataclass(frozen=True)
+class SpacingGrid(Grid):
+    """This is the grid of MONAI's `Spacing`. Logits go back by linear interpolation, and are decoded on the scan."""
+
+    grid: ModelGrid
+
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        return loop.run(self.source, lambda cell: restore(cell, self.grid, self.source.plan.window, decoder))
+
+
+@dataclass(frozen=True)
+class MemoisedGrid(Grid):
+    """This is a `SpacingGrid` of tiled windows, each of which is run again only if its clicks have changed."""
+
+    grid: ModelGrid
+    windows: TiledWindows
+    clicks: Clicks  # These lie on `grid`.
+    memo: Memo
+
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        missing = []
+        for index in self.windows:
+            if (classes := self.memo.recall(self._key(index))) is None:
+                missing.append(index)
+            else:
+                yield Block(restored_box(self.windows.cell_box(index), self.grid), classes)
+        rest = SpacingGrid(replace(self.source, plan=replace(self.windows, chosen=missing)), self.grid)
+        with closing(rest.blocks(loop, decoder)) as blocks:
+            for index, block in zip(missing, blocks, strict=True):
+                self.memo.keep(self._key(index), block.classes)
+                yield block
+
+    def _key(self, index: Index) -> str:
+        return f"{self.windows.cell_box(index)} {self.clicks.within(self.windows.box(index)).distinct()}"
+
+
+@dataclass(frozen=True)
+class NearestGrid(Grid):
+    """Logits are decoded on this grid, which has `shape`, and the labels go back by nearest neighbour."""
+
+    shape: Size
+    nearest: NearestVoxels
+    largest_cc: bool  # Only each label's largest component on this grid is kept.
+    label: int = 1  # A network that tells one object from the rest has its object numbered so.
+
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        with ExitStack() as stack:
+            blocks = stack.enter_context(closing(loop.run(self.source, partial(self._decode, decoder))))
+            if self.largest_cc:
+                blocks = stack.enter_context(closing(self._largest_components(blocks, loop)))
+            for block in blocks:
+                yield from self.nearest.to_scan(Block(block.box, block.classes * np.uint8(self.label)))
+
+    def _decode(self, decoder: Decoder, cell: Cell) -> Block:
+        cell = cell.without_repeats(self.source.plan.region)
+        if not all(cell.box):
+            return Block(cell.box, np.zeros([len(span) for span in cell.box], np.uint8))
+        return Block(cell.box, decode(cell, self.source.plan.window, decoder).to(torch.uint8).cpu().numpy())
+
+    def _largest_components(self, blocks: Iterator[Block], loop: SlidingWindow) -> Blocks:
+        filled, geometry, done = (block for block in blocks if block.classes.size), Geometry(self.shape, np.eye(4)), 0
+        with (
+            closing(file_slabs(filled, geometry, loop.scratch, 0, self.source.plan.region)) as slabs,
+            closing(largest_components(slabs, loop.scratch)) as kept,
+        ):
+            for slab in kept:
+                yield Block((*map(range, self.shape[:2]), range(done, done := done + slab.shape[2])), slab)
+
+
+@dataclass(frozen=True)
+class ResizedGrid(Grid):
+    """The whole scan is resized to one window, and the logits go back by torch's `area` mode.
+
+    Enlarging by area takes one voxel or the mean of two, which is interpolation. Shrinking is done beforehand.
+    """
+
+    scan_shape: Size
+
+    @property
+    def shape(self) -> Size:
+        """The logits have this shape once they are nowhere finer than the scan."""
+        return tuple(map(min, self.source.plan.window, self.scan_shape))
+
+    def scan_to_model(self, axis: int) -> np.ndarray:
+        taps = area_taps(range(self.shape[axis]), self.scan_shape[axis])
+        return (taps.indices * taps.weights).sum(axis=1)
+
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        (in_ram,) = loop.run(self.source, self._shrink)
+        piece = tuple(max(BLOCK_SIDE * own // size, 1) for own, size in zip(self.shape, self.scan_shape, strict=True))
+        for box in cells_of(self.shape, piece):
+            yield loop.fallback.attempt("while restoring the mask", partial(self._restore, in_ram, box, decoder))
+
+    def _shrink(self, cell: Cell) -> Cell:
+        values, (first, second, third) = cell.values, self.shape
+        if self.shape != values.shape[1:]:
+            values = torch.nn.functional.adaptive_avg_pool3d(values, (first, second, third))
+        return Cell(cell.box, values.cpu(), cell.head and cell.head.to(CPU))
+
+    @torch.no_grad()
+    def _restore(self, whole: Cell, box: Box, decoder: Decoder, plan: Plan) -> Block:
+        device = plan.placement.work
+        cell = Cell(box, whole.values[(slice(None), *slices(box))].to(device), whole.head and whole.head.to(device))
+        return restore(cell, self, self.shape, decoder)

@@ -1,0 +1,38 @@
+"""Define the decoder, which turns logits into labels."""
+
+import math
+from typing import Protocol
+
+import torch
+
+from lowmem.errors import NotFiniteError
+from lowmem.sliding_window.loop import NOT_FINITE
+
+_POOLED_PARTS = 16
+
+
+class Decoder(Protocol):
+    """A decoder labels each voxel by itself.
+
+    If some voxels have one label, every weighted mean of their logits must have it too, as with an argmax or with
+    thresholds. That is what lets `restore` interpolate only at the borders between labels.
+    """
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        """Turn (classes, N) logits into N int16 labels from 0 to 255, on the same device."""
+
+
+def argmax(logits: torch.Tensor) -> torch.Tensor:
+    """Give each voxel the class with the highest logit."""
+    if logits.is_cpu and logits.stride(0) != 1:
+        # On a CPU, torch's argmax is not vectorised along N, but pooling is, if N stands for its channels.
+        classes, count = logits.shape
+        parts = math.gcd(count, _POOLED_PARTS)  # The threads share the parts.
+        image = logits.contiguous().view(1, classes, parts, -1).permute(0, 3, 1, 2)
+        top, places = torch.nn.functional.max_pool2d(image, (classes, 1), return_indices=True)
+        best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
+    else:
+        top, best = logits.max(dim=0)
+    if not (top.amax() - top.amin()).isfinite():
+        raise NotFiniteError(NOT_FINITE)
+    return best.to(torch.int16)
