@@ -22,7 +22,7 @@ from lowmem.utils.disk import nearest_existing
 from lowmem.utils.units import GIB, size_text
 
 _DISTRIBUTION = "radiology-lowmem"
-_ANEW = ("numpy<2", "--force-reinstall")  # which takes NumPy along, and MONAI Label needs 1
+_REINSTALL = ("numpy<2", "--force-reinstall")  # Reinstalling takes NumPy along, and MONAI Label needs NumPy 1.
 _RESTART = "a restart, or else a new install of the NVIDIA driver"
 _LEAST_RAM = 2 * GIB  # a Run of the built-in model on the CPU
 _LEAST_DISK = 5 * GIB  # a Run's scratch data, and some twenty CTs with their labels
@@ -30,6 +30,8 @@ _LEAST_DISK = 5 * GIB  # a Run's scratch data, and some twenty CTs with their la
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is the result of one check. It is a fault if it has a remedy."""
+
     text: str
     remedy: str = ""
 
@@ -42,12 +44,12 @@ class Finding:
 
 
 def examine(cache_dirs: Iterable[Path | None], try_gpus: bool = False) -> Iterator[Finding]:
-    """`try_gpus` also computes on each card, which leaves this process with a CUDA context there."""
-    yield from _packages()
-    yield from _torch(try_gpus)
-    yield _launcher()
-    yield _ram()
-    yield from (_disk(cache_folder(stated)) for stated in cache_dirs)
+    """Run every check. `try_gpus` also computes on each GPU, which leaves this process with a CUDA context there."""
+    yield from _check_packages()
+    yield from _check_torch(try_gpus)
+    yield _check_launcher()
+    yield _check_ram()
+    yield from (_check_disk(cache_folder(stated)) for stated in cache_dirs)
 
 
 def _pip(*arguments: str) -> str:
@@ -56,12 +58,12 @@ def _pip(*arguments: str) -> str:
 
 def _python(*arguments: str) -> str:
     command = [sys.executable, *arguments]
-    if os.name == "nt":  # list2cmdline would leave < and > to the shell
+    if os.name == "nt":  # list2cmdline would leave < and > to the shell.
         return " ".join(f'"{word}"' if set(word) & set(" <>,") else word for word in command)
     return shlex.join(command)
 
 
-def _packages() -> Iterator[Finding]:
+def _check_packages() -> Iterator[Finding]:
     try:
         requirements = [Requirement(line) for line in metadata.requires(_DISTRIBUTION) or []]
     except metadata.PackageNotFoundError:
@@ -83,34 +85,33 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _torch(try_gpus: bool) -> Iterator[Finding]:
+def _check_torch(try_gpus: bool) -> Iterator[Finding]:
     gpus = installed_gpus()
     try:
         torch = import_module("torch")
         import_module("monai")
-    except Exception as error:  # a broken installation can raise anything
+    except Exception as error:  # A broken installation can raise anything.
         build = suitable_build(gpus)
         command = build.pip_arguments if build else ["install", "torch<2.15", "torchvision", "monai>=1.6,<1.7"]
-        yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, *_ANEW))
+        yield Finding(f"Torch and MONAI cannot be imported ({error}).", _pip(*command, *_REINSTALL))
         return
     try:
-        seen = [
-            torch.cuda.get_device_properties(n) for n in range(torch.cuda.is_available() and torch.cuda.device_count())
-        ]
-    except Exception as error:  # torch has several types for this
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        seen = [torch.cuda.get_device_properties(index) for index in range(count)]
+    except Exception as error:  # Torch raises several types here.
         yield Finding(f"torch cannot start CUDA ({error}).", f"{_RESTART}; until then, --conf device cpu")
         return
-    # nvidia-smi may be missing where torch sees a card all the same.
+    # nvidia-smi may be missing where torch sees a GPU all the same.
     gpus = gpus or [InstalledGpu(each.name, (each.major, each.minor), BUILDS[0].oldest_driver) for each in seen]
     if not gpus:
-        yield Finding("No NVIDIA card or driver was found, so Run and Train use the CPU.")
-    yield from (_gpu(torch, gpu, gpus) for gpu in gpus)
+        yield Finding("No NVIDIA GPU or driver was found, so Run and Train use the CPU.")
+    yield from (_check_gpu(torch, gpu, gpus) for gpu in gpus)
     if try_gpus:
         usable = [n for n, each in enumerate(seen) if drives(torch.cuda.get_arch_list(), (each.major, each.minor))]
         yield from (_try_gpu(torch, number, gpus) for number in usable)
 
 
-def _gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Finding:
+def _check_gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Finding:
     if gpu.capability is None:
         update = f"an update of the NVIDIA driver to {BUILDS[-1].oldest_driver} or later, then 'lowmem doctor' again"
         return Finding(f"Driver {gpu.driver} of the {gpu.name} is too old.", update)
@@ -134,9 +135,8 @@ def _gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Finding:
     if sees_gpus:
         return Finding(f"torch {torch.__version__} has no code for the {subject}.", install)
     if f"cu{torch.version.cuda.replace('.', '')}" != build.tag:
-        return Finding(
-            f"torch {torch.__version__} cannot start CUDA on the {subject} with driver {gpu.driver}.", install
-        )
+        text = f"torch {torch.__version__} cannot start CUDA on the {subject} with driver {gpu.driver}."
+        return Finding(text, install)
     return Finding(f"torch cannot start CUDA on the {subject}.", _RESTART)
 
 
@@ -147,29 +147,26 @@ def _try_gpu(torch: Any, number: int, gpus: list[InstalledGpu]) -> Finding:
         free, total = torch.cuda.mem_get_info(number)
     except RuntimeError as error:
         build = suitable_build(gpus)
-        otherwise = f"; or else {_pip(*build.pip_arguments, *_ANEW)}" if build else ""
-        return Finding(f"A convolution on cuda:{number} failed ({error}).", f"closing what fills the card{otherwise}")
+        otherwise = f"; or else {_pip(*build.pip_arguments, *_REINSTALL)}" if build else ""
+        return Finding(f"A convolution on cuda:{number} failed ({error}).", f"closing what fills the GPU{otherwise}")
     return Finding(f"cuda:{number} computes, and has {size_text(free)} free of {size_text(total)}.")
 
 
-def _launcher() -> Finding:
+def _check_launcher() -> Finding:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
     found = shutil.which("monailabel", path=os.pathsep.join(folders))
     if not found:
-        reinstall = _pip(
-            "install", "--force-reinstall", "--no-deps", f"monailabel=={_version('monailabel') or '0.8.5'}"
-        )
-        return Finding(
-            "There is no 'monailabel' command, as after an install by uv.",
-            f"{_python('-m', 'ensurepip')}\n      and then: {reinstall}",
-        )
+        package = f"monailabel=={_version('monailabel') or '0.8.5'}"
+        reinstall = _pip("install", "--force-reinstall", "--no-deps", package)
+        remedy = f"{_python('-m', 'ensurepip')}\n      and then: {reinstall}"
+        return Finding("There is no 'monailabel' command, as after an install by uv.", remedy)
     on_path = shutil.which("monailabel")
     if on_path and Path(on_path).samefile(found):
         return Finding(f"The 'monailabel' command is {found}")
     return Finding(f"The 'monailabel' command is {found}. Activate its environment to use it.")
 
 
-def _ram() -> Finding:
+def _check_ram() -> Finding:
     free = free_ram()
     text = f"RAM: {size_text(free)} free of {size_text(psutil.virtual_memory().total)}."
     if free < _LEAST_RAM:
@@ -177,7 +174,7 @@ def _ram() -> Finding:
     return Finding(text)
 
 
-def _disk(folder: Path) -> Finding:
+def _check_disk(folder: Path) -> Finding:
     elsewhere = "--conf cache_dir FOLDER, on a disk with room"
     existing = nearest_existing(folder)
     try:

@@ -1,21 +1,21 @@
-"""The one exception that callers are meant to catch, and the kinds of it that we answer ourselves."""
+"""Define the one exception that callers are meant to catch, and the kinds of it that the package handles itself."""
 
 
 class LowmemError(Exception):
-    """A fault that the user can mend. The message names the file or setting, and what would work."""
+    """The user can fix this fault. The message names the file or setting, and what would work."""
 
 
 class NotFiniteError(LowmemError):
-    """NaN or infinity, which may be the fault of reduced precision."""
+    """A network gave NaN or infinity, which reduced precision may have caused."""
 
 
 class OutOfRoomError(LowmemError):
-    """The card is full, and there is no step down left."""
+    """The GPU is full, and no fallback is left."""
 
 
 class DiskError(LowmemError, OSError):
-    """Something cannot be written. That is no fault of the scan or the weights at hand."""
+    """Something cannot be written. That is not the fault of the scan or the weights at hand."""
 
 
 class TooLargeError(DiskError):
-    """One scan has no room, even if nothing else were cached."""
+    """One scan would not fit in the cache even if nothing else were cached."""

@@ -1,4 +1,4 @@
-"""A GPU. Every question to its driver and its allocator is asked here."""
+"""Find a GPU, and measure and cap its memory. Every question to its driver and its allocator is asked here."""
 
 import gc
 import platform
@@ -18,12 +18,12 @@ from lowmem.devices.torch_builds import ask_driver, drives
 from lowmem.errors import LowmemError
 from lowmem.utils.units import MIB
 
-KIND = "cuda"  # a simulated card puts its own device type here
-CONTEXT_BYTES = 384 * MIB  # about what the driver takes from the card for each process
+KIND = "cuda"  # A simulated GPU puts its own device type here.
+CONTEXT_BYTES = 384 * MIB  # about what the driver takes from the GPU for each process
 _START_ERRORS = (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError)
 
-_caps: dict[torch.device, list[int]] = defaultdict(list)  # of the jobs that this process is running
-_uncapped: dict[torch.device, tuple[float, int]] = {}  # the limit, and the bytes in use, before the first of them
+_caps: dict[torch.device, list[int]] = defaultdict(list)  # the bytes of each job that this process is running
+_uncapped: dict[torch.device, tuple[float, int]] = {}  # the limit and the bytes in use before the first cap
 _caps_lock = threading.Lock()
 
 
@@ -41,11 +41,11 @@ class Gpu:
 
     @property
     def identity(self) -> str:
-        """The same in every process, whichever cards that one can see."""
+        """Return a name for this GPU that is the same in every process, whichever GPUs that process can see."""
         return f"{socket.gethostname()}-{self.uuid}"
 
     def free_for_a_new_process(self) -> int:
-        """Asked without a CUDA context. If the driver's tool does not answer, the card counts as empty."""
+        """Return the free bytes without making a CUDA context. If nvidia-smi is silent, the GPU counts as empty."""
         return self._free_by_nvidia_smi() - CONTEXT_BYTES
 
     def _free_by_nvidia_smi(self) -> int:
@@ -53,7 +53,7 @@ class Gpu:
         return int(answer) * MIB if answer.isdigit() else self.total_bytes
 
     def free_bytes(self) -> int:
-        """What a new tensor could take now. Asking makes this process's CUDA context, which is then counted as used."""
+        """Return what a new tensor could take now. This makes the process's CUDA context, which counts as used."""
         driver = _driver()
         try:
             free, _ = driver.mem_get_info(self.device)
@@ -72,7 +72,7 @@ class Gpu:
         _driver().reset_peak_memory_stats(self.device)
 
     def peaks(self) -> tuple[int, int]:
-        """The most bytes in tensors and workspace, and the most that the allocator took from the card."""
+        """Return the peak bytes in tensors and workspace, and the peak bytes that the allocator has reserved."""
         return _driver().max_memory_allocated(self.device), _driver().max_memory_reserved(self.device)
 
     @contextmanager
@@ -80,7 +80,7 @@ class Gpu:
         """Let the block take `size` more bytes.
 
         At the cap the allocator frees its cache and cuDNN picks leaner algorithms. Without one they would
-        take a neighbour's room, and Windows would page the card's memory to RAM, which is many times slower.
+        take a neighbour's room, and Windows would page the GPU's memory to RAM, which is many times slower.
         """
         with ExitStack() as stack:
             with _caps_lock:
@@ -109,57 +109,55 @@ class Gpu:
 
 
 def _windows_pages_the_gpu() -> bool:
-    """Under WDDM, which WSL uses too, CUDA counts as free what Windows could page out of other programs."""
+    """Detect WDDM, under which CUDA counts as free what Windows could page out of other programs. WSL uses it too."""
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
+def _gpu_count() -> int:
+    return _driver().device_count() if _driver().is_available() else 0
+
+
 def gpu_names() -> list[str]:
-    """By their index. There are none where CUDA cannot start, though torch may still count them."""
-    driver = _driver()
+    """Name the GPUs in the order of their indices. If CUDA cannot start there are none, whatever torch counts."""
     try:
-        return [driver.get_device_properties(n).name for n in range(driver.is_available() and driver.device_count())]
+        return [_driver().get_device_properties(n).name for n in range(_gpu_count())]
     except _START_ERRORS:
         return []
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """The card that the setting `device` names, or None for the CPU."""
-    if name == "cpu":
-        return None
-    driver = _driver()
-    count = driver.device_count() if driver.is_available() else 0
-    if name == "auto" and not count:
+    """Return the GPU that the setting `device` names, or None for the CPU."""
+    if name == "cpu" or (name == "auto" and not _gpu_count()):
         return None
     try:
-        return _gpu_named(name, count)
+        return _gpu_named(name)
     except _START_ERRORS as error:
         raise NoGpuError(f"CUDA cannot start ({error}). Run 'lowmem doctor', or set 'device' to cpu.") from error
 
 
-def _gpu_named(name: str, count: int) -> Gpu:
-    driver = _driver()
+def _gpu_named(name: str) -> Gpu:
+    driver, count = _driver(), _gpu_count()
     index = int(name.partition(":")[2] or (driver.current_device() if count else 0))
     if index >= count:
         raise NoGpuError(
-            f"device cannot be {name!r}: this torch sees {count} CUDA cards. "
-            "Use 'auto' or 'cpu', or run 'lowmem doctor'."
+            f"device cannot be {name!r}: this torch sees {count} GPUs. Use 'auto' or 'cpu', or run 'lowmem doctor'."
         )
-    facts = driver.get_device_properties(index)
-    capability = (facts.major, facts.minor)
+    properties = driver.get_device_properties(index)
+    capability = (properties.major, properties.minor)
     if not torch.version.hip and not drives(driver.get_arch_list(), capability):
         raise NoGpuError(
-            f"torch {torch.__version__} has no code for the {facts.name}. "
+            f"torch {torch.__version__} has no code for the {properties.name}. "
             "'lowmem doctor' prints the command that mends this. Until then, set 'device' to cpu."
         )
-    return Gpu(torch.device(KIND, index), facts.name, capability, facts.total_memory, str(facts.uuid))
+    return Gpu(torch.device(KIND, index), properties.name, capability, properties.total_memory, str(properties.uuid))
 
 
 class NoGpuError(LowmemError):
-    """The card that was asked for cannot be used."""
+    """The GPU that was asked for cannot be used."""
 
 
 def release_cache(collect: bool = False) -> None:
-    """Hand unused blocks back to the card, for Slicer or another job. `collect` frees dead reference cycles first."""
+    """Hand unused blocks back to the GPU, for Slicer or another job. `collect` frees dead reference cycles first."""
     if _driver().is_initialized():
         if collect:
             gc.collect()

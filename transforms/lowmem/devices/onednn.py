@@ -1,7 +1,7 @@
 """Keep small 3D convolutions on the CPU's fast path.
 
 At batch size 1, torch hands a convolution to oneDNN only if its first four sizes multiply to more
-than 20480, a rule made for 2D images. The fallback makes a SegResNet on a 48³ window four times slower.
+than 20480, a rule made for 2D images. The fallback makes a SegResNet on a 48³ patch four times slower.
 """
 
 import torch
@@ -10,7 +10,7 @@ _SMALL = 20480
 
 
 def has_onednn(dtype: torch.dtype = torch.float32) -> bool:
-    """Whether it computes this CPU's convolutions in `dtype`. Torch for macOS comes without it."""
+    """Return whether oneDNN computes this CPU's convolutions in `dtype`. Torch for macOS comes without it."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if dtype == torch.float32:
@@ -20,7 +20,7 @@ def has_onednn(dtype: torch.dtype = torch.float32) -> bool:
 
 
 def prefer_onednn(network: torch.nn.Module) -> None:
-    """Add hooks that change neither the state dict nor anything on a GPU."""
+    """Add hooks that send small convolutions to oneDNN. They change neither the state dict nor anything on a GPU."""
     if not has_onednn():
         return
     for module in network.modules():
@@ -30,16 +30,16 @@ def prefer_onednn(network: torch.nn.Module) -> None:
             and module.padding_mode == "zeros"
             and not isinstance(module.padding, str)
         ):
-            module.register_forward_pre_hook(_before)
-            module.register_forward_hook(_after)
+            module.register_forward_pre_hook(_to_onednn)
+            module.register_forward_hook(_from_onednn)
 
 
-def _before(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+def _to_onednn(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     voxels = inputs[0]
     is_small = voxels.ndim == 5 and len(voxels) == 1 and voxels.shape[:4].numel() <= _SMALL
     wanted = is_small and voxels.is_cpu and voxels.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return (voxels.to_mkldnn(),) if wanted else inputs
 
 
-def _after(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+def _from_onednn(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
     return output.to_dense() if output.is_mkldnn else output

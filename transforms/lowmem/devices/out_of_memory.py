@@ -18,7 +18,7 @@ _NO_ENGINE_MESSAGES = ("unable to find an engine to execute this computation", "
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether a card was full."""
+    """Return whether `error` says that a GPU was full."""
     return any(
         isinstance(each, torch.OutOfMemoryError) or any(text in str(each) for text in _GPU_MESSAGES)
         for each in _with_causes(error)
@@ -26,18 +26,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def calls_for_step_down(error: BaseException) -> bool:
-    """Whether the work may succeed with less of the card, or without it."""
+    """Return whether the work may succeed with less of the GPU, or without it."""
     has_no_engine = any(text in str(each) for each in _with_causes(error) for text in _NO_ENGINE_MESSAGES)
     return has_no_engine or is_out_of_memory(error)
 
 
 def original_message(error: BaseException) -> str:
-    """In torch's own words, on one line."""
+    """Return the message of the error's first cause, which is torch's own, on one line."""
     return " ".join(str([error, *_with_causes(error)][-1]).split())
 
 
 def _with_causes(error: BaseException | None) -> list[RuntimeError]:
-    """MONAI's `Compose` wraps a transform's error in a RuntimeError."""
+    """List a RuntimeError and its causes. MONAI's `Compose` wraps a transform's error in a RuntimeError."""
     return [error, *_with_causes(error.__cause__)] if isinstance(error, RuntimeError) else []
 
 

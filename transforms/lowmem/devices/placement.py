@@ -1,4 +1,4 @@
-"""Where and how a job computes."""
+"""Describe where and how a job computes."""
 
 from dataclasses import dataclass, replace
 
@@ -11,12 +11,12 @@ CPU = torch.device("cpu")
 class Placement:
     network: torch.device
     work: torch.device  # preprocessing, blending and restoring in Run; augmentation in Train
-    batch: int = 1  # windows or patches that the network takes at once
+    batch: int = 1  # the patches that the network takes at once
     precision: str = "fp32"
     checkpointing: bool = False
 
     def lower(self, may_checkpoint: bool = False) -> "Placement | None":
-        """The next step down: it takes less of the card. Plans and fallbacks take the same steps."""
+        """Return the next step down, which takes less of the GPU. Plans and fallbacks take the same steps."""
         if may_checkpoint and not self.checkpointing:
             return replace(self, checkpointing=True)
         if self.batch > 1:
@@ -28,7 +28,7 @@ class Placement:
         return None
 
     def change_to(self, other: "Placement") -> str:
-        """In words that follow 'going on with'."""
+        """Describe the change to `other`, in words that can follow 'going on with'."""
         if other.network != self.network:
             return "the network on the CPU, which is slower"
         changes = {

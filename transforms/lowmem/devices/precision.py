@@ -1,4 +1,4 @@
-"""Reduced precision: when it pays, and how it is turned on."""
+"""Choose reduced precision where it pays, and turn it on."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from lowmem.devices.gpu import Gpu
 from lowmem.devices.onednn import has_onednn
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-# Turing chips without tensor cores. fp16 gains them little, and is reported to give NaN.
+# These Turing chips have no tensor cores. fp16 gains them little, and is reported to give NaN.
 _PLAIN_TURING = re.compile(r"GTX 16\d\d|\bMX ?[45]50|\bT(400|500|550|600|1000|1200|2000)\b")
 
 
 def choose_precision(asked: str, gpu: Gpu | None, training: bool, is_fast: bool = False, is_3d: bool = True) -> str:
-    """What `precision` comes to. A type that the device does not have becomes fp32."""
+    """Turn the setting `precision` into the type to compute in. A type that the device lacks becomes fp32."""
     if gpu is None:
         return "bf16" if asked == "bf16" or (asked == "auto" and is_fast and _cpu_has_bf16()) else "fp32"
     has_bf16 = gpu.capability >= (8, 0)
@@ -32,21 +32,21 @@ def choose_precision(asked: str, gpu: Gpu | None, training: bool, is_fast: bool 
 
 
 def faulty_cudnn() -> str | None:
-    """The version of cuDNN, if its 3D convolutions cannot be relied on in half precision.
+    """Return the version of cuDNN if its 3D convolutions cannot be relied on in half precision.
 
-    Under torch 2.8 they can be wrong without a word. Torch 2.9 goes around them, with several times the memory and
+    Under torch 2.8 they can be silently wrong. Torch 2.9 goes around them, with several times the memory and
     the time, and 2.9.0 does so for later versions too.
     """
     try:
         version = torch.backends.cudnn.version() or 0
-    except RuntimeError:  # it is not the one that torch was built for, which the first convolution will report
+    except RuntimeError:  # Torch was built for another cuDNN, which the first convolution will report.
         return None
     is_faulty = version >= 90800 and (version < 91500 or torch.__version__.startswith("2.9.0"))
     return f"{version // 10000}.{version // 100 % 100}" if is_faulty else None
 
 
 def _cpu_has_bf16() -> bool:
-    """Without its own instructions, a CPU takes longer in bf16. Torch has no public way to ask."""
+    """Return whether the CPU has bf16 instructions, without which bf16 is slower. Torch has no public way to ask."""
     return has_onednn() and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
@@ -59,9 +59,9 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 class _CudaCasts(TorchFunctionMode):
-    """The casts of CUDA's autocast, for the devices that stand in for a card and have none of their own.
+    """This mode casts as CUDA's autocast does, on the devices that stand in for a GPU and have no autocast.
 
-    Estimates need them: norms run in fp32 and keep both copies, so a SegResNet takes more memory in fp16, not less.
+    Estimates need it: norms run in fp32 and keep both copies, so a SegResNet takes more memory in fp16, not less.
     """
 
     _REDUCED = re.compile(r"conv(_transpose)?\dd|linear|(__)?matmul(__)?|bmm|einsum|prelu|scaled_dot_product_attention")

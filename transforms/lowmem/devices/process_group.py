@@ -1,4 +1,4 @@
-"""The processes that share one job under `torchrun`. A team of one talks to nobody, so there is one path for both."""
+"""Join the processes of one job under `torchrun`. A group of one sends nothing, so one path serves both cases."""
 
 import itertools
 import logging
@@ -27,12 +27,12 @@ _jobs = itertools.count()
 
 
 class LostRankError(LowmemError):
-    """The fault is another process's."""
+    """Another process of the job has failed or cannot be reached."""
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """All ranks must call the methods that talk, in the same order."""
+    """This is one rank's view of a job's processes. All ranks must call the collective methods in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -43,51 +43,51 @@ class ProcessGroup:
 
     @property
     def is_leader(self) -> bool:
-        """The leader alone reads and writes the model's folder."""
+        """Return whether this is rank 0, which alone reads and writes the model's folder."""
         return self.rank == 0
 
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
     def take_device(self, device: str) -> str:
-        """What the setting `device` means for this rank. Its card becomes CUDA's default, to spare the first."""
+        """Return this rank's value of `device`. Its GPU becomes CUDA's default, so that it takes nothing on GPU 0."""
         if self.local_size == 1 or device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
             return device
         if ":" in device:
             raise LowmemError(
-                f"device cannot be {device!r} for {self.local_size} processes, which need a card each. "
-                "Use 'auto', and choose the cards with CUDA_VISIBLE_DEVICES."
+                f"device cannot be {device!r} for {self.local_size} processes, which need a GPU each. "
+                "Use 'auto', and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
         if self.local_rank < torch.cuda.device_count():
             torch.cuda.set_device(self.local_rank)
         return f"cuda:{self.local_rank}"
 
-    def gather(self, own: T) -> list[T]:
-        """Every rank's, in their order."""
-        everyones: list[Any] = [own] * self.size
+    def gather(self, value: T) -> list[T]:
+        """Return the `value` of every rank, in the order of the ranks."""
+        values: list[Any] = [value] * self.size
         if self.size > 1:
             with self.communicating():
-                dist.all_gather_object(everyones, own, self.gloo)
-        return everyones
+                dist.all_gather_object(values, value, self.gloo)
+        return values
 
     def broadcast(self, make: Callable[[], T]) -> T:
-        """What `make` gives the leader. The others do not call it."""
+        """Call `make` on rank 0 only, and return its result on every rank."""
         box: list[Any] = [make() if self.is_leader else None]
         if self.size > 1:
             with self.communicating():
                 dist.broadcast_object_list(box, 0, self.gloo)
         return box[0]
 
-    def sum_of_others(self, own: torch.Tensor) -> torch.Tensor:
-        """`own` is on the CPU."""
-        everyones = [torch.empty_like(own) for _ in range(self.size)]
+    def sum_of_others(self, value: torch.Tensor) -> torch.Tensor:
+        """Sum the `value` of every rank but this one. It must be on the CPU."""
+        values = [torch.empty_like(value) for _ in range(self.size)]
         with self.communicating():
-            dist.all_gather(everyones, own, self.gloo)
-        everyones[self.rank].zero_()
-        return torch.stack(everyones).sum(dim=0)
+            dist.all_gather(values, value, self.gloo)
+        values[self.rank].zero_()
+        return torch.stack(values).sum(dim=0)
 
     def group_for(self, device: torch.device) -> Any:
-        """NCCL where every rank can use it. Windows has none."""
+        """Return a torch group on NCCL if every rank can use that, and else on gloo. Windows has no NCCL."""
         if not all(self.gather(device.type == "cuda" and dist.is_nccl_available())):
             return self.gloo
         torch.cuda.set_device(device)
@@ -96,16 +96,17 @@ class ProcessGroup:
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
+        """Turn the failure of a collective call in the block into a `LostRankError`."""
         try:
             yield
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
             lost = f"Another process of this job is gone, or cannot be reached ({error})."
-            raise LostRankError(self.reported_fault() or lost) from error
+            raise LostRankError(self._reported_fault() or lost) from error
 
-    def reported_fault(self) -> str:
-        with suppress(RuntimeError):  # the store may have gone with it
+    def _reported_fault(self) -> str:
+        with suppress(RuntimeError):  # The store may have gone with the rank that failed.
             if self.store.check(["fault"]):
                 return self.store.get("fault").decode()
         return ""
@@ -116,7 +117,7 @@ SINGLE_PROCESS = ProcessGroup()
 
 @contextmanager
 def joined_group(meeting: str = "env://") -> Iterator[ProcessGroup]:
-    """The team that `torchrun`'s variables describe, or a team of one. All ranks leave the block together."""
+    """Join the group that `torchrun`'s variables describe, or a group of one. All ranks leave the block together."""
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), os.environ.get("RANK")
     if size == 1 or rank is None:
         yield SINGLE_PROCESS
@@ -127,7 +128,7 @@ def joined_group(meeting: str = "env://") -> Iterator[ProcessGroup]:
             store, *_ = next(dist.rendezvous(meeting, int(rank), size))
             store = dist.PrefixStore(f"lowmem/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs)}", store)
             stack.enter_context(_heartbeat(store, int(rank), size))
-            if dist.is_initialized():  # by the caller's own program
+            if dist.is_initialized():  # The caller's own program has a group already.
                 gloo = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
             else:
                 dist.init_process_group("gloo", store=store, rank=int(rank), world_size=size, timeout=_LONGEST_WAIT)
@@ -144,7 +145,7 @@ def joined_group(meeting: str = "env://") -> Iterator[ProcessGroup]:
                     store.compare_set("fault", "", f"Rank {rank} failed: {error}")
             raise
         group.gather(None)
-        # Not after an error: NCCL would wait for the other ranks to do the same, while they wait for this one.
+        # An error skips this: NCCL would wait for the other ranks to do the same, while they wait for this one.
         dist.destroy_process_group(gloo)
 
 
@@ -156,7 +157,7 @@ def _heartbeat(store: Any, rank: int, size: int) -> Iterator[None]:
     another rank can be interrupted.
     """
     over, watched = threading.Event(), (rank + 1) % size
-    heard = [time.monotonic() + 4 * SILENCE_SECONDS]  # hosts are started one after another
+    heard = [time.monotonic() + 4 * SILENCE_SECONDS]  # Hosts are started one after another.
 
     def beat() -> None:
         last = 0
@@ -166,7 +167,7 @@ def _heartbeat(store: Any, rank: int, size: int) -> Iterator[None]:
                 if (count := store.add(f"beat{watched}", 0)) != last:
                     last, heard[0] = count, time.monotonic()
 
-    def watch() -> None:  # by itself, since the store may be on the silent host
+    def watch() -> None:  # It has its own thread, since the store may be on the silent host.
         while not over.wait(SILENCE_SECONDS / 60):
             if time.monotonic() - heard[0] > SILENCE_SECONDS:
                 logger.error("Rank %d has been silent for %.0f s, so rank %d ends.", watched, SILENCE_SECONDS, rank)

@@ -1,4 +1,4 @@
-"""How much RAM is free."""
+"""Find how much RAM is free, and hand unused RAM back."""
 
 import ctypes
 import sys
@@ -10,7 +10,7 @@ _CONTAINER = Path("/sys/fs/cgroup")
 
 
 def free_ram() -> int:
-    """What the system can give without swapping, and in a container no more than its limit leaves."""
+    """Return the bytes that the system can give without swapping, and that a container's limit leaves."""
     free = psutil.virtual_memory().available
     try:
         limit = int((_CONTAINER / "memory.max").read_text())

@@ -1,4 +1,4 @@
-"""Which build of torch suits which NVIDIA card. Standard library only: run.py asks before it installs."""
+"""Choose the build of torch for an NVIDIA GPU. run.py asks before it installs, so use only the standard library."""
 
 import re
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-# The last release with a build for Pascal cards.
+# This is the last release with a build for Pascal GPUs.
 _TORCH, _TORCHVISION = "2.14.1", "0.29.1"
 
 
@@ -18,7 +18,7 @@ class Build:
 
     @property
     def pip_arguments(self) -> list[str]:
-        """With the tag in the version, pip replaces another build of the same release."""
+        """Return pip's arguments. With the tag in the version, pip replaces another build of the same release."""
         packages = [f"torch=={_TORCH}+{self.tag}", f"torchvision=={_TORCHVISION}+{self.tag}"]
         return ["install", *packages, "--index-url", f"https://download.pytorch.org/whl/{self.tag}"]
 
@@ -36,12 +36,12 @@ BUILDS = (
 @dataclass(frozen=True)
 class InstalledGpu:
     name: str
-    capability: tuple[int, int] | None  # a driver that is too old for every build does not tell
+    capability: tuple[int, int] | None  # A driver that is too old for every build does not tell it.
     driver: int
 
 
 def ask_driver(fields: str, *options: str) -> str:
-    """A line of comma-separated `fields` for each card. It takes no CUDA context, and is empty without the tool."""
+    """Return nvidia-smi's line of `fields` for each GPU, or nothing without that tool. This makes no CUDA context."""
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options]
     try:
         return subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20).stdout
@@ -50,7 +50,7 @@ def ask_driver(fields: str, *options: str) -> str:
 
 
 def installed_gpus() -> list[InstalledGpu]:
-    """As the driver lists them, whatever torch can see."""
+    """List the GPUs that the driver knows, whatever torch can see."""
     if rows := re.findall(r"^(.+), *(\d+)\.(\d+), *(\d+)", ask_driver("name,compute_cap,driver_version"), re.M):
         return [InstalledGpu(name, (int(major), int(minor)), int(driver)) for name, major, minor, driver in rows]
     rows = re.findall(r"^([^,\n]+), *(\d+)\.", ask_driver("name,driver_version"), re.M)
@@ -58,7 +58,7 @@ def installed_gpus() -> list[InstalledGpu]:
 
 
 def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
-    """Machine code (`sm_`) runs on later cards of its own generation, and PTX (`compute_`) on all later cards."""
+    """Return whether a build suits a GPU. `sm_` code runs on later GPUs of its generation, `compute_` on any later."""
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
         if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
             return True
@@ -66,7 +66,7 @@ def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
 
 
 def suitable_build(gpus: list[InstalledGpu]) -> Build | None:
-    """The build that drives the most of `gpus`, if need be after an update of the driver."""
+    """Return the build that supports the most of `gpus`, if need be after an update of the driver."""
 
     def merit(build: Build) -> tuple[int, int]:
         driven = [gpu for gpu in gpus if not gpu.capability or drives(build.architectures, gpu.capability)]

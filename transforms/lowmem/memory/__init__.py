@@ -1,1 +1,1 @@
-"""Budgets, estimates and plans; where work and data are kept; and what happens when memory runs out."""
+"""Estimate and plan a job's memory within a budget, and fall back or spill to disk when memory runs out."""

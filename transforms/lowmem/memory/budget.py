@@ -1,4 +1,4 @@
-"""How much memory a job may take."""
+"""Find how much memory a job may take."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from lowmem.memory.claims import Claim
 from lowmem.settings.schema import ResourceSettings
 from lowmem.utils.units import GIB, MIB
 
-# Left free on a card: for Slicer's views, and for the kernels that CUDA loads on their first use.
+# This much stays free on a GPU, for Slicer's views and for the kernels that CUDA loads on their first use.
 HEADROOM_BYTES = 512 * MIB
 _RAM_HEADROOM_SHARE = 0.1
 
@@ -20,13 +20,13 @@ class Budget:
     gpu: Gpu | None  # None for a job on the CPU
     gpu_bytes: float
     ram_bytes: float  # above the idle process
-    is_stated: bool = False  # whether `gpu_budget` is what limits `gpu_bytes`, and not the card
+    is_stated: bool = False  # whether `gpu_budget` is what limits `gpu_bytes`, and not the GPU
     claimed_bytes: int = 0  # by other jobs, which `gpu_bytes` leaves out
-    free_bytes: int = 0  # of the card, beside their claims
+    free_bytes: int = 0  # on the GPU, beside their claims
 
 
 def find_budget(settings: ResourceSettings, gpu: Gpu | None, free_bytes: int, others: Sequence[Claim] = ()) -> Budget:
-    """The stated budgets, or else what is free now. `free_bytes` is the card's."""
+    """Return the stated budgets, or else what is free now. `free_bytes` is what is free on the GPU."""
     ram = free_ram()
     ram_bytes = settings.ram_budget or ram - min(int(_RAM_HEADROOM_SHARE * ram), GIB)
     if gpu is None:

@@ -1,4 +1,4 @@
-"""Who holds which part of a card. Run and Train are separate processes, so they tell each other through files.
+"""Share a GPU's memory between jobs. Run and Train are separate processes, so they tell each other through files.
 
 A claim is a locked file with its figures in its name. It ends with its process, however that ends.
 """
@@ -22,9 +22,9 @@ _PATIENCE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Claim:
-    lasting: bool  # a Run's is soon over, and so it is waited for
+    lasting: bool  # False for a Run, which is soon over and is therefore waited for
     share_bytes: int
-    left_bytes: int  # of the card's free memory, beside the share, when the claim was made
+    left_bytes: int  # of the GPU's free memory, beside the share, when the claim was made
 
 
 class Claims:
@@ -34,34 +34,34 @@ class Claims:
 
     @contextmanager
     def turn(self) -> Iterator[list[Claim]]:
-        """Wait a while for Runs to end, and give the claims that remain. No other is made until the block ends."""
+        """Wait a while for Runs to end, and yield the claims that remain. No other job claims until the block ends."""
         with FileLock(self._folder / "turn.lock"):
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            living = self._living()
-            if not all(claim.lasting for claim in living):
-                logger.info("Waiting for a Run on the same card to end.")
-            while not all(claim.lasting for claim in living) and time.monotonic() < deadline:
+            active = self._active()
+            if not all(claim.lasting for claim in active):
+                logger.info("Waiting for a Run on the same GPU to end.")
+            while not all(claim.lasting for claim in active) and time.monotonic() < deadline:
                 time.sleep(0.1)
-                living = self._living()
-            yield living
+                active = self._active()
+            yield active
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
-        """Enter this during a `turn`."""
+        """Hold `claim` until the block ends. Enter it during a `turn`."""
         path = self._folder / f"{claim.lasting:d}_{claim.share_bytes}_{claim.left_bytes}_{uuid.uuid4().hex}.claim"
         with FileLock(path):
             yield
 
-    def _living(self) -> list[Claim]:
-        living = []
+    def _active(self) -> list[Claim]:
+        active = []
         for path in self._folder.glob("*.claim"):
             try:
                 with FileLock(path, timeout=0):
                     pass
             except Timeout:
                 lasting, share, left = map(int, path.name.split("_")[:3])
-                living.append(Claim(bool(lasting), share, left))
+                active.append(Claim(bool(lasting), share, left))
             else:
                 with suppress(OSError):
                     path.unlink()
-        return living
+        return active

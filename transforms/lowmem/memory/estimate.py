@@ -1,4 +1,4 @@
-"""Size a network's work without a card, by doing it on tensors that have shapes but no values."""
+"""Estimate a network's memory without a GPU, by running it on meta tensors, which have shapes but no values."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from lowmem.settings.schema import ModelSettings
 
 logger = logging.getLogger(__name__)
 
-_CHEAP_VOXELS = 128**3  # a window that is tried with values whatever went wrong without them
+_CHEAP_VOXELS = 128**3  # A patch this small is tried with real tensors, whatever went wrong with meta tensors.
 
 T = TypeVar("T")
 Work = Callable[[torch.nn.Module, Placement], object]
@@ -31,57 +31,54 @@ Work = Callable[[torch.nn.Module, Placement], object]
 
 @dataclass(frozen=True)
 class Peak:
-    """With the weights. It leaves out the CUDA context, cuDNN's workspace and fragmentation."""
+    """These peak bytes include the weights, but not the CUDA context, cuDNN's workspace or fragmentation."""
 
     on_gpu: int
     on_cpu: int
 
 
 class NetworkProfile:
-    """What planning needs to know of a network at one window size."""
+    """A profile holds what planning needs to know about a network at one patch size."""
 
     @torch.inference_mode(False)
     def __init__(self, settings: ModelSettings) -> None:
         self._peaks: dict[tuple[str, Placement], Peak] = {}
         self._settings = settings
-        self._blank = blank = meta_network(settings)
-        self.can_checkpoint = bool(chains_of(blank))
-        self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in blank.modules())
-        self.tensor_count = len(blank.state_dict())
-        self.trainable_bytes = sum(block_bytes(each.nbytes) for each in blank.parameters() if each.requires_grad)
-        self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*blank.parameters(), *blank.buffers()))
+        self._meta_network = network = meta_network(settings)
+        self.can_checkpoint = bool(chains_of(network))
+        self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in network.modules())
+        self.tensor_count = len(network.state_dict())
+        self.trainable_bytes = sum(block_bytes(each.nbytes) for each in network.parameters() if each.requires_grad)
+        self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*network.parameters(), *network.buffers()))
         self.head = self._find_head(training=False)
 
     @cached_property
     def training_head(self) -> str | None:
-        """Dropout may follow the head, which only shows in training."""
-        with _disable_current_modes():  # it may first be asked for within a step whose bytes are being counted
+        """Name the head in training mode. That may differ from `head`, since dropout may follow it."""
+        with _disable_current_modes():  # It may first be asked for within a step whose bytes are being counted.
             return self._find_head(training=True)
 
     @cached_property
     def operations(self) -> int:
-        """The multiplications and additions of one window's forward pass."""
-        settings = self._settings
+        """Count the multiplications and additions in the forward pass of one patch."""
 
         @torch.no_grad()
         def count(network: torch.nn.Module, device: torch.device) -> int:
             with FlopCounterMode(display=False) as counter:
-                network.requires_grad_(False).eval()(
-                    torch.zeros((1, settings.inputs, *settings.roi_size), device=device)
-                )
+                network.requires_grad_(False).eval()(self._patches(1, device))
             return counter.get_total_flops()
 
         return self._dry_run(count)
 
     def channels_before(self, head: str | None) -> int:
-        return self._settings.classes if head is None else Head.of(self._blank, head).weight.shape[1]
+        return self._settings.classes if head is None else Head.of(self._meta_network, head).weight.shape[1]
 
     def peak(self, name: str, work: Work, placement: Placement) -> Peak:
-        """The most bytes that `work` holds. The answer is kept under `name`."""
+        """Return the most bytes that `work` holds at once. The answer is cached under `name` and `placement`."""
         placement = replace(placement, network=META, work=CPU if placement.work == CPU else META)
 
         def count(network: torch.nn.Module, device: torch.device) -> Peak:
-            # With values, one window at a time, lest sizing a batch that cannot fit should fill the RAM.
+            # Real tensors are tried one patch at a time, so that sizing a batch that cannot fit does not fill the RAM.
             tried = placement if device == META else Placement(CPU, CPU, checkpointing=placement.checkpointing)
             with LiveBytes(device.type) as live:
                 for tensor in (*network.parameters(), *network.buffers()):
@@ -94,21 +91,22 @@ class NetworkProfile:
             self._peaks[name, placement] = self._dry_run(count)
         return self._peaks[name, placement]
 
-    def _find_head(self, training: bool) -> str | None:
-        settings = self._settings
+    def _patches(self, count: int, device: torch.device) -> torch.Tensor:
+        return torch.zeros((count, self._settings.inputs, *self._settings.roi_size), device=device)
 
+    def _find_head(self, training: bool) -> str | None:
         @torch.no_grad()
         def find(network: torch.nn.Module, device: torch.device) -> str | None:
-            windows = torch.zeros((1 + training, settings.inputs, *settings.roi_size), device=device)
-            return find_head(network.train(training), lambda: output_of(network, windows, settings.classes))
+            patches = self._patches(2 if training else 1, device)
+            return find_head(network.train(training), lambda: output_of(network, patches, self._settings.classes))
 
         return self._dry_run(find)
 
     def _dry_run(self, work: Callable[[torch.nn.Module, torch.device], T]) -> T:
         with torch.random.fork_rng(devices=[], device_type="cuda"):
             try:
-                return work(copy_to(self._blank, META), META)
-            except Exception as error:  # a network may need values for anything; a real fault comes again below
+                return work(copy_to(self._meta_network, META), META)
+            except Exception as error:  # A network may need values for anything. A real fault recurs below.
                 if math.prod(self._settings.roi_size) > _CHEAP_VOXELS and not needs_values(error):
                     raise
                 logger.debug("The network cannot run without values, so it is tried on the CPU: %s", error)

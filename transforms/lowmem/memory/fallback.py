@@ -1,4 +1,4 @@
-"""When the card is full after all, step down and go on."""
+"""When the GPU is full despite the plan, step down to a plan that needs less, and go on."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,14 +15,14 @@ from lowmem.memory.plan import Plan
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_NO_ENGINE_ADVICE = "The card may be full, or cuDNN may be faulty, which 'lowmem doctor' checks."
+_NO_ENGINE_ADVICE = "The GPU may be full, or cuDNN may be faulty, which 'lowmem doctor' checks."
 
 
 class OomFallback:
-    """The plan that a job is on now. `below` gives the next step down from one, if there is any."""
+    """This holds a job's current plan, and replaces it on failure. `below` gives the next smaller plan, if any."""
 
     def __init__(self, plan: Plan, below: Callable[[Plan], Plan | None], notes: list[str] | None = None) -> None:
-        self.plans = [plan]  # all that it has been on
+        self.plans = [plan]  # every plan that the job has used, in order
         self.notes = [] if notes is None else notes
         self._below = below
 
@@ -38,7 +38,7 @@ class OomFallback:
 
     @contextmanager
     def catching(self, doing: Callable[[], str]) -> Iterator[None]:
-        """End the block without an error if a step down answers it. The caller then tries again."""
+        """Swallow an error that a step down may cure. The caller then tries again. `doing()` is for the messages."""
         plan = self.plan
         try:
             yield
@@ -52,20 +52,20 @@ class OomFallback:
             drop_locals(error)
             logger.warning("The GPU's error %s: %s", doing(), original_message(error))
             if is_out_of_memory(error):
-                self._answer_full_gpu(plan, doing(), error)
+                self._handle_full_gpu(plan, doing(), error)
             else:
-                self._answer_no_engine(plan, doing(), error)
+                self._handle_no_engine(plan, doing(), error)
 
-    def _answer_full_gpu(self, plan: Plan, doing: str, error: RuntimeError) -> None:
+    def _handle_full_gpu(self, plan: Plan, doing: str, error: RuntimeError) -> None:
         if (below := self._below(plan)) is None:
             raise OutOfRoomError(
                 f"The GPU ran out of memory {doing}, and the work cannot move to the CPU. "
-                "Close other programs that use the card, or free some RAM and raise 'ram_budget'."
+                "Close other programs that use the GPU, or free some RAM and raise 'ram_budget'."
             ) from error
         self._step(below, f"The GPU ran out of memory {doing}", error)
 
-    def _answer_no_engine(self, plan: Plan, doing: str, error: RuntimeError) -> None:
-        """A cuDNN that lacks an algorithm for half precision often has one for fp32."""
+    def _handle_no_engine(self, plan: Plan, doing: str, error: RuntimeError) -> None:
+        """Try fp32 first, since a cuDNN that lacks an algorithm for half precision often has one for that."""
         reason = f"cuDNN could not compute a convolution {doing} ({original_message(error)})"
         below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
         if below is None:
@@ -73,7 +73,7 @@ class OomFallback:
         self._step(below, reason, error, _NO_ENGINE_ADVICE)
 
     def return_to_gpu(self) -> None:
-        """Whatever filled the card may be gone. If not, the next attempt steps down again."""
+        """Go back to the GPU, since whatever filled it may be gone. If it is not, the next attempt steps down again."""
         on_gpu = [plan for plan in self.plans if plan.placement.network != CPU]
         if on_gpu and self.plan.placement.network == CPU:
             logger.info("Trying the GPU again.")

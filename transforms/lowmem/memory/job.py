@@ -1,9 +1,9 @@
-"""A Run or a Train from the side of memory: planned, given its share of the card, measured and cleaned up."""
+"""Plan the memory of a Run or a Train, claim its share of the GPU, measure its peaks, and clean up after it."""
 
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +18,7 @@ from lowmem.memory.claims import Claim, Claims
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.peak import PeakMemory
 from lowmem.memory.plan import Plan, Planner
-from lowmem.settings.schema import RunSettings
+from lowmem.settings.schema import ResourceSettings
 from lowmem.utils.units import size_text
 
 logger = logging.getLogger(__name__)
@@ -27,29 +27,32 @@ P = TypeVar("P", bound=Planner)
 
 
 class Job(Generic[P]):
+    """A job holds the plan, the fallback and the measured memory of one Run or Train. `start_job` makes one."""
+
     def __init__(self, planner: P, plan: Plan, ram: PeakMemory) -> None:
         self.planner = planner
         self.plan = plan
         self.fallback = OomFallback(plan, planner.below, list(plan.notes))
-        self._sides: dict[str, OomFallback] = {}
+        self._side_fallbacks: dict[str, OomFallback] = {}
         self._ram = ram
         self._gpu = planner.budget.gpu if plan.placement.network != CPU else None
         if self._gpu:
             self._gpu.reset_peaks()
-            self._bytes_before = self._gpu.peaks()
+        self._bytes_before = self._gpu.peaks() if self._gpu else (0, 0)
 
     def side_fallback(self, stage: str, planner: Planner, plan: Plan) -> OomFallback:
-        """For a stage that steps down by itself, and starts from the top each time. The latest one is reported."""
-        self._sides[stage] = OomFallback(plan, planner.below, self.fallback.notes)
-        return self._sides[stage]
+        """Give `stage` a fallback of its own, which starts from `plan` again. The report shows the latest one."""
+        self._side_fallbacks[stage] = OomFallback(plan, planner.below, self.fallback.notes)
+        return self._side_fallbacks[stage]
 
     def report(self) -> dict[str, Any]:
-        """Planned and measured peaks so far, and where each stage ran. docs/gpu.md explains the keys."""
-        peaks = self._gpu and [now - before for now, before in zip(self._gpu.peaks(), self._bytes_before, strict=True)]
-        allocated, reserved = peaks or (0, 0)
+        """Return the planned and measured peaks, and where each stage ran. docs/reference/gpu.md explains the keys."""
+        peaks = self._gpu.peaks() if self._gpu else (0, 0)
+        allocated, reserved = (now - before for now, before in zip(peaks, self._bytes_before, strict=True))
         places = [self.planner.stages(plan.placement) for plan in self.fallback.plans]
-        stages = {stage: [each[stage] for each in places] for stage in places[0]}
-        stages |= {stage: [str(plan.placement.network) for plan in side.plans] for stage, side in self._sides.items()}
+        stages = {stage: [place[stage] for place in places] for stage in places[0]}
+        for stage, fallback in self._side_fallbacks.items():
+            stages[stage] = [str(plan.placement.network) for plan in fallback.plans]
         placement = self.fallback.plan.placement
         return {
             "device": self._gpu.name if self._gpu else "cpu",
@@ -78,40 +81,43 @@ class Job(Generic[P]):
             f"{', '.join(stage for stage, _ in stages)} on {place}"
             for place, stages in itertools.groupby(report["stages"].items(), key=lambda item: item[1])
         ]
-        how = f"{report['precision']}, {report['batch']} at a time{', checkpointing' * report['checkpointing']}"
-        return f"Memory: {'; '.join([*peaks, *places, how])}."
+        how = f"{report['precision']}, {report['batch']} at a time"
+        return f"Memory: {'; '.join([*peaks, *places, how])}{', checkpointing' if report['checkpointing'] else ''}."
 
 
-def budget_now(settings: RunSettings, scratch: Path) -> Budget:
-    """What a job would get that started now."""
-    if (gpu := find_gpu(settings.device)) is None:
-        return find_budget(settings, None, 0)
-    with Claims(scratch / "claims", gpu).turn() as others:
-        release_cache()
-        return find_budget(settings, gpu, gpu.free_bytes(), others)
+@contextmanager
+def _locked_budget(settings: ResourceSettings, scratch: Path) -> Iterator[Budget]:
+    """Yield what a job may take now. No other job claims a share of the GPU until the block ends."""
+    gpu = find_gpu(settings.device)
+    with Claims(scratch / "claims", gpu).turn() if gpu else nullcontext([]) as others:
+        if gpu:
+            release_cache()
+        yield find_budget(settings, gpu, gpu.free_bytes() if gpu else 0, others)
+
+
+def budget_now(settings: ResourceSettings, scratch: Path) -> Budget:
+    """Return the budget that a job would get if it started now."""
+    with _locked_budget(settings, scratch) as budget:
+        return budget
 
 
 @contextmanager
 def start_job(
-    settings: RunSettings, make_planner: Callable[[Budget], P], scratch: Path, lasting: bool = False
+    settings: ResourceSettings, make_planner: Callable[[Budget], P], scratch: Path, lasting: bool = False
 ) -> Iterator[Job[P]]:
-    """Plan, or raise `NoFitError`.
+    """Plan a job and hold its share of the GPU during the block, or raise `NoFitError`.
 
-    Jobs with the same `scratch` folder share a card, and wait for one that is not `lasting`.
-    Nothing of the job stays on the card afterwards, provided that only functions called in the block held it.
+    Jobs with the same `scratch` folder share a GPU, and wait for one that is not `lasting`.
+    Nothing of the job stays on the GPU afterwards, provided that only functions called in the block held it.
     """
-    gpu = find_gpu(settings.device)
     with ExitStack() as stack:
-        claims = Claims(scratch / "claims", gpu) if gpu else None
-        with ExitStack() as turn:
-            others = turn.enter_context(claims.turn()) if claims else []
-            if gpu:
-                release_cache()
-            planner = make_planner(find_budget(settings, gpu, gpu.free_bytes() if gpu else 0, others))
+        with _locked_budget(settings, scratch) as budget:
+            gpu, planner = budget.gpu, make_planner(budget)
             plan = planner.choose()
-            if gpu and claims and plan.placement.network != CPU:
+            if gpu and plan.placement.network != CPU:
                 share = planner.share(plan)
-                stack.enter_context(claims.hold(Claim(lasting, share, planner.budget.free_bytes - share)))
+                claim = Claim(lasting, share, planner.budget.free_bytes - share)
+                stack.enter_context(Claims(scratch / "claims", gpu).hold(claim))
                 stack.enter_context(gpu.capped(share))
         for note in plan.notes:
             logger.warning("%s", note)

@@ -14,12 +14,12 @@ _SECONDS_BETWEEN_WALKS = 2
 
 
 def tree_bytes(pid: int) -> int:
-    """Summed PSS, in which shared pages count once. Where the system has no PSS, summed RSS."""
+    """Sum the PSS of a process and its descendants, in which shared pages count once. Without PSS, sum their RSS."""
     return TreeMemory(pid)()
 
 
 class TreeMemory:
-    """`tree_bytes`, for sampling often.
+    """Calling this gives `tree_bytes`, cheaply enough to sample it often.
 
     PSS takes a walk over all of a process's pages, which slows that process. What a lone process shares with
     others hardly changes, so its RSS is corrected by an earlier walk.
@@ -44,17 +44,17 @@ class TreeMemory:
 
 
 def _shared_bytes(pid: int) -> int:
-    """RSS less PSS."""
+    """Return a process's RSS minus its PSS."""
     try:
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    except OSError:  # it has ended, or this is not Linux
+    except OSError:  # The process has ended, or this is not Linux.
         return 0
     rss, pss = (sum(int(line.split()[1]) for line in lines if line.startswith(name)) for name in ("Rss:", "Pss:"))
     return 1024 * (rss - pss)
 
 
 class PeakMemory:
-    """While its `with` block runs, samples `measure()` every 50 ms and shows each sample to `watch`."""
+    """This samples `measure()` every 50 ms during its `with` block, and passes each sample to `watch`."""
 
     def __init__(self, measure: Callable[[], int], watch: Callable[[int], None] = lambda _: None) -> None:
         self._measure = measure

@@ -17,24 +17,26 @@ from lowmem.settings.schema import RunSettings
 from lowmem.utils.units import MIB, size_text
 
 STAGES = ("weights", "optimizer", "activations", "logits", "blending", "data", "overhead")
-# A card must hold this much for each byte of tensors: cuDNN's workspace and the allocator's gaps grow with them.
+# A GPU must hold this much for each byte of tensors: cuDNN's workspace and the allocator's gaps grow with them.
 MARGIN = 1.25
 # Devices differ in the small side outputs of their kernels.
 SLACK = 1.02
-# Set so that the plans lie above the peaks in docs/benchmarks.md.
+# These are set so that the plans lie above the peaks in docs/benchmarks.md.
 _CODE_BYTES = 96 * MIB
 _HEAP_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan is a placement with the memory that it would take."""
+
     placement: Placement
     gpu: Mapping[str, int] = field(default_factory=dict)  # live tensor bytes at the peak, by stage
     ram: Mapping[str, int] = field(default_factory=dict)  # above the idle process
-    spill_bytes: int = 0  # of waiting overlap that stays in RAM
-    gpu_spill_bytes: int = 0  # and on the card
-    mask_spill_bytes: int = 0  # of finished labels that wait in RAM for their slices
-    notes: tuple[str, ...] = ()  # where this is not what the settings asked for
+    spill_bytes: int = 0  # the most of the patches' overlap that waits in RAM before it goes to disk
+    gpu_spill_bytes: int = 0  # the most of that overlap that waits on the GPU
+    mask_spill_bytes: int = 0  # the most of the finished mask that waits in RAM until it can be written
+    notes: tuple[str, ...] = ()  # warnings about where the plan departs from the settings
 
     @property
     def gpu_bytes(self) -> int:
@@ -53,6 +55,8 @@ class Plan:
 
 
 class NoFitError(LowmemError):
+    """Even the `smallest` plan does not fit the budget."""
+
     def __init__(self, message: str, smallest: Plan) -> None:
         super().__init__(message)
         self.smallest = smallest
@@ -62,7 +66,7 @@ class NoFitError(LowmemError):
 
 
 def with_activations(peak: float, **stages: float) -> dict[str, int]:
-    """Divide a card's `peak` among `stages`. What they leave is the activations'."""
+    """Divide the `peak` bytes on a GPU among `stages`, and count the rest as activations."""
     left, shares = math.ceil(SLACK * peak), {}
     for stage, size in stages.items():
         shares[stage] = min(int(size), left)
@@ -80,11 +84,11 @@ def with_overhead(ram: Mapping[str, int], caching_bytes: int = 0) -> dict[str, i
 
 
 class Planner(ABC):
-    """Sizes the placements of one job. It never changes the window or the spacing."""
+    """A planner estimates the memory of one job's placements. It never changes the patch size or the spacing."""
 
     title: ClassVar[str]
     trains: ClassVar[bool]
-    work_stages: ClassVar[tuple[str, ...]]  # those that `Placement.work` decides
+    work_stages: ClassVar[tuple[str, ...]]  # the stages that run on the device `Placement.work`
 
     def __init__(self, settings: RunSettings, budget: Budget) -> None:
         self.settings = settings
@@ -98,14 +102,14 @@ class Planner(ABC):
 
     @abstractmethod
     def choose(self) -> Plan:
-        """Raises `NoFitError`."""
+        """Return the fastest plan that fits the budget, or raise `NoFitError`."""
 
     def share(self, plan: Plan) -> int:
-        """The part of the card that the job keeps to: room for cuDNN's faster algorithms, where the budget has it."""
+        """Return the GPU bytes to cap the job at. They leave room for cuDNN's faster algorithms if the budget can."""
         return int(min(self.budget.gpu_bytes, 2 * plan.gpu_bytes_with_margin + 256 * MIB))
 
     def below(self, plan: Plan) -> Plan | None:
-        """The next step down that the RAM can take."""
+        """Return the next step down from `plan` that fits the RAM, if there is one."""
         plans = map(self.size, self._steps_from(plan.placement.lower(self.may_checkpoint)))
         return next((lower for lower in plans if lower.ram_bytes <= self.budget.ram_bytes), None)
 
@@ -128,8 +132,7 @@ class Planner(ABC):
         return [placement for placement in self._steps_from(fastest) if placement.network == fastest.network]
 
     def _first_fit(self, candidates: list[Placement], budget: Budget) -> Plan | None:
-        plan = next((plan for plan in map(self.size, candidates) if plan.fits(budget)), None)
-        return plan and self._with_notes(plan)
+        return next((self._with_notes(plan) for plan in map(self.size, candidates) if plan.fits(budget)), None)
 
     def _with_notes(self, plan: Plan) -> Plan:
         settings, placement, notes = self.settings, plan.placement, []
@@ -149,11 +152,9 @@ class Planner(ABC):
         size, gpu = size_text(self.budget.gpu_bytes), self.budget.gpu
         if self.budget.claimed_bytes:
             return f"the {size} that training or another job leaves of the GPU"
-        return (
-            f"the {size} that is free on the {gpu.name}"
-            if gpu and not self.budget.is_stated
-            else f"the gpu_budget of {size}"
-        )
+        if gpu and not self.budget.is_stated:
+            return f"the {size} that is free on the {gpu.name}"
+        return f"the gpu_budget of {size}"
 
     def _fits_the_empty_gpu(self, plan: Plan) -> bool:
         gpu = self.budget.gpu
@@ -167,15 +168,13 @@ class Planner(ABC):
             if budget.is_stated and wanted <= budget.free_bytes:
                 remedies.insert(0, f"set gpu_budget={size_text(wanted + budget.claimed_bytes).replace(' ', '')}")
             elif self._fits_the_empty_gpu(smallest):
-                remedies.insert(0, "wait for that job" if budget.claimed_bytes else "close what else uses the card")
+                remedies.insert(0, "wait for that job" if budget.claimed_bytes else "close what else uses the GPU")
         else:
             needed, size = size_text(smallest.ram_bytes), size_text(self.budget.ram_bytes)
             limit = f"the ram_budget of {size}" if self.settings.ram_budget else f"the {size} that is free"
             problem = f"{needed} of RAM, which does not fit {limit}"
             raised = f"set ram_budget={needed.replace(' ', '')}"
-            remedies = [
-                raised if self.settings.ram_budget else f"free that much; or {raised}, if there is swap",
-                *remedies,
-            ]
+            remedy = raised if self.settings.ram_budget else f"free that much; or {raised}, if there is swap"
+            remedies = [remedy, *remedies]
         message = f"{self.title} with roi_size {as_text(self.settings.roi_size)} needs at least {problem}."
         return NoFitError(f"{message} What would work: {'; or '.join(remedies)}.", smallest)

@@ -1,4 +1,4 @@
-"""A place to put tensors down for a while: on the card and in RAM up to a limit each, and on disk beyond them."""
+"""Keep tensors for a while: on the GPU and in RAM up to a limit each, and on disk beyond those limits."""
 
 import heapq
 import tempfile
@@ -28,16 +28,16 @@ class _Slot:
 
     @property
     def size(self) -> int:
-        """Up to a sixteenth more than `nbytes`, so that tensors of nearly one size can take each other's place."""
+        """Round `nbytes` up by at most a sixteenth, so that tensors of nearly one size can reuse each other's slots."""
         step = 2 ** max(self.nbytes.bit_length() - 5, 4)
         return -(-self.nbytes // step) * step
 
 
 class SpillBuffer:
-    """Use it as a context manager. Its file has no name, so not even a killed process leaves one behind.
+    """This context manager keeps tensors by key. Its file has no name, so even a killed process leaves none behind.
 
-    Off the card it is one row of slots, whose start lies in one block of RAM and whose rest lies in the file.
-    Allocated one by one, its long-lived tensors would riddle the heap with holes as large as themselves.
+    Tensors off the GPU lie in one row of slots, which starts in one block of RAM and goes on in the file.
+    Allocated one by one, these long-lived tensors would riddle the heap with holes as large as themselves.
     """
 
     def __init__(self, limit_bytes: int, folder: Path, gpu_limit_bytes: int = 0) -> None:
@@ -57,7 +57,7 @@ class SpillBuffer:
         self._on_gpu.clear()
         self._ram = torch.empty(0, dtype=torch.uint8)
         if self._file:
-            with suppress(OSError):  # the rest of a write that has been reported
+            with suppress(OSError):  # Closing retries a failed write, which has been reported already.
                 self._file.close()
 
     def put(self, key: Hashable, tensor: torch.Tensor) -> None:
@@ -69,7 +69,7 @@ class SpillBuffer:
     def filling(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Iterator[torch.Tensor]:
-        """An empty tensor, which `key` holds once the block ends. Where the shelf has room, it lies there already."""
+        """Yield an empty tensor to fill, which `key` holds once the block ends. If there is room, it needs no copy."""
         self.drop(key)
         if device.type == "cpu":
             slot = self._slots[key] = self._free_slot(torch.Size(shape), dtype)
@@ -88,7 +88,7 @@ class SpillBuffer:
                 place.copy_(tensor)
 
     def get(self, key: Hashable) -> torch.Tensor:
-        """What was put under `key`, on the card or on the CPU. It is to be read only, and only until it is dropped."""
+        """Return the tensor under `key`, on the GPU or the CPU. Do not change it, or use it after it is dropped."""
         if key in self._on_gpu:
             return self._on_gpu[key]
         slot = self._slots[key]
@@ -107,7 +107,7 @@ class SpillBuffer:
             heapq.heappush(self._gaps[slot.size], slot.start)
 
     def restrict(self, limit_bytes: int, gpu_limit_bytes: int) -> None:
-        """Lower the limits, and move on what no longer fits. This needs no memory on the card."""
+        """Lower the limits, and move what no longer fits to RAM or to disk. This needs no memory on the GPU."""
         if limit_bytes < len(self._ram):
             for slot in filter(self._is_in_ram, self._slots.values()):
                 if slot.start + slot.size > limit_bytes:
@@ -135,7 +135,7 @@ class SpillBuffer:
 
     def _write(self, slot: _Slot, tensor: torch.Tensor) -> None:
         try:
-            # Plain reads and writes, since the pages of a mapped file count as the process's memory.
+            # The file is not mapped, since its pages would then count as the process's memory.
             self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             self._file.seek(slot.start)
             self._file.write(tensor.numpy().data)

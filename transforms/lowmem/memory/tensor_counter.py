@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lowmem.devices.onednn import has_onednn
 
-BLOCK_BYTES = 512  # CUDA's allocator rounds up to this
+BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to a multiple of this.
 
 
 def block_bytes(size: int) -> int:
@@ -19,12 +19,14 @@ def block_bytes(size: int) -> int:
 
 
 class TensorCounter:
+    """This counts the storage of each tensor that is added, until that storage is freed."""
+
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
         self.live_bytes = self.peak_bytes = 0
 
     def new_bytes(self, tensor: torch.Tensor) -> int:
-        """What adding `tensor` would add: nothing for a view of a known one."""
+        """Return the bytes that `tensor` would add, which are none if its storage is counted already."""
         storage = tensor.untyped_storage()
         return 0 if storage._cdata in self._sizes else block_bytes(storage.nbytes())
 
@@ -41,7 +43,7 @@ class TensorCounter:
 
 
 def _unfolded_bytes(op: Any, args: Sequence[Any], result: Any) -> int:
-    """Without oneDNN, torch convolves by a matrix product, for which it copies each voxel once for each kernel tap."""
+    """Return the bytes that a convolution copies without oneDNN: each voxel once for each tap of the kernel."""
     if op is torch.ops.aten.convolution.default:
         output, (features, weight), (stride, padding, _, is_transposed) = result, args[:2], args[3:7]
     elif op is torch.ops.aten.convolution_backward.default:
@@ -55,7 +57,7 @@ def _unfolded_bytes(op: Any, args: Sequence[Any], result: Any) -> int:
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the tensors that operations in its `with` block return on one type of device, in this thread."""
+    """This counts the tensors that operations in its `with` block return on one type of device, in this thread."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__()

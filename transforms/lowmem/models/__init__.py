@@ -1,1 +1,1 @@
-"""Models as data: settings, model files, networks and weights."""
+"""Load models and pipelines from their files, and read, write and download weights."""

@@ -1,7 +1,7 @@
-"""Weights on disk.
+"""Read and write checkpoints, which are files of weights.
 
-Ours are `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
-which the stock app loads as well. Foreign ones are a state dict, bare or under "model" or "net".
+Train writes `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
+which the stock app loads as well. Other programs write a state dict, bare or under "model" or "net".
 """
 
 import functools
@@ -17,34 +17,36 @@ import torch
 from lowmem.errors import LowmemError
 from lowmem.models.checksums import require_as_downloaded
 from lowmem.models.training_ranges import TrainingRanges
-from lowmem.settings.layers import Layer, changed_input_mode, definite, parse_layer, with_default_input_mode
+from lowmem.settings.layers import Layer, changed_input_mode, parse_layer, with_default_input_mode, without_auto
 from lowmem.settings.limits import LARGEST_BATCH
 from lowmem.settings.schema import INPUT_MODE, RECIPE, TRAINED, TrainSettings
 from lowmem.utils.atomic import atomic_write
 
-# Format 2 adds the settings in `INPUT_MODE`, which a reader of format 1 would pass over. Other weights stay in 1.
+# Format 2 adds the settings in `INPUT_MODE`, which a reader of format 1 would ignore. Other weights stay in 1.
 FORMAT = 2
-_CARRIED = {*TRAINED, *RECIPE}
-# Tensors that no forward pass uses. Whether a transformer block has them depends on the version of MONAI.
-_IDLE = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
+_ALWAYS_STORED = {*TRAINED, *RECIPE}
+# No forward pass uses these tensors. Whether a transformer block has them depends on the version of MONAI.
+_UNUSED = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint holds the tensors of a weights file, and what the file says about their training."""
+
     path: Path
     state: dict[str, torch.Tensor]
-    trained: Layer  # the settings that it was trained with; empty for foreign weights
+    trained: Layer  # the settings that it was trained with; empty if another program wrote it
     training_ranges: TrainingRanges | None = None
     run: str = ""  # the name of the training run that made it
-    version: str = ""  # of the very file that was read
+    version: str = ""  # the result of `version_of` for the file as it was read
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
 
     def misfits(self, network: torch.nn.Module) -> list[str]:
-        """The tensors that only one side has, or that differ in shape."""
+        """Name the tensors that differ in shape, or that only this checkpoint or only `network` has."""
         ours = {name: tensor.shape for name, tensor in self.state.items()}
         theirs = {name: tensor.shape for name, tensor in network.state_dict().items()}
-        return [name for name in theirs | ours if ours.get(name) != theirs.get(name) and not _IDLE.match(name)]
+        return [name for name in theirs | ours if ours.get(name) != theirs.get(name) and not _UNUSED.match(name)]
 
     def require_fit(self, network: torch.nn.Module) -> None:
         if misfits := self.misfits(network):
@@ -54,7 +56,7 @@ class Checkpoint:
             )
 
     def load_into(self, network: torch.nn.Module) -> None:
-        """From then on its tensors are the network's own, so that the weights are held once."""
+        """Load the weights into `network`, and share its tensors from then on, so that they are held only once."""
         self.require_fit(network)
         network.load_state_dict(self.state, strict=False)
         self.state.update(network.state_dict())
@@ -66,7 +68,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         with path.open("rb") as file:
             version = _version(file)
             content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # unpickling a damaged file can raise almost anything
+    except Exception as error:  # Unpickling a damaged file can raise almost anything.
         raise LowmemError(
             f"{path} cannot be read as weights ({type(error).__name__}). "
             "It must be a whole state dict saved by torch.save, bare or under 'model'."
@@ -78,32 +80,33 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         if record["format"] > FORMAT:
             raise LowmemError(f"{path} is in format {record['format']}, from a newer radiology_lowmem. Please upgrade.")
-        trained = {name: value for name, value in record["settings"].items() if name in (*_CARRIED, *INPUT_MODE)}
-        if "batch_size" in trained:  # Run does not need it, so it is no reason to refuse the weights
+        trained = {name: value for name, value in record["settings"].items() if name in (*_ALWAYS_STORED, *INPUT_MODE)}
+        if "batch_size" in trained:  # Run does not need it, so it is no reason to refuse the weights.
             trained["batch_size"] = min(trained["batch_size"], LARGEST_BATCH)
         training_ranges = TrainingRanges.model_validate(record["experience"]) if "experience" in record else None
         trained_on = frozenset(map(str, record["trained_on"])) if "trained_on" in record else None
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
-    trained_layer = definite(parse_layer(trained, str(path), path.parent))
-    trained_layer = trained_layer and with_default_input_mode(trained_layer)
+    trained_layer = without_auto(parse_layer(trained, str(path), path.parent))
+    trained_layer = with_default_input_mode(trained_layer) if trained_layer else {}
     run, is_of_builtin = str(record.get("run", "")), record.get("builtin") is True
     return Checkpoint(path, state, trained_layer, training_ranges, run, version, is_of_builtin, trained_on)
 
 
 def _version(file: BinaryIO) -> str:
-    """Always of an open file: on Windows, Python 3.12's `stat` and `fstat` mean different times by ctime."""
+    """Always ask an open file, since on Windows, Python 3.12's `stat` and `fstat` mean different times by ctime."""
     status = os.fstat(file.fileno())
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
 def version_of(path: Path) -> str:
+    """Return a text that changes whenever the file is written or replaced."""
     with path.open("rb") as file:
         return _version(file)
 
 
 def meta_checkpoint(path: Path) -> Checkpoint:
-    """One whose tensors have shapes but no values. It is cheap enough for every poll of a client."""
+    """Return a checkpoint whose tensors have shapes but no values. It is cached, so a client may poll for it."""
     return _meta_checkpoint(path, version_of(path))
 
 
@@ -125,8 +128,8 @@ def write_checkpoint(
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
-    carried, shown = settings.model_dump(mode="json", include=_CARRIED), changed_input_mode(settings)
-    record: dict[str, Any] = {"format": FORMAT if shown else 1, "settings": carried | shown}
+    stored, input_mode = settings.model_dump(mode="json", include=_ALWAYS_STORED), changed_input_mode(settings)
+    record: dict[str, Any] = {"format": FORMAT if input_mode else 1, "settings": stored | input_mode}
     if run:
         record["run"] = run
     if is_of_builtin:

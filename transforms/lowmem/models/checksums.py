@@ -1,4 +1,4 @@
-"""The SHA-256 of downloaded weights. Torch would load a file with changed numbers in it without a word."""
+"""Check the SHA-256 of downloaded weights. Torch would silently load a file whose numbers have changed."""
 
 import functools
 from pathlib import Path
@@ -9,7 +9,7 @@ from lowmem.utils.atomic import atomic_write
 
 
 def sha256_of(path: Path) -> str:
-    """A file is read for this once in a process, and again whenever it has been touched."""
+    """Return a file's SHA-256. The file is read once in a process, and again whenever it has been touched."""
     return _sha256(path, file_signature(path))
 
 
@@ -26,19 +26,19 @@ def require_sha256(weights: Path, stated: str) -> None:
         )
 
 
-def record_path(weights: Path) -> Path:
+def _record_path(weights: Path) -> Path:
     return weights.with_name(f"{weights.name}.download.sha256")
 
 
 def record_download(weights: Path, sha256: str) -> None:
-    """In the format of `sha256sum`."""
-    with atomic_write(record_path(weights)) as file:
+    """Write the checksum beside the weights, in the format of `sha256sum`."""
+    with atomic_write(_record_path(weights)) as file:
         file.write(f"{sha256}  {weights.name}\n".encode(errors="surrogateescape"))
 
 
 def require_as_downloaded(weights: Path) -> None:
-    """Weights that were not downloaded have no record, and pass."""
-    record = record_path(weights)
+    """Refuse weights that differ from the record of their download. Weights without such a record pass."""
+    record = _record_path(weights)
     if record.is_file() and weights.is_file() and not record.read_bytes().startswith(sha256_of(weights).encode()):
         raise LowmemError(
             f"{weights} has been cut or changed since it was downloaded. Delete it to have it downloaded again or, "

@@ -18,7 +18,7 @@ _BLOCK_BYTES = 2**20
 
 
 def download(url: str, path: Path, sha256: str = "") -> None:
-    """Leave all of `url` at `path`, with a record of its checksum, or nothing. It must have `sha256`, if given."""
+    """Save `url` at `path` and record its checksum, which must equal any `sha256`. A failure leaves no file."""
     logger.info("Downloading %s to %s", url, path)
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, atomic_write(path) as file:
@@ -29,7 +29,7 @@ def download(url: str, path: Path, sha256: str = "") -> None:
             if file.tell() < length:
                 raise OSError("the connection closed early")
             file.flush()
-            _check(Path(file.name))
+            _require_weights(Path(file.name))
             if (found := sha256_of(Path(file.name))) != sha256 and sha256:
                 raise ValueError(f"its SHA-256 is {found}, but 'pretrained_sha256' is {sha256}")
             record_download(path, found)
@@ -40,8 +40,8 @@ def download(url: str, path: Path, sha256: str = "") -> None:
         ) from error
 
 
-def _check(path: Path) -> None:
+def _require_weights(path: Path) -> None:
     try:
         read_checkpoint(path)
-    except LowmemError as error:  # such as the login page of a hospital's proxy
+    except LowmemError as error:  # The reply may be the login page of a hospital's proxy.
         raise ValueError("the reply is not a weights file") from error

@@ -21,7 +21,7 @@ def model_name(name_or_file: str, app_dir: Path = Path()) -> str:
 
 
 def find_weights(name_or_file: str, app_dir: Path) -> Path | None:
-    """The weights file that stands for a model. A model whose own name ends in `.pt` comes first."""
+    """Find the weights file that is named in place of a model. A model whose own name ends in `.pt` comes first."""
     if not name_or_file.lower().endswith(WEIGHTS_SUFFIXES) or is_known_name(name_or_file, app_dir):
         return None
     places = (Path(name_or_file).expanduser(), app_dir / "models" / name_or_file, app_dir / "model" / name_or_file)
@@ -29,24 +29,24 @@ def find_weights(name_or_file: str, app_dir: Path) -> Path | None:
 
 
 def is_known_name(name: str, app_dir: Path) -> bool:
-    """Whether a model file or published weights have it."""
+    """Return whether a model file or published weights have this name."""
     return name in known_files(app_dir) or (Path(name).name == name and (app_dir / "model" / f"{name}.pt").is_file())
 
 
 def builtin_files() -> dict[str, Path]:
-    """By name, with the server's default first."""
+    """Map each built-in name to its file, with the server's default model first."""
     files = sorted(BUILTIN.glob("*.yaml"), key=lambda file: (not file.stem.startswith("segmentation"), file.stem))
     return {file.stem: file for file in files}
 
 
 def known_files(app_dir: Path) -> dict[str, Path]:
-    """Of models and pipelines, by name: the built-in ones and those in the app's `models` folder, which prevail."""
+    """Map the name of each model and pipeline to its file. One in the app's `models` folder hides a built-in one."""
     files = sorted((app_dir / "models").glob("[!.]*"))
     return builtin_files() | {file.stem: file for file in files if file.suffix.lower() in _SUFFIXES}
 
 
 def find_file(name_or_file: str, app_dir: Path) -> Path | None:
-    """None for a name that no model file has."""
+    """Find a model file by its path, which must exist, or by its name. Return None for a name that has no file."""
     if not name_or_file.lower().endswith(_SUFFIXES):
         return known_files(app_dir).get(name_or_file)
     for file in (Path(name_or_file).expanduser(), app_dir / "models" / name_or_file):
@@ -56,9 +56,9 @@ def find_file(name_or_file: str, app_dir: Path) -> Path | None:
 
 
 def read_file(file: Path) -> dict[Any, Any]:
-    """Of a model or a pipeline."""
+    """Read the unparsed keys and values in the file of a model or a pipeline."""
     try:
-        content = _yaml_in(file)
+        content = _read_in_any_encoding(file)
     except (OSError, ValueError) as error:
         raise LowmemError(f"{file} is not readable YAML: {error}.") from error
     if not isinstance(content, dict):
@@ -69,11 +69,11 @@ def read_file(file: Path) -> dict[Any, Any]:
     return content
 
 
-def _yaml_in(file: Path) -> Any:
+def _read_in_any_encoding(file: Path) -> Any:
     with file.open("rb") as stream:
         content = stream.read(LONGEST_TEXT + 1)
     try:
         return read_yaml(content)
-    except UnicodeDecodeError:  # YAML is UTF-8 or UTF-16, but users have model files in Notepad's "ANSI" that work
+    except UnicodeDecodeError:  # YAML is UTF-8 or UTF-16, but Notepad may save a model file as "ANSI".
         logger.warning("%s is not UTF-8, and is read as Windows-1252. If its names look wrong, save it as UTF-8.", file)
         return read_yaml(content.decode("cp1252"))

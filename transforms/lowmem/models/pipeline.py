@@ -1,4 +1,4 @@
-"""A chain of models, each of which starts from the mask of the one before."""
+"""Load a pipeline, which is a chain of models that each start from the mask of the one before."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,28 +9,30 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from lowmem.errors import LowmemError
 from lowmem.models.files import read_file
-from lowmem.models.loading import file_of, load_model, no_model
+from lowmem.models.loading import file_of, load_model, pipeline_is_no_model
 from lowmem.models.model import Model
 from lowmem.settings import values
 from lowmem.settings.layers import setting_name
 from lowmem.settings.limits import MOST_STAGES
 
 
-def _names(value: Any) -> Any:
+def _split_names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 class PipelineFile(BaseModel):
+    """These are the keys of a pipeline's YAML file."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    stages: Annotated[list[str], Field(min_length=2, max_length=MOST_STAGES), BeforeValidator(_names)]
+    stages: Annotated[list[str], Field(min_length=2, max_length=MOST_STAGES), BeforeValidator(_split_names)]
     description: Annotated[str, BeforeValidator(values.text)] = ""
-    largest_cc: bool = False  # of the last stage's whole mask
+    largest_cc: bool = False  # It applies to the last stage's whole mask.
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Made by `load_pipeline`."""
+    """A pipeline holds a loaded model for each of its stages. `load_pipeline` makes one."""
 
     name: str
     file: PipelineFile
@@ -46,18 +48,17 @@ class Pipeline:
 
 def refuse_pipeline(model: Model | Pipeline) -> None:
     if isinstance(model, Pipeline):
-        raise no_model(model.name, model.file.stages)
+        raise pipeline_is_no_model(model.name, model.file.stages)
 
 
 def pipeline_file(name_or_file: str, app_dir: Path) -> PipelineFile | None:
-    """None for a model."""
+    """Read the pipeline of this name or path. Return None if it is a single model."""
     file = file_of(name_or_file, app_dir)
     if file is None or "stages" not in (content := read_file(file)):
         return None
+    stated = {setting_name(key): value for key, value in content.items() if value is not None}
     try:
-        return PipelineFile.model_validate(
-            {setting_name(key): value for key, value in content.items() if value is not None}
-        )
+        return PipelineFile.model_validate(stated)
     except ValidationError as error:
         raise LowmemError(
             f"{file}: {error.errors()[0]['loc'][0]} cannot be used like this. A pipeline has 'stages', a list of 2 to "
@@ -68,7 +69,7 @@ def pipeline_file(name_or_file: str, app_dir: Path) -> PipelineFile | None:
 def load_pipeline(
     name_or_file: str | Path, settings: Mapping[str, Any] | None = None, app_dir: str | Path = "."
 ) -> Pipeline:
-    """As `load_model`, for a file with `stages`, which `segment` takes too. `settings` apply to every stage."""
+    """Load a file with `stages` for `segment`. The arguments are `load_model`'s, and `settings` go to every stage."""
     file = pipeline_file(str(name_or_file), Path(app_dir).absolute())
     if file is None:
         raise LowmemError(f"{name_or_file} has no 'stages', so it is no pipeline. Use load_model.")

@@ -1,4 +1,4 @@
-"""The kind of scans that weights have seen, so that Run can say when a scan is of another kind."""
+"""Record the kind of scans that weights were trained on, so that Run can say when a scan is of another kind."""
 
 from collections.abc import Sequence
 
@@ -7,18 +7,18 @@ from pydantic import BaseModel, ConfigDict
 
 from lowmem.cache.entry import Entry
 from lowmem.settings.layers import as_text
-from lowmem.settings.schema import Settings
+from lowmem.settings.schema import ModelSettings
 
 Bounds = tuple[float, float]  # the least and the most among the scans
 _MODALITIES = {"CT": "CT", "MR": "MR", "PT": "PET", "NM": "SPECT", "US": "ultrasound"}
-BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air
+BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air.
 _SPACING_FACTOR = 2.5
 _WIDTH_FACTOR = 4
 _SHIFT_SHARE = 1 / 3
 
 
 class Intensities(BaseModel):
-    """Of one channel. A scan's low and high are its 0.5th and 99.5th percentile."""
+    """These are the bounds of one channel. A scan's low and high are its 0.5th and 99.5th percentile."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -38,11 +38,13 @@ class Intensities(BaseModel):
 
 
 class TrainingRanges(BaseModel):
+    """These are the spacings, intensities and modalities of the training scans, as a checkpoint stores them."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     spacing: tuple[Bounds, Bounds, Bounds]  # mm, along R, A and S
     channels: tuple[Intensities, ...]
-    modalities: tuple[str, ...] = ()  # as DICOM states them. It is empty unless every scan has stated its own.
+    modalities: tuple[str, ...] = ()  # DICOM's codes, or none unless every scan has stated its own
 
     @classmethod
     def of(cls, scans: Sequence[Entry]) -> "TrainingRanges":
@@ -59,15 +61,14 @@ class TrainingRanges(BaseModel):
         return cls.model_validate(known | {"modalities": modalities if all(modalities) else ()})
 
     @classmethod
-    def guessed(cls, settings: Settings) -> "TrainingRanges":
-        """For weights that do not say."""
+    def guessed(cls, settings: ModelSettings) -> "TrainingRanges":
+        """Guess the ranges from a model's settings, for weights that store none."""
         spacing = [(mm / 3, mm * 2) for mm in settings.spacing]
-        channels = []
-        if settings.modality == "CT":
-            channels = [Intensities(low=(-3100, -800), high=(100, 1000), width=(600, 4000))]
-        return cls.model_validate({"spacing": spacing, "channels": channels})
+        any_ct = Intensities(low=(-3100, -800), high=(100, 1000), width=(600, 4000))
+        return cls.model_validate({"spacing": spacing, "channels": [any_ct] if settings.modality == "CT" else []})
 
-    def notes_on(self, scan: Entry, settings: Settings) -> list[str]:
+    def notes_on(self, scan: Entry, settings: ModelSettings) -> list[str]:
+        """Return a warning for each way in which `scan` is far from the training scans."""
         notes, spacing = [], scan.geometry.spacing_mm
         least, most = np.array(self.spacing).T
         if (spacing < least / _SPACING_FACTOR).any() or (spacing > most * _SPACING_FACTOR).any():
@@ -75,22 +76,22 @@ class TrainingRanges(BaseModel):
                 f"The spacing of {scan.source}, {_sizes(spacing)} mm, is far from what the model was trained on "
                 f"({_sizes(least)} to {_sizes(most)} mm). Check the mask, and the scan's header."
             )
-        if scan.modality in _MODALITIES and (other := self._other_than(scan.modality, settings)):
+        if scan.modality in _MODALITIES and (other := self._other_modality(scan.modality, settings)):
             notes.append(
                 f"{scan.source} is {_MODALITIES[scan.modality]} by its DICOM tags, and the model is for {other}. "
                 "Its mask is very likely wrong. Choose another series or another model."
             )
         for channel, (low, high) in enumerate(scan.ranges):
             name = f"channel {channel + 1} of {scan.source}" if scan.channels > 1 else str(scan.source)
-            if expected := self._expected(channel, low, high, settings):
+            if expected := self._missed_range(channel, low, high, settings):
                 notes.append(
                     f"The intensities of {name}, {low:.4g} to {high:.4g}, are far from what the model was trained on "
                     f"({expected}). Check the mask. Was the scan rescaled, or is it of another modality?"
                 )
         return notes
 
-    def _other_than(self, modality: str, settings: Settings) -> str | None:
-        """What the model is for, unless that may be `modality`."""
+    def _other_modality(self, modality: str, settings: ModelSettings) -> str | None:
+        """Say which modality the model is for, or return None if that may be `modality`."""
         if stated := self.modalities or tuple(filter(None, [settings.modality])):
             return None if modality in stated else " and ".join(_MODALITIES.get(each, each) for each in stated)
         # NIfTI states no modality, but only a CT's values lie well below zero.
@@ -103,8 +104,8 @@ class TrainingRanges(BaseModel):
             return "scans without negative values, such as MR" if is_not_for_ct else None
         return "CT, to judge by its intensities" if is_for_ct else None
 
-    def _expected(self, channel: int, low: float, high: float, settings: Settings) -> str | None:
-        """None if this range is as expected."""
+    def _missed_range(self, channel: int, low: float, high: float, settings: ModelSettings) -> str | None:
+        """Say which intensities the model expects, or return None if `low` to `high` is near them."""
         if channel < len(self.channels):
             seen = self.channels[channel]
             return f"within {seen.low[0]:.4g} to {seen.high[1]:.4g}" if seen.is_far_from(low, high) else None

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def _usable_gpu(name: str) -> Gpu | None:
-    """None in a loader's worker: a forked one cannot use CUDA, and each spawned one would take a context."""
+    """Return the GPU, except in a worker: a forked one cannot use CUDA, and each spawned one would take a context."""
     try:
         return None if get_worker_info() else find_gpu(name)
     except NoGpuError:
@@ -35,7 +35,7 @@ def _as_tensor(data: NdarrayOrTensor) -> torch.Tensor:
 
 
 def on_gpu_if_room(work: Callable[[], Any], what: str) -> Any:
-    """`work()`, or None if the card was full or cuDNN had no algorithm for it."""
+    """Return the result of `work()`, or None if the GPU was full or cuDNN had no algorithm for it."""
     try:
         return work()
     except RuntimeError as error:
@@ -52,7 +52,7 @@ class ToDeviceIfFits(Transform):
     """Move a tensor to a GPU that has room for it, and else to the CPU.
 
     Args:
-        device: `auto`, `cpu`, `cuda` or `cuda:N`. Without that card, and in a loader's worker, it is the CPU.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. Without that GPU, and in a DataLoader's worker, it is the CPU.
         copies: how many times the tensor's size must be free, for the transforms that follow.
     """
 
@@ -69,14 +69,15 @@ class ToDeviceIfFits(Transform):
         """Move all of `images` or none."""
         tensors, gpu, moved = list(map(_as_tensor, images)), _usable_gpu(self.device), None
         if gpu:
-            needed = sum(each.nbytes * (self.copies - (each.device == gpu.device)) for each in tensors)
+            there_already = sum(tensor.nbytes for tensor in tensors if tensor.device == gpu.device)
+            needed = self.copies * sum(tensor.nbytes for tensor in tensors) - there_already
             if needed <= gpu.free_bytes() - HEADROOM_BYTES:
                 moved = on_gpu_if_room(lambda: [each.to(gpu.device) for each in tensors], "the data")
         return moved or [each.to(CPU) for each in tensors]
 
 
 class ToDeviceIfFitsd(MapTransform):
-    """`ToDeviceIfFits` for dictionaries. All of `keys` end on one device."""
+    """Apply `ToDeviceIfFits` to `keys`, which all end on one device."""
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class OnDevice(Randomizable, InvertibleTransform):
 
     Args:
         transform: a transform, a `Compose` or a function.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`. Without that card, and in a loader's worker, it is the CPU.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. Without that GPU, and in a DataLoader's worker, it is the CPU.
     """
 
     def __init__(self, transform: Callable[[Any], Any], device: str | torch.device = "auto") -> None:
@@ -130,14 +131,12 @@ class OnDevice(Randomizable, InvertibleTransform):
     def _apply(self, step: Callable[[Any], Any], data: Any) -> Any:
         inputs = list(map(_as_tensor, self._inputs(data)))
         home = inputs[0].device if inputs else CPU
-        bystanders = {id(leaf) for leaf in tree_leaves(data)} - set(map(id, inputs))
+        others = {id(leaf) for leaf in tree_leaves(data)} - set(map(id, inputs))
 
         def run(device: torch.device, back_to: torch.device) -> Any:
-            # On a copy, since a transform that works in place may fail half done.
+            # The GPU gets a copy, since a transform that works in place may fail half done.
             result = step(self._with_inputs(data, [each.to(device, copy=device != CPU) for each in inputs]))
-            return tree_map_only(
-                torch.Tensor, lambda each: each if id(each) in bystanders else each.to(back_to), result
-            )
+            return tree_map_only(torch.Tensor, lambda leaf: leaf if id(leaf) in others else leaf.to(back_to), result)
 
         if gpu := _usable_gpu(self.device):
             states = [(each.R, each.R.get_state()) for each in _random_parts(self.transform)]
@@ -150,7 +149,7 @@ class OnDevice(Randomizable, InvertibleTransform):
 
 
 class OnDeviced(OnDevice, MapTransform):
-    """`OnDevice` for a dictionary transform. `keys` are the entries that go to the GPU."""
+    """Run a dictionary transform as `OnDevice` does. `keys` are the entries that go to the GPU."""
 
     def __init__(
         self,
@@ -177,7 +176,7 @@ class OnDeviced(OnDevice, MapTransform):
 
 
 def _random_parts(part: Any) -> list[Randomizable]:
-    """`part` and the random transforms inside it. A dictionary transform keeps its array form as an attribute."""
+    """List `part` and the random transforms in it. A dictionary transform has its array form as an attribute."""
     if isinstance(part, list | tuple):
         return [found for each in part for found in _random_parts(each)]
     return [part, *_random_parts(list(vars(part).values()))] if isinstance(part, Randomizable) else []

@@ -1,4 +1,4 @@
-"""Activation checkpointing: keep only each block's input, and compute its inside again for the backward pass."""
+"""Apply activation checkpointing: keep only each block's input, and recompute the rest for the backward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,12 +11,12 @@ from monai.networks.blocks import segresnet_block
 from monai.networks.nets import SegResNet, basic_unet, swin_unetr
 from torch.utils.checkpoint import checkpoint
 
-from lowmem.networks.head import forwarding
+from lowmem.networks.head import replaced_forward
 
-Chain = tuple[torch.nn.Module, ...]  # modules of which each feeds the next and nothing else
-Casts = Callable[[], AbstractContextManager[Any]]
+Chain = tuple[torch.nn.Module, ...]  # In a chain, each module feeds the next one and nothing else.
+Casts = Callable[[], AbstractContextManager[Any]]  # It enters the autocast of the forward pass.
 
-# The blocks of SegResNet, DynUNet, UNet, BasicUNet, UNETR and SwinUNETR. None of them changes its input in place.
+# These make up SegResNet, DynUNet, UNet, BasicUNet, UNETR and SwinUNETR. None of them changes its input in place.
 _BLOCKS = (
     segresnet_block.ResBlock,
     blocks.UnetBasicBlock,
@@ -30,7 +30,7 @@ _BLOCKS = (
 
 
 def chains_of(module: Any) -> list[Chain]:
-    """The outermost stretches of `module` that are checkpointed, each once."""
+    """List, once each, the outermost chains in `module` whose activations can be recomputed."""
     if isinstance(module, _BLOCKS) or (isinstance(module, blocks.Convolution) and len(module) > 1):
         return [(module,)]
     if type(module) is SegResNet:
@@ -42,7 +42,7 @@ def chains_of(module: Any) -> list[Chain]:
 
 
 def _inner_chains(module: Any) -> list[Chain]:
-    """Stretches that are checkpointed once more, since their block alone is too large while it is computed again."""
+    """List the chains within a block that are recomputed in turn, since the block's own activations are too large."""
     if isinstance(module, swin_unetr.BasicLayer):
         return chains_of(module.blocks)
     if isinstance(module, basic_unet.TwoConv):
@@ -53,20 +53,20 @@ def _inner_chains(module: Any) -> list[Chain]:
 
 
 def _ending_out_of_place(block: Any) -> AbstractContextManager[None]:
-    """An instance norm returns a view, and the backward pass of a change to a view takes two copies of it."""
+    """End a block out of place. An instance norm returns a view, and changing one costs two copies going backward."""
     if isinstance(block, basic_unet.TwoConv) and type(last := list(block.modules())[-1]) is torch.nn.LeakyReLU:
-        return forwarding(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
+        return replaced_forward(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
     return nullcontext()
 
 
 @contextmanager
 def recomputing(chains: list[Chain], casts: Casts) -> Iterator[None]:
-    """Checkpoint `chains` in a forward pass that runs under `casts()`."""
+    """Apply activation checkpointing to `chains`, in a forward pass that runs under `casts()`."""
     with ExitStack() as stack:
         for chain in chains:
-            stack.enter_context(forwarding(chain[-1], _checkpointed(chain, casts)))
+            stack.enter_context(replaced_forward(chain[-1], _checkpointed(chain, casts)))
             for module in chain[:-1]:
-                stack.enter_context(forwarding(module, lambda passed_on: passed_on))
+                stack.enter_context(replaced_forward(module, lambda passed_on: passed_on))
         yield
 
 
@@ -91,16 +91,16 @@ def _checkpointed(chain: Chain, casts: Casts) -> Callable[..., Any]:
 @contextmanager
 def trial_statistics(network: torch.nn.Module) -> Iterator[Callable[[], None]]:
     """Undo changes to the running statistics of batch norms, unless the function that this yields is called."""
-    earlier = [
+    originals = [
         (module, name, buffer)
         for module in network.modules()
         if getattr(module, "track_running_stats", False)
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        for module, name, buffer in earlier:
+        for module, name, buffer in originals:
             setattr(module, name, buffer.clone())
-        yield earlier.clear
+        yield originals.clear
     finally:
-        for module, name, buffer in earlier:
+        for module, name, buffer in originals:
             setattr(module, name, buffer)

@@ -1,4 +1,4 @@
-"""A network's arguments as people type them. They reach its constructor unchecked, where "false" would be true."""
+"""Read a network's arguments as people type them. Its constructor would take the text "false" for true."""
 
 import inspect
 import re
@@ -9,15 +9,15 @@ _WORDS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "o
 _NUMBER = r"[-+]?(\d{1,50}(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 
 
-def is_monais(cls: type) -> bool:
+def is_from_monai(cls: type) -> bool:
     return cls.__module__.startswith("monai.")
 
 
 def typed_arguments(spec: Mapping[str, Any], cls: type) -> dict[str, Any]:
-    """With numbers and truth values in place of texts that spell them, wherever `cls` does not mean such a text."""
+    """Turn texts that spell numbers or truth values into those, except where `cls` may want a text."""
     parameters = inspect.signature(cls).parameters
     return {
-        name: unquoted(value) if is_monais(cls) or _takes_no_text(parameters.get(name)) else value
+        name: unquoted(value) if is_from_monai(cls) or _takes_no_text(parameters.get(name)) else value
         for name, value in spec.items()
     }
 
@@ -32,6 +32,7 @@ def _takes_no_text(parameter: inspect.Parameter | None) -> bool:
 
 
 def unquoted(value: Any) -> Any:
+    """Turn each text in `value` that spells a number, a list of numbers, a truth value or None into that."""
     if isinstance(value, Mapping):
         return value if "_target_" in value else {name: unquoted(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from lowmem.devices.onednn import prefer_onednn
 from lowmem.devices.out_of_memory import calls_for_step_down, is_out_of_ram
 from lowmem.errors import LowmemError
-from lowmem.networks.arguments import is_monais, numbers_in
+from lowmem.networks.arguments import is_from_monai, numbers_in
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.skip_connections import join_in_slabs
 from lowmem.settings.layers import as_text, nearest
@@ -24,11 +24,11 @@ from lowmem.settings.schema import ModelSettings
 
 
 def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
-    """The class that `spec` names, once it is known to take the arguments in `spec`."""
+    """Return the class that `spec` names, after checking that it takes the arguments in `spec`."""
     target = str(spec["_target_"])
     try:
         found = getattr(nets, target, None) or _locate(target)
-    except Exception as error:  # importing a user's module can raise anything
+    except Exception as error:  # Importing a user's module can raise anything.
         raise LowmemError(f"network: {target!r} cannot be imported ({error}).") from error
     if not (inspect.isclass(found) and issubclass(found, torch.nn.Module)):
         guess = nearest(target, [name for name in dir(nets) if name[0].isupper()])
@@ -39,7 +39,7 @@ def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
             if not name.startswith("_") and name not in parameters:
                 guess = nearest(name, list(parameters))
                 raise LowmemError(f"network: {target} has no argument {name!r}. The nearest valid name is {guess!r}.")
-    for name, value in spec.items() if is_monais(found) else ():
+    for name, value in spec.items() if is_from_monai(found) else ():
         if any(abs(number) > LARGEST_ARGUMENT for number in numbers_in(value)):
             raise LowmemError(f"network: {name} cannot be {value}: that is past the limit of {LARGEST_ARGUMENT:,}.")
     return found
@@ -50,18 +50,18 @@ def takes_channels(spec: Mapping[str, Any]) -> bool:
 
 
 def _locate(target: str) -> Any:
-    """A name without its module has MONAI search all of itself, which takes half a second."""
+    """Import a class. For a name without its module, MONAI searches all of itself, which takes half a second."""
     return pydoc.locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
 def is_plain_monai(spec: Mapping[str, Any]) -> bool:
-    """Whether building `spec` runs no code but that of one of MONAI's networks."""
-    is_ours = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", str(spec.get("_target_")))
-    return bool(is_ours) and _plain_arguments(spec) is not None
+    """Return whether building `spec` runs no code but that of one of MONAI's networks."""
+    is_monai = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", str(spec.get("_target_")))
+    return bool(is_monai) and _plain_arguments(spec) is not None
 
 
 def _plain_arguments(spec: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None if any of them uses MONAI's bundle syntax."""
+    """Return the network's arguments, or None if any of them uses MONAI's bundle syntax."""
 
     def is_data(value: Any) -> bool:
         if isinstance(value, Mapping):
@@ -75,10 +75,10 @@ def _plain_arguments(spec: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
-    """A network on the CPU, with initial weights that `seed` decides."""
+    """Build a network on the CPU, with initial weights that `seed` decides."""
     cls = network_class(settings.network)
-    is_flat = settings.network.get("spatial_dims") == 2
-    size = settings.roi_size[1:] if is_flat else settings.roi_size
+    is_2d = settings.network.get("spatial_dims") == 2
+    size = settings.roi_size[1:] if is_2d else settings.roi_size
     implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.classes, "img_size": size}
     spec = {name: value for name, value in implied.items() if name in inspect.signature(cls).parameters}
     spec |= settings.network | {"_target_": f"{cls.__module__}.{cls.__qualname__}"}
@@ -97,14 +97,14 @@ def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
                 network = ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
             else:
                 network = cls(**copy.deepcopy(arguments))
-    except Exception as error:  # a network's constructor can raise anything
+    except Exception as error:  # A network's constructor can raise anything.
         empty = [name for name, value in settings.network.items() if value is None]
         advice = f". {empty[0]} is empty: give it a value, or leave it out." if empty else ""
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}{advice}") from error
     prefer_onednn(network)
     join_in_slabs(network)
     # Hooks leave the keys of the weights alone.
-    if is_flat:
+    if is_2d:
         network.register_forward_pre_hook(_to_slices)
         network.register_forward_hook(_from_slices)
     if has_one_logit:
@@ -123,24 +123,24 @@ def _from_slices(_: torch.nn.Module, __: object, output: torch.Tensor) -> torch.
 
 
 def _with_background(_: torch.nn.Module, __: object, logit: torch.Tensor) -> torch.Tensor:
-    """The softmax of these two is the sigmoid of the one."""
+    """Put a zero before the one logit, so that the softmax of the two is the sigmoid of the one."""
     return torch.cat([torch.zeros_like(logit), logit], dim=1)
 
 
 def meta_network(settings: ModelSettings) -> torch.nn.Module:
-    """One whose tensors have shapes but no values. It costs little, however large a network `settings` describe."""
+    """Build a network whose tensors have shapes but no values. That costs little, however large the network is."""
     try:
-        with META, _Building():
+        with META, _TensorLimit():
             return build_network(settings)
     except LowmemError as error:
-        if is_plain_monai(settings.network) and not needs_values(error):  # a user's own may say so in any words
+        if is_plain_monai(settings.network) and not needs_values(error):  # A user's own may fail in any words.
             raise
-    with _Building():
+    with _TensorLimit():
         return copy_to(build_network(settings), META)
 
 
 def needs_values(error: Exception) -> bool:
-    """Whether `error` may come from tensors without values. Any other would come again, after taking real memory."""
+    """Return whether meta tensors may have caused `error`. Any other error would recur after taking real memory."""
     return not isinstance(error, LowmemError) or "meta" in str(error).lower() or _is_not_implemented(error)
 
 
@@ -148,8 +148,8 @@ def _is_not_implemented(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, NotImplementedError) or _is_not_implemented(error.__cause__))
 
 
-class _Building(TorchFunctionMode):
-    """Ends the building of a network that has more tensors than the limit."""
+class _TensorLimit(TorchFunctionMode):
+    """This mode stops the building of a network that has more tensors than the limit."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -161,21 +161,20 @@ class _Building(TorchFunctionMode):
         self._tensors += func is torch.empty
         if self._tensors > MOST_TENSORS:
             raise ValueError(f"it is past the limit of {MOST_TENSORS:,} tensors")
-        if func is torch.linspace:  # from which SwinUNETR reads the dropout rates of its blocks
+        if func is torch.linspace:  # SwinUNETR reads the dropout rates of its blocks from these values.
             kwargs = {**(kwargs or {}), "device": "cpu"}
         return func(*args, **(kwargs or {}))
 
 
 def output_of(network: Callable[[torch.Tensor], Any], images: torch.Tensor, channels: int | None) -> torch.Tensor:
-    """(B, C, R, A, S) images to the network's (B, channels, R, A, S) output. None stands for any number."""
-    window = as_text(tuple(images.shape[2:]))
+    """Return the (B, channels, R, A, S) output for (B, C, R, A, S) images. `channels` is None for any number."""
     try:
         output = network(images)
     except (RuntimeError, ValueError) as error:
         if calls_for_step_down(error) or is_out_of_ram(error):
             raise
         raise LowmemError(
-            f"The network failed on a window of {window} voxels ({error}). "
+            f"The network failed on a patch of {as_text(tuple(images.shape[2:]))} voxels ({error}). "
             "Most networks need a 'roi_size' in multiples of 8, 16 or 32."
         ) from error
     found = tuple(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__

@@ -13,31 +13,31 @@ from monai.networks.nets import SegResNet
 
 from lowmem.networks.copies import shallow_copy
 
-_VALUES_AT_ONCE = 2**18  # which stay in a core's cache
+_VALUES_AT_ONCE = 2**18  # This many stay in a core's cache.
 
 
 def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
-    """A twin for inference, or `network` itself if it would gain nothing."""
+    """Return a copy for inference that shares the weights, or `network` itself if it would gain nothing."""
     if type(network) is not SegResNet:
         return network
-    twin = shallow_copy(network)
-    for module in twin.modules():
+    altered = shallow_copy(network)
+    for module in altered.modules():
         if type(module) is torch.nn.GroupNorm and module.affine:
             module.forward = partial(_group_norm, module)  # type: ignore[method-assign]
     if network.use_conv_final:
-        head = twin.get_submodule("conv_final.2.conv")
+        head = altered.get_submodule("conv_final.2.conv")
         head.forward = partial(_head_with_channels_first, head)
-    return twin
+    return altered
 
 
 def _head_with_channels_first(head: Any, features: torch.Tensor) -> torch.Tensor:
-    """Blending wants that layout, and a matrix product gives it for nothing."""
+    """Apply the head as a matrix product, which gives for free the channels-first layout that blending wants."""
     weight = head.weight.flatten(1).expand(len(features), -1, -1)
     return torch.baddbmm(head.bias[:, None], weight, features.flatten(2)).unflatten(2, features.shape[2:])
 
 
 def _group_norm(norm: torch.nn.GroupNorm, features: torch.Tensor) -> torch.Tensor:
-    """In this layout torch's own kernel sums up rounding errors of 0.1%, enough to change the mask."""
+    """Apply a group norm. In this layout torch's kernel gathers rounding errors of 0.1%, which change the mask."""
     voxels = features.movedim(1, -1).contiguous()
     rows = voxels.flatten(1, -2)
     parts = rows.split(at_once := math.ceil(_VALUES_AT_ONCE / rows[:, 0].numel()), dim=1)

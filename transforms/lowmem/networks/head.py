@@ -1,11 +1,11 @@
-"""The 1×1×1 convolution with which most networks end.
+"""Find the head, which is the 1×1×1 convolution with which most networks end, and apply it separately.
 
 It is linear and acts on each voxel by itself. So it can be left out of the forward pass and applied
-later, to a few voxels at a time, and the logits of a whole window never exist.
+later, to a few voxels at a time, and the logits of a whole patch never exist.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,16 +25,16 @@ class Head:
         return cls(weight, weight.new_zeros((len(weight), 1)) if bias is None else bias[:, None])
 
     def to(self, device: torch.device) -> "Head":
-        """In float32, as blended features are."""
+        """Move the head to `device` in float32, which is the type of blended features."""
         return Head(self.weight.to(device, torch.float32), self.bias.to(device, torch.float32))
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
-        """(..., features, N) to (..., classes, N)."""
+        """Turn (..., features, N) features into (..., classes, N) logits."""
         return torch.matmul(self.weight, features).add_(self.bias)
 
 
 def find_head(network: torch.nn.Module, forward: Callable[[], torch.Tensor]) -> str | None:
-    """The name of the pointwise convolution whose untouched result `forward()` returns, if there is one."""
+    """Name the pointwise convolution whose untouched result `forward()` returns, if there is one."""
     calls: list[tuple[str, torch.Tensor, int]] = []
 
     def record(name: str, _: torch.nn.Module, __: Any, output: torch.Tensor) -> None:
@@ -61,23 +61,19 @@ def _is_pointwise(module: torch.nn.Module) -> bool:
     )
 
 
-@contextmanager
-def headless(network: torch.nn.Module, name: str | None) -> Iterator[None]:
-    """Have `network` return what its head would be given."""
-    with ExitStack() as stack:
-        if name is not None:
-            stack.enter_context(forwarding(network.get_submodule(name), lambda features: features))
-        yield
+def headless(network: torch.nn.Module, name: str | None) -> AbstractContextManager[None]:
+    """Within the block, have `network` return what its head `name` would be given."""
+    return nullcontext() if name is None else replaced_forward(network.get_submodule(name), lambda features: features)
 
 
 @contextmanager
-def forwarding(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Replace a module's `forward` for a while. Unlike a wrapper module, this leaves the state dict's keys alone."""
-    own = vars(module).get("forward")
+    previous = vars(module).get("forward")
     module.forward = forward
     try:
         yield
     finally:
         del module.forward
-        if own:
-            module.forward = own
+        if previous:
+            module.forward = previous

@@ -1,4 +1,4 @@
-"""Dropout at inference, for any convolutional network, whether or not it was built with any."""
+"""Apply dropout at inference to any convolutional network, whether or not it was built with dropout."""
 
 import torch
 
@@ -8,10 +8,10 @@ _DROPPED_SHARE = 0.2
 
 
 class MCDropout:
-    """Makes `network`, and any copy made of it afterwards, one of `samples` networks that each lack some channels.
+    """This makes `network`, and its later copies, the `chosen` one of `samples` networks that each lack some channels.
 
-    They are the same for every window and scan, so scores can be compared. Only the widest convolutions are thinned:
-    the narrow ones, near the input and the output, have no channels to spare.
+    The samples are the same for every patch and scan, so scores can be compared. Only the widest convolutions lose
+    channels, since the narrow ones near the input and the output have none to spare.
     """
 
     def __init__(self, network: torch.nn.Module, samples: int, seed: int) -> None:
@@ -23,8 +23,8 @@ class MCDropout:
         for convolution in inner:
             if 2 * convolution.out_channels >= widest:
                 kept = torch.rand((samples, convolution.out_channels, 1, 1, 1), generator=generator) > _DROPPED_SHARE
-                self._thin(convolution, kept / (1 - _DROPPED_SHARE))
+                self._add_dropout(convolution, kept / (1 - _DROPPED_SHARE))
 
-    def _thin(self, convolution: torch.nn.Module, factors: torch.Tensor) -> None:
-        # A plain function, which a copy of the network shares instead of copying this object.
+    def _add_dropout(self, convolution: torch.nn.Module, factors: torch.Tensor) -> None:
+        # The hook is a plain function, so a copy of the network shares it and does not copy this object.
         convolution.register_forward_hook(lambda _, __, output: output.mul_(factors[self.chosen].to(output.device)))

@@ -1,6 +1,6 @@
-"""Where a U-Net joins its enlarged features to a skip connection, convolve the two in slabs.
+"""Where a U-Net joins its upsampled features to a skip connection, convolve the two in slabs.
 
-Whole, they are the largest tensors of a DynUNet or a BasicUNet. Neither the result nor the keys of the weights change.
+They would be the largest tensors of a DynUNet or a BasicUNet. Neither the result nor the keys of the weights change.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lowmem.volumes.geometry import spans
 
-_FEWEST_VALUES = 2**24  # of a skip connection that is worth it
+_FEWEST_VALUES = 2**24  # A smaller skip connection is not worth splitting.
 _SLABS = 8
 
 
@@ -27,28 +27,28 @@ def join_in_slabs(network: torch.nn.Module) -> None:
             module.__class__, module.convs.conv_0.__class__ = _UpCat, _Convolution
 
 
-def _is_local(enlarge: torch.nn.Sequential, block: Convolution) -> bool:
-    """Whether each coarse plane is enlarged by itself, and a fine one needs no more than its two neighbours."""
-    up, convolution = enlarge[0], block[0]
+def _is_local(upsample: torch.nn.Sequential, block: Convolution) -> bool:
+    """Return whether each coarse plane is upsampled by itself, and a fine one needs only its two neighbours."""
+    up, convolution = upsample[0], block[0]
     return (
-        (len(enlarge), type(up), type(convolution)) == (1, torch.nn.ConvTranspose3d, torch.nn.Conv3d)
+        (len(upsample), type(up), type(convolution)) == (1, torch.nn.ConvTranspose3d, torch.nn.Conv3d)
         and (up.kernel_size, up.padding, up.output_padding) == (up.stride, (0, 0, 0), (0, 0, 0))
         and (convolution.kernel_size, convolution.padding) in (((3, 3, 3), (1, 1, 1)), ((1, 3, 3), (0, 1, 1)))
     )
 
 
 class _Join(NamedTuple):
-    """Stands in for the joined tensor until the first convolution. Checkpointing sees the tensors in a tuple."""
+    """This replaces the joined tensor until the first convolution. Activation checkpointing sees into a tuple."""
 
     coarse: torch.Tensor
     skip: torch.Tensor
     joined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
-    def pays(self, stride: tuple[int, ...]) -> bool:
+    def is_worth_slabs(self, stride: tuple[int, ...]) -> bool:
         is_even = self.skip.shape[2:] == tuple(n * step for n, step in zip(self.coarse.shape[2:], stride, strict=True))
         return is_even and self.skip.numel() >= _FEWEST_VALUES
 
-    def through(self, convolution: torch.nn.Module) -> torch.Tensor:
+    def convolve(self, convolution: torch.nn.Module) -> torch.Tensor:
         planes = self.coarse.shape[2]
         zoom, slabs = self.skip.shape[2] // planes, []
 
@@ -66,14 +66,14 @@ class _Join(NamedTuple):
 class _Convolution(Convolution):
     def forward(self, features: Any) -> torch.Tensor:
         for layer in self:
-            features = features.through(layer) if isinstance(features, _Join) else layer(features)
+            features = features.convolve(layer) if isinstance(features, _Join) else layer(features)
         return features
 
 
 class _UnetUpBlock(UnetUpBlock):
     def forward(self, inp: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
         join = _Join(inp, skip, lambda coarse, skip: torch.cat([self.transp_conv(coarse), skip], dim=1))
-        return self.conv_block(join) if join.pays(self.transp_conv[0].stride) else super().forward(inp, skip)
+        return self.conv_block(join) if join.is_worth_slabs(self.transp_conv[0].stride) else super().forward(inp, skip)
 
 
 class _UpCat(UpCat):
@@ -82,11 +82,11 @@ class _UpCat(UpCat):
 
     def forward(self, x: torch.Tensor, x_e: Any) -> torch.Tensor:
         join = _Join(x, x_e, lambda coarse, skip: torch.cat([skip, self.upsample(coarse)], dim=1))
-        if x_e is None or not join.pays(self.upsample[0].stride):
+        if x_e is None or not join.is_worth_slabs(self.upsample[0].stride):
             return super().forward(x, x_e)
         if torch.is_grad_enabled():
             return self.convs(join)
         features: Any = join
-        for layer in (self.convs[0], *self.convs[1]):  # whose container would hold on to its input
+        for layer in (self.convs[0], *self.convs[1]):  # Their container would hold on to its input.
             features = layer(features)
         return features

@@ -15,7 +15,7 @@ _NO_VALUE = object()
 
 
 def read_labels(value: Any) -> dict[str, int]:
-    """Names in class order, with the value that each has in label files."""
+    """Return the names in class order, each with the value that it has in label files."""
     if isinstance(value, str):
         value = read_yaml(value) if value.lstrip().startswith(("[", "{")) else list(filter(str.strip, value.split(",")))
     if isinstance(value, dict):
@@ -23,14 +23,14 @@ def read_labels(value: Any) -> dict[str, int]:
     if not isinstance(value, list | tuple):
         raise ValueError("give names, as in liver,spleen")
 
-    given = [(_checked_name(name), _whole(number)) for item in value for name, number in _pairs(item)]
+    given = [(_checked_name(name), _int_if_whole(number)) for item in value for name, number in _pairs(item)]
     if any(name_key(name) == "background" and number not in (0, _NO_VALUE) for name, number in given):
         raise ValueError("background is always 0; leave it out")
     pairs = [(name, number) for name, number in given if name_key(name) != "background"]
     if not 1 <= len(pairs) <= MOST_LABELS:
         raise ValueError(f"give from 1 to {MOST_LABELS} labels")
     bare = [name for name, number in pairs if number is _NO_VALUE]
-    for place, name in enumerate(bare, start=1):  # `1: liver` is a harmless name in the first place
+    for place, name in enumerate(bare, start=1):  # As the first label, `1: liver` is a harmless name.
         if (numbered := re.match(rf"(\d{{1,9}})\s*{_SIGN}\s*[^\d\s]", name)) and int(numbered[1]) != place:
             raise ValueError(f"in {name!r} the name must come before its value; {_FORMS}")
     if len(bare) == len(pairs):
@@ -45,7 +45,7 @@ def read_labels(value: Any) -> dict[str, int]:
 
 
 def _pairs(item: Any) -> list[tuple[Any, Any]]:
-    """Without a space after the colon, YAML takes `liver:2` for a name. A name that has a value is never split."""
+    """Split an item into names and values. YAML takes `liver:2` for one name. A name that has a value stays whole."""
     if isinstance(item, dict):
         return [pair for name, number in item.items() for pair in _pairs(name if number is None else (name, number))]
     if isinstance(item, tuple) and len(item) == 2:
@@ -57,7 +57,7 @@ def _pairs(item: Any) -> list[tuple[Any, Any]]:
         if not (end[0].startswith("=") and re.search(_SUM, item[max(end.start() - 20, 0) : end.start()])):
             pairs.append((item[start : end.start()], end[1]))
             start = end.end()
-    # Such as `liver:2 spleen:1`, but not `zone: 1 left`.
+    # The pairs must cover the whole text: `liver:2 spleen:1` is split, but `zone: 1 left` is a name.
     return pairs if pairs and start == len(item) else [(item, _NO_VALUE)]
 
 
@@ -67,7 +67,7 @@ def _checked_name(name: Any) -> str:
     return name.strip()
 
 
-def _whole(number: Any) -> Any:
-    """Anything but a whole number is returned as it is."""
+def _int_if_whole(number: Any) -> Any:
+    """Turn a text or a float that spells a whole number into an int, and return anything else as it is."""
     match = isinstance(number, str | float) and re.fullmatch(r"\s*\+?(\d+)(\.0*)?\s*", str(number))
     return int(match[1]) if match else number

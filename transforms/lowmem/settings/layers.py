@@ -9,17 +9,11 @@ from pydantic import ValidationError
 
 from lowmem.errors import LowmemError
 from lowmem.settings import limits
-from lowmem.settings.schema import (
-    AUTO,
-    AUTOMATIC,
-    INPUT_MODE,
-    NAMES,
-    ModelSettings,
-    Settings,
-)
+from lowmem.settings.schema import AUTO, AUTOMATIC, INPUT_MODE, NAMES, ModelSettings, Settings
+from lowmem.settings.values import MOST_LABELS
 from lowmem.settings.yaml_reader import read_yaml
 
-Layer = dict[str, Any]  # the settings that one source states, parsed
+Layer = dict[str, Any]  # A layer holds the parsed settings that one source states.
 
 
 def setting_name(key: object) -> str:
@@ -27,26 +21,27 @@ def setting_name(key: object) -> str:
 
 
 def nearest(name: str, choices: Collection[str], cutoff: float = 0.0) -> str | None:
+    """Return the choice that is spelt most like `name`, or None if none reaches the similarity `cutoff`."""
     return next(iter(difflib.get_close_matches(name[:100].lower(), choices, n=1, cutoff=cutoff)), None)
 
 
 def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names: Collection[str] = ()) -> Layer:
     """Check and parse what `source` states. Paths are relative to `folder`.
 
-    `other_names` are keys that the caller has dealt with; they are offered for a mistyped one.
+    `other_names` are further keys that the caller reads itself. They too are suggested for a mistyped key.
     """
     raw: dict[str, Any] = {}
-    arguments, automatic = {}, {}
+    network_arguments, automatic = {}, {}
     for key, value in given.items():
         name = setting_name(key)
         try:
             limits.check_extent(value)
             value = _plain(value)
             value = read_yaml(value) if name.startswith("network.") and isinstance(value, str) else value
-        except ValueError as error:
+        except (ValueError, RuntimeError) as error:  # Torch raises the second for a tensor without values.
             raise LowmemError(f"{source}: {key} cannot be read: {error}.") from error
         if name.startswith("network."):
-            arguments[name.removeprefix("network.")] = value
+            network_arguments[name.removeprefix("network.")] = value
         elif name in AUTOMATIC and isinstance(value, str) and value.strip().lower() == AUTO:
             automatic[name] = AUTO
         elif name in NAMES:
@@ -59,14 +54,14 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
     except ValidationError as error:
         fault = error.errors()[0]
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-        shown = "that" if name == "tracking_uri" else _shortened(raw[name])  # which may hold a password
+        shown = "that" if name == "tracking_uri" else _shortened(raw[name])  # A URI may hold a password.
         raise LowmemError(f"{source}: {name} cannot be {shown}: {reason}.") from error
 
     layer: Layer = automatic | {name: getattr(parsed, name) for name in raw}
-    if arguments:
+    if network_arguments:
         if "network" in automatic:
-            raise LowmemError(f"{source}: network.{min(arguments)} needs a stated 'network', not {AUTO}.")
-        layer["network"] = layer.get("network", {}) | arguments
+            raise LowmemError(f"{source}: network.{min(network_arguments)} needs a stated 'network', not {AUTO}.")
+        layer["network"] = layer.get("network", {}) | network_arguments
     return {
         name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
         for name, value in layer.items()
@@ -77,9 +72,10 @@ def _plain(value: Any) -> Any:
     """Turn NumPy's and torch's arrays and numbers, and any mapping or view of one, into Python's plain types."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | MappingView):
-        return [_plain(item) for item in value]  # type: ignore[union-attr]
-    return value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | MappingView):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))  # type: ignore[call-overload]
+    # No setting is a larger array than a list of labels, and a weights file could hold one of any size.
+    return value.tolist() if getattr(value, "ndim", 2) < 2 and sum(value.shape) <= MOST_LABELS + 1 else value
 
 
 def _shortened(value: Any) -> str:
@@ -88,45 +84,43 @@ def _shortened(value: Any) -> str:
 
 
 def merge(*layers: Layer) -> Layer:
-    """Later layers win. A network's arguments add to the earlier ones, unless it is another class."""
+    """Merge layers, of which the later win. A network's arguments add to the earlier ones unless its class changes."""
     merged: Layer = {}
     for layer in layers:
         earlier = merged.get("network", {})
         merged |= layer
         if "network" in layer and AUTO not in (earlier, layer["network"]):
-            targets = {
-                str(spec["_target_"]).rpartition(".")[2] for spec in (earlier, layer["network"]) if "_target_" in spec
-            }
-            if len(targets) < 2:
+            targets = [spec["_target_"] for spec in (earlier, layer["network"]) if "_target_" in spec]
+            if len({str(target).rpartition(".")[2] for target in targets}) < 2:
                 merged["network"] = earlier | layer["network"]
     return merged
 
 
-def definite(layer: Layer) -> Layer:
-    """Without what is left to Train."""
+def without_auto(layer: Layer) -> Layer:
+    """Drop the settings that are `auto`, which Train is to choose."""
     return {name: value for name, value in layer.items() if name not in AUTOMATIC or value != AUTO}
 
 
 def resolve(*layers: Layer) -> Settings:
-    """What `layers` definitely state, over the defaults."""
-    layer = merge(*map(definite, layers))
+    """Merge `layers` over the defaults. An `auto` setting keeps the value of an earlier layer."""
+    layer = merge(*map(without_auto, layers))
     if "_target_" not in layer.get("network", {}):
         layer = merge({"network": Settings().network}, layer)
-    if layer.get("clicks") == "labels":  # so that a click costs only the windows that hold it
+    if layer.get("clicks") == "labels":  # Without blending, a click costs only the patches that hold it.
         layer = {"blending": "none"} | layer
     return Settings(**layer)
 
 
 def changed_input_mode(settings: ModelSettings) -> Layer:
-    """Those of `INPUT_MODE` that do not have their default, as JSON."""
+    """Return, as JSON, the settings of `INPUT_MODE` that differ from their defaults."""
     return settings.model_dump(mode="json", include=set(INPUT_MODE), exclude_defaults=True)
 
 
 def with_default_input_mode(stored: Layer) -> Layer:
-    """The way back from `changed_input_mode`."""
+    """Fill in the defaults that `changed_input_mode` left out."""
     return {name: Settings.model_fields[name].default for name in INPUT_MODE} | stored
 
 
 def as_text(value: Any) -> str:
-    """A parsed value as a user would type it."""
+    """Format a parsed value as a user would type it."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

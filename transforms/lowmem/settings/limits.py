@@ -1,4 +1,4 @@
-"""The largest settings that are read. docs/settings.md states them."""
+"""Limit the size of settings, so that a bad one takes no memory. docs/reference/settings.md lists the limits."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,12 +9,12 @@ LONGEST_TEXT = 2**20  # bytes of a model file, and characters of a value
 MOST_VALUES = 10_000
 DEEPEST_NESTING = 32
 LARGEST_BATCH = 1024
-LONGEST_WINDOW_SIDE = 4096  # also of a crop
-MOST_WINDOW_VOXELS = 1024**3
+LONGEST_PATCH_SIDE = 4096  # voxels, also of a crop
+MOST_PATCH_VOXELS = 1024**3
 WIDEST_SPACING_MM = 1000
 MOST_STEPS = 10**9  # for each of max_epochs, steps_per_epoch and val_interval
 MOST_STAGES = 100  # of a pipeline
-LARGEST_ARGUMENT = 2**16  # of one of MONAI's networks
+LARGEST_ARGUMENT = 2**16  # of a number that is passed to one of MONAI's networks
 MOST_TENSORS = 10_000  # of a network
 
 TOO_DEEP = f"it is nested more than {DEEPEST_NESTING} levels deep"

@@ -6,17 +6,16 @@ A setting has the same flat name in model files, flags and requests. docs/refere
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from lowmem.settings import limits, values
 from lowmem.settings.labels import read_labels
 
-_Positive = Annotated[float, Field(gt=0)]
 _Spacing = Annotated[float, Field(gt=0, le=limits.WIDEST_SPACING_MM)]
-_Side = Annotated[int, Field(gt=0, le=limits.LONGEST_WINDOW_SIDE)]
-_CropSide = Annotated[int, Field(ge=0, le=limits.LONGEST_WINDOW_SIDE)]
+_Side = Annotated[int, Field(gt=0, le=limits.LONGEST_PATCH_SIDE)]
+_PatchSize = Annotated[tuple[_Side, ...], BeforeValidator(values.triple), AfterValidator(values.patch_size)]
+_CropSide = Annotated[int, Field(ge=0, le=limits.LONGEST_PATCH_SIDE)]
 _Steps = Annotated[int, Field(gt=0, le=limits.MOST_STEPS)]
-_Text = Annotated[str, BeforeValidator(values.text)]
 _Switch = Annotated[bool | Literal["auto"], BeforeValidator(values.switch)]
 _Bytes = Annotated[int | None, BeforeValidator(values.byte_size)]
 
@@ -26,13 +25,11 @@ class _Frozen(BaseModel):
 
 
 class ModelSettings(_Frozen):
-    """These settings say what the model is. They give weights their meaning, and `TRAINED` and `INPUT_MODE` name
-    those that are stored with them.
-    """
+    """These settings say what the model is. They give weights their meaning, and all but `modality` are stored."""
 
     labels: Annotated[dict[str, int], BeforeValidator(read_labels)] = {}
     spacing: Annotated[tuple[_Spacing, ...], BeforeValidator(values.triple)] = (1.5, 1.5, 1.5)
-    roi_size: Annotated[tuple[_Side, ...], BeforeValidator(values.triple), AfterValidator(values.window)] = (96, 96, 96)
+    roi_size: _PatchSize = (96, 96, 96)
     intensity: Annotated[str | tuple[float, float], BeforeValidator(values.intensity)] = "radiology"
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
     modality: Annotated[str, BeforeValidator(values.modality)] = ""
@@ -45,22 +42,22 @@ class ModelSettings(_Frozen):
 
     @property
     def is_cropped(self) -> bool:
-        """Whether the network sees a crop around the clicks, in which it tells one object from the rest."""
+        """Return whether the network sees a crop around the clicks, in which it tells one object from the rest."""
         return self.clicks in ("object", "centre")
 
     @property
     def is_resized(self) -> bool:
-        """Whether a crop or the whole scan is made to fit one window."""
+        """Return whether a crop, or the whole scan, is resized to one patch."""
         return self.resize or self.is_cropped
 
     @property
     def is_class_agnostic(self) -> bool:
-        """The network segments whatever object is clicked, and is told no label."""
+        """Return whether the network segments whatever object is clicked, without being told its label."""
         return self.clicks == "object"
 
     @property
     def classes(self) -> int:
-        """Of the network, with the background."""
+        """Count the network's output classes, including the background."""
         return 2 if self.is_cropped else len(self.labels) + 1
 
     @property
@@ -69,18 +66,18 @@ class ModelSettings(_Frozen):
 
     @property
     def inputs(self) -> int:
-        """The network's channels: the scan's, then those of the clicks."""
+        """Count the network's input channels, which are the scan's and then those of the clicks."""
         return self.channels + self.click_channels
 
     @property
     def channels(self) -> int:
-        """Of the scans."""
+        """Count the channels that a scan must have."""
         stated = self.network.get("in_channels")
         return stated if isinstance(stated, int) else 1
 
     @property
     def class_numbers(self) -> dict[str, int]:
-        """The labels numbered from 1 in class order, whatever values they declare."""
+        """Number the labels from 1 in class order, whatever values they declare."""
         return {name: number for number, name in enumerate(self.labels, start=1)}
 
 
@@ -97,7 +94,7 @@ class ResourceSettings(_Frozen):
     workers: Annotated[int, Field(ge=0, le=64)] = 2
 
 
-class RunSettings(ModelSettings, ResourceSettings):
+class RunSettings(ResourceSettings, ModelSettings):
     """These settings say how a model is run on a scan."""
 
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
@@ -112,7 +109,7 @@ class RunSettings(ModelSettings, ResourceSettings):
 
     @property
     def stretches_labels(self) -> bool:
-        """Whether the argmax, and `largest_cc` with it, is taken on the network's grid and not on the scan's."""
+        """Return whether the argmax and `largest_cc` are taken on the network's grid, and not on the scan's."""
         return self.is_cropped or (self.restoring == "nearest" and not self.resize)
 
 
@@ -125,9 +122,9 @@ class TrainSettings(RunSettings):
     max_minutes: Annotated[float, Field(ge=0)] = 0.0
     batch_size: Annotated[int, Field(gt=0, le=limits.LARGEST_BATCH)] = 1
     augment: bool = True
-    mirror: Annotated[str, BeforeValidator(values.axes)] = ""
+    mirror: Annotated[str, BeforeValidator(values.mirror_axes)] = ""
     checkpointing: _Switch = "auto"
-    learning_rate: _Positive = 0.003
+    learning_rate: Annotated[float, Field(gt=0)] = 0.003
     val_split: Annotated[float, Field(ge=0, lt=1)] = 0.2
     val_interval: Annotated[int, Field(ge=0, le=limits.MOST_STEPS)] = 0
     early_stop_patience: int = 0
@@ -136,10 +133,9 @@ class TrainSettings(RunSettings):
     tracking_uri: Annotated[str, BeforeValidator(values.tracking_uri)] = ""
 
 
-class Settings(TrainSettings):
-    """A model file can state all of the above, a description, and where the first weights come from."""
+class WeightsSettings(_Frozen):
+    """These settings say where a model's weights come from until Train has published some."""
 
-    description: _Text = ""
     weights: Path | None = None
     use_pretrained_model: bool = True
     pretrained_path: str = "https://github.com/Project-MONAI/MONAILabel/releases/download/pretrained"
@@ -147,40 +143,24 @@ class Settings(TrainSettings):
     pretrained_sha256: Annotated[str, BeforeValidator(values.sha256)] = ""
 
 
+class Settings(WeightsSettings, TrainSettings):
+    """This class has every setting that a model file can state."""
+
+    description: Annotated[str, BeforeValidator(values.text)] = ""
+
+
 NAMES = tuple(Settings.model_fields)
-# What gives weights their meaning. Our checkpoints carry these.
+# Every checkpoint that Train writes stores these.
 TRAINED = ("labels", "spacing", "roi_size", "intensity", "network")
-# So does how the network is shown a scan and clicks. It is stored only where it is not the default.
-INPUT_MODE = ("clicks", "click_sigma", "click_shape", "axes", "resize", "crop")
-# Checkpoints carry these too, for a later Train that is left to choose them.
+# These say how the network is shown a scan and clicks. A checkpoint stores the ones that are not at their default.
+INPUT_MODE = tuple(name for name in ModelSettings.model_fields if name not in (*TRAINED, "modality"))
+# A checkpoint stores these too, for a later Train in which they are `auto`.
 RECIPE = ("batch_size", "learning_rate")
-# What a run's report and trackers show of it.
-RECORDED = (
-    *TRAINED,
-    "batch_size",
-    "learning_rate",
-    "max_epochs",
-    "steps_per_epoch",
-    "max_minutes",
-    "augment",
-    "mirror",
-    "seed",
-)
-# What Train can choose from the data and the machine. A layer holds `AUTO` for those that are left to it.
+# A training run's report and trackers show these.
+RECORDED = (*TRAINED, *RECIPE, "max_epochs", "steps_per_epoch", "max_minutes", "augment", "mirror", "seed")
+# These may be `AUTO` in a layer. Train then chooses them from the data and the machine.
 AUTOMATIC = ("spacing", "roi_size", "intensity", "network", *RECIPE, "workers")
 AUTO = "auto"
 # A request never chooses code, weights or a path, nor what the classes are.
-NOT_BY_REQUEST = (
-    "labels",
-    "network",
-    "weights",
-    "use_pretrained_model",
-    "pretrained_path",
-    "pretrained_file",
-    "pretrained_sha256",
-    "cache_dir",
-    "cache_limit",
-    "tracking_uri",
-    "merged",
-    *INPUT_MODE,
-)
+_LOCATIONS = (*WeightsSettings.model_fields, "cache_dir", "cache_limit", "tracking_uri")
+NOT_BY_REQUEST = ("labels", "merged", "network", *INPUT_MODE, *_LOCATIONS)

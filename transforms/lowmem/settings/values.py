@@ -6,15 +6,15 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from lowmem.settings.limits import MOST_WINDOW_VOXELS
+from lowmem.settings.limits import MOST_PATCH_VOXELS
 from lowmem.settings.yaml_reader import read_yaml
 
-RECIPES = ("radiology", "zscore", "none")
+INTENSITIES = ("radiology", "zscore", "none")
 SPEEDS = ("normal", "fast")
 WINDOW_WORDS = ("percentiles", "unclipped", "smooth", "stretch")  # in the order in which they apply
 CLICKS = ("none", "labels", "object", "centre")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
-MOST_LABELS = 255  # masks are uint8
+MOST_LABELS = 255  # Masks are uint8.
 _BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
 
 
@@ -22,6 +22,12 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, str):
         return re.split(r"\s*[,xX×]\s*|\s+", value.strip().strip("[]()").strip())
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _one_of(choices: tuple[str, ...], value: Any) -> str:
+    if (name := str(value).strip().lower()) not in choices:
+        raise ValueError(f"choose from {', '.join(choices)}")
+    return name
 
 
 def triple(value: Any) -> list[Any]:
@@ -32,7 +38,8 @@ def triple(value: Any) -> list[Any]:
 
 
 def intensity(value: Any) -> str | tuple[float, float]:
-    if isinstance(value, str) and value.strip().lower() in RECIPES:
+    """Read a recipe's name, or a window from low to high. A window that `WINDOW_WORDS` follow is kept as text."""
+    if isinstance(value, str) and value.strip().lower() in INTENSITIES:
         return value.strip().lower()
     items = _items(value)
     words = {str(item).lower() for item in items[2:]}
@@ -41,7 +48,7 @@ def intensity(value: Any) -> str | tuple[float, float]:
     except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
-        raise ValueError(f"choose from {', '.join(RECIPES)}, or give a window from low to high, as in -175,250")
+        raise ValueError(f"choose from {', '.join(INTENSITIES)}, or give a window from low to high, as in -175,250")
     if not words <= set(WINDOW_WORDS):
         raise ValueError(f"a window from low to high can only be followed by {', '.join(WINDOW_WORDS)}")
     if "percentiles" in words and not 0 <= low < high <= 100:
@@ -51,25 +58,22 @@ def intensity(value: Any) -> str | tuple[float, float]:
 
 def clicks(value: Any) -> str:
     name = str(value).strip().lower()
-    name = {"true": "labels", "false": "none", "center": "centre"}.get(name, name)
-    if name not in CLICKS:
-        raise ValueError(f"choose from {', '.join(CLICKS)}")
-    return name
+    return _one_of(CLICKS, {"true": "labels", "false": "none", "center": "centre"}.get(name, name))
 
 
-def window(size: tuple[int, ...]) -> tuple[int, ...]:
-    if math.prod(size) > MOST_WINDOW_VOXELS:
-        raise ValueError(f"that is past the limit of {MOST_WINDOW_VOXELS:,} voxels")
+def patch_size(size: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(size) > MOST_PATCH_VOXELS:
+        raise ValueError(f"that is past the limit of {MOST_PATCH_VOXELS:,} voxels")
     return size
 
 
 def text(value: Any) -> Any:
-    """YAML takes a description such as 2024-05-01 for a date."""
+    """Turn a single value into text, since YAML takes a description such as 2024-05-01 for a date."""
     return value if isinstance(value, list | dict) else "" if value is None else str(value)
 
 
 def network(value: Any) -> dict[str, Any]:
-    """A mapping in MONAI's bundle syntax, or a bare class name."""
+    """Read a network from a mapping in MONAI's bundle syntax, or from a bare class name."""
     value = read_yaml(value) if isinstance(value, str) else value
     if isinstance(value, str):
         return {"_target_": value}
@@ -93,7 +97,7 @@ def switch(value: Any) -> bool | str:
 
 
 def byte_size(value: Any) -> int | None:
-    """None for `auto`. A small bare number is surely not meant as bytes."""
+    """Read a size in bytes, or None for `auto`. A small bare number is refused, since it surely lacks its unit."""
     if value is None or str(value).strip().lower() in ("", "auto"):
         return None
     match = re.fullmatch(r"(\d+(?:\.\d+)?|\.\d+)\s*([kmgt]i?|)b?", str(value).strip().lower())
@@ -112,16 +116,11 @@ def count_or_auto(value: Any) -> Any:
 
 def precision(value: Any) -> str:
     name = str(value).strip().lower()
-    name = re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf")
-    if name not in PRECISIONS:
-        raise ValueError(f"choose from {', '.join(PRECISIONS)}")
-    return name
+    return _one_of(PRECISIONS, re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf"))
 
 
 def speed(value: Any) -> str:
-    if (name := str(value).strip().lower()) not in SPEEDS:
-        raise ValueError(f"choose from {', '.join(SPEEDS)}")
-    return name
+    return _one_of(SPEEDS, value)
 
 
 def modality(value: Any) -> str:
@@ -131,8 +130,8 @@ def modality(value: Any) -> str:
     return name
 
 
-def axes(value: Any) -> str:
-    """Some of the letters RAS, in that order."""
+def mirror_axes(value: Any) -> str:
+    """Return some of the letters R, A and S, in that order."""
     letters = "" if value in (None, False) else "".join(map(str, _items(value))).upper()
     letters = "" if letters in ("NONE", "FALSE") else letters
     if not set(letters) <= set("RAS"):
@@ -141,7 +140,7 @@ def axes(value: Any) -> str:
 
 
 def tracking_uri(value: Any) -> str:
-    """Current MLflow refuses the plain folders that it used to take."""
+    """Accept a server or a database only, since current MLflow refuses a plain folder."""
     uri = str(value or "").strip()
     if uri and not re.match(r"(https?|sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
         raise ValueError("give an MLflow server, as in http://127.0.0.1:5000, or a database, as in sqlite:///mlflow.db")

@@ -1,29 +1,20 @@
-"""YAML as people type it, within the limits, and with errors that name the line."""
+"""Read YAML as people type it, within the limits, and with errors that name the line."""
 
 import re
-from collections import Counter
 from typing import Any
 
 import yaml
 
-from lowmem.settings.limits import (
-    DEEPEST_NESTING,
-    LONGEST_TEXT,
-    MOST_VALUES,
-    TOO_DEEP,
-    TOO_LONG,
-    TOO_MANY,
-    check_extent,
-)
+from lowmem.settings import limits
 
 _TAB_WIDTH = 8
-_MOST_DIGITS = 50  # beyond which it is no count, but perhaps a checksum
+_MOST_DIGITS = 50  # A longer row of digits is not a count, but perhaps a checksum.
 
 
 def read_yaml(text: str | bytes) -> Any:
-    """Raises ValueError. For bytes that are neither UTF-8 nor UTF-16 with its mark, that is a UnicodeDecodeError."""
-    if len(text) > LONGEST_TEXT:
-        raise ValueError(TOO_LONG)
+    """Parse `text` or raise ValueError, which is a UnicodeDecodeError for bytes not in UTF-8 or marked UTF-16."""
+    if len(text) > limits.LONGEST_TEXT:
+        raise ValueError(limits.TOO_LONG)
     try:
         loader = _Loader(text)
     except yaml.reader.ReaderError as error:
@@ -32,23 +23,17 @@ def read_yaml(text: str | bytes) -> Any:
         raise ValueError(f"it holds the control character {error.character:#04x}. Save it as UTF-8 text") from error
     try:
         node = loader.get_single_node()
-        check_extent(node)
+        limits.check_extent(node)
         return None if node is None else loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         raise ValueError(_explained(error, loader.typed)) from error
-    except (
-        KeyError,
-        AttributeError,
-        TypeError,
-        IndexError,
-        OverflowError,
-    ) as error:  # from PyYAML, for a value such as `!!bool maybe`
+    except (KeyError, AttributeError, TypeError, IndexError, OverflowError) as error:  # PyYAML's, for `!!bool maybe`
         raise ValueError(f"a value does not suit its tag ({error})") from error
 
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str | bytes) -> None:
-        super().__init__(text)  # which decodes all of it into `buffer`
+        super().__init__(text)  # This decodes all of it into `buffer`.
         self.typed = str(self.buffer).removeprefix("\ufeff").removesuffix("\0")
         # Notepad indents with tabs, and text that is pasted from a page brings no-break spaces. YAML knows neither.
         plain = self.typed.replace("\u00a0", " ")
@@ -56,14 +41,14 @@ class _Loader(yaml.SafeLoader):
         self._depth = self._count = 0
 
     def peek(self, index: int = 0) -> str:
-        """YAML allows a tab between tokens, but PyYAML does not. A tab within a text is copied, so it stays."""
+        """Show a tab as a space, since PyYAML allows none between tokens. A tab within a text is copied, and stays."""
         character = super().peek(index)
         return " " if character == "\t" else character
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth, self._count = self._depth + 1, self._count + 1
-        if self._depth > DEEPEST_NESTING + 1 or self._count > MOST_VALUES + 1:
-            raise ValueError(TOO_MANY if self._count > MOST_VALUES else TOO_DEEP)
+        if self._depth > limits.DEEPEST_NESTING + 1 or self._count > limits.MOST_VALUES + 1:
+            raise ValueError(limits.TOO_MANY if self._count > limits.MOST_VALUES else limits.TOO_DEEP)
         node = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(node, yaml.MappingNode):
@@ -73,7 +58,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _keep_lines_apart(self, node: yaml.ScalarNode, index: Any) -> None:
-        """YAML joins the lines of an unquoted text, which would make one label of several."""
+        """Keep labels on separate lines apart. YAML would join those lines into one text, and so into one label."""
         lines = [line.strip() for line in self.buffer[node.start_mark.pointer : node.end_mark.pointer].splitlines()]
         if isinstance(index, int) and any(line.startswith("- ") for line in lines[1:]):
             raise yaml.MarkedYAMLError(None, None, "the items after it are not indented like it", node.start_mark)
@@ -81,7 +66,7 @@ class _Loader(yaml.SafeLoader):
             node.value = ",".join(line.removeprefix("-") for line in lines)
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
-        """To YAML 1.1, the 010 of a padded column is eight, and 12:30 is a number in base 60."""
+        """Read 010 as ten and 12:30 as text. YAML 1.1 would read them in base 8 and base 60."""
         if ":" in node.value or len(node.value) > _MOST_DIGITS:
             return node.value
         return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else self.construct_yaml_int(node)
@@ -91,16 +76,16 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
-    """PyYAML would silently keep the last."""
-    seen: Counter[str] = Counter()
+    """Refuse a key that is given twice, of which PyYAML would silently keep the last."""
+    seen = set()
     for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-        seen[key.value] += 1
-        if seen[key.value] > 1:
+        if key.value in seen:
             raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+        seen.add(key.value)
 
 
 def _explained(error: yaml.MarkedYAMLError, text: str) -> str:
-    """The line at fault and, where it is one of the usual slips, what would work."""
+    """Name the line at fault and, if it has one of the usual slips, say what would work."""
     lines = text.splitlines() or [""]
     is_unclosed = re.search("simple key|flow|quoted", error.context or "")
     mark = error.context_mark if is_unclosed and error.context_mark else error.problem_mark
