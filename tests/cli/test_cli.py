@@ -78,7 +78,7 @@ def test_cache_prepare_list_and_clear(lowmem, studies):
     [
         ("train nowhere --model m.yaml", "Found no labelled scans"),
         ("train studies --model m.yaml --set max_epoch=3", "'max_epochs'"),
-        ("train studies --model m.yaml --set device=cuda:99", "CUDA cards"),
+        ("train studies --model m.yaml --set device=cuda:99", "GPUs"),
         ("segment studies --model m.yaml -o masks", "no weights yet"),
         ("evaluate studies --model absent.yaml", "no model file"),
     ],

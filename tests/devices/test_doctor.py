@@ -11,19 +11,19 @@ import torch
 import run
 from lowmem import doctor
 from lowmem.cli import main
-from lowmem.devices import torch_builds as wheels
+from lowmem.devices import torch_builds
 from lowmem.devices.gpu import CONTEXT_BYTES, Gpu
 
 GTX_1080 = "NVIDIA GeForce GTX 1080, 6.1, 580.95.05"
 RTX_3060 = "NVIDIA GeForce RTX 3060, 8.6, 591.44"
 RTX_5090 = "NVIDIA GeForce RTX 5090, 12.0, 591.44"
-ARCHITECTURES = {"13.0": wheels.BUILDS[0].architectures, "12.6": wheels.BUILDS[1].architectures, None: ()}
+ARCHITECTURES = {"13.0": torch_builds.BUILDS[0].architectures, "12.6": torch_builds.BUILDS[1].architectures, None: ()}
 
 
 @pytest.fixture
 def machine(monkeypatch):
     def describe(listing, cuda="13.0", starts=True):
-        monkeypatch.setattr(wheels.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=f"{listing}\r\n"))
+        monkeypatch.setattr(torch_builds.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=f"{listing}\r\n"))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cuda and starts and listing))
@@ -81,7 +81,7 @@ def test_a_sound_machine_has_no_faults(machine, listing, cuda):
 def test_run_py_installs_the_build_for_the_gpu_first(machine, monkeypatch, tmp_path, listing, platform, tag):
     machine(listing)
     commands = []
-    monkeypatch.setattr(wheels, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(torch_builds, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(run, "VENV", tmp_path)
     monkeypatch.setattr(run, "PYTHON", tmp_path)
     monkeypatch.setattr(run, "call", lambda *words: commands.append(" ".join(map(str, words))))
@@ -122,7 +122,8 @@ def test_a_cache_that_cannot_be_written_or_has_no_room_is_a_fault(machine, monke
 def test_doctor_runs_where_torch_cannot_be_imported(tmp_path):
     (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open')")
     command = [sys.executable, "-m", "lowmem", "doctor", "--set", "cache_dir=cache"]
-    ended = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
     assert "libcudnn.so.9" in ended.stdout
     assert "--force-reinstall" in ended.stdout
@@ -131,7 +132,10 @@ def test_doctor_runs_where_torch_cannot_be_imported(tmp_path):
 
 def test_choosing_a_build_needs_only_the_standard_library(pytestconfig):
     subprocess.run(
-        [sys.executable, "-S", "-c", "import run; run.torch_for_this_card()"], cwd=pytestconfig.rootpath, check=True
+        [sys.executable, "-S", "-c", "import run; run.torch_for_this_gpu()"],
+        cwd=pytestconfig.rootpath,
+        check=True,
+        timeout=120,
     )
 
 

@@ -1,25 +1,24 @@
-"""Plans need no card."""
+"""Memory is planned without a GPU."""
 
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
-from monai.networks.nets import SegResNet
-from torch import nn
-from torch._subclasses import FakeTensorMode
-from torch.func import functional_call
 
 import lowmem
 from lowmem.cli import main
-from lowmem.devices import ram
-from lowmem.devices.gpu import Gpu
-from lowmem.devices.precision import autocast, choose_precision
+from lowmem.devices.placement import CPU, Placement
 from lowmem.memory.estimate import profile_of
-from lowmem.networks.copies import META
-from lowmem.settings.schema import Settings
+from lowmem.networks.build import build_network
 from lowmem.utils.units import GIB
-from tests.support.helpers import CONVOLUTION, TINY_NETWORK, make_model, publish_random_weights, quick_model
+from tests.support.helpers import (
+    TINY_NETWORK,
+    make_model,
+    publish_random_weights,
+    quick_model,
+)
 
 
 @pytest.fixture
@@ -36,6 +35,7 @@ def labels(classes):
     return ",".join(f"l{n}" for n in range(1, classes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budget", "settings"),
     [
@@ -45,7 +45,7 @@ def labels(classes):
         (4, {"labels": labels(13), "network": "{_target_: SwinUNETR, feature_size: 48}"}),
     ],
 )
-def test_the_large_networks_fit_small_gpus_with_their_window_unchanged(plan, budget, settings):
+def test_the_large_networks_fit_small_gpus_with_their_patch_unchanged(plan, budget, settings):
     plans = plan(device="cuda", gpu_budget=f"{budget}GiB", precision="fp32", all_in_gpu="auto", **settings)
     for job in plans.values():
         assert 0 < job["gpu_bytes"] == sum(job["gpu"].values()) < job["gpu_bytes_with_margin"] <= budget * GIB
@@ -60,6 +60,7 @@ def test_run_and_train_fit_side_by_side_in_8_gib_without_checkpointing(plan):
     assert not train["checkpointing"]
 
 
+@pytest.mark.slow
 def test_the_number_of_classes_does_not_change_the_plan_beyond_the_heads_own_weights(plan):
     few, many = (plan(labels=labels(n), device="cuda", gpu_budget="2GiB", all_in_gpu=True) for n in (40, 256))
     for job in ("run", "train"):
@@ -83,20 +84,21 @@ def test_what_a_refusal_advises_works(plan, name, device):
         assert plan(status=int(job == "run"), **given, **{name: advised})[job]["fits"]
 
 
-def test_a_refusal_names_checkpointing_and_a_smaller_window(plan):
+def test_a_refusal_names_checkpointing_and_a_smaller_patch(plan):
     refusal = plan(status=1, model="segmentation", device="cuda", gpu_budget="2GiB", checkpointing=False)["train"][
         "refusal"
     ]
     assert "set checkpointing=auto; or train with roi_size=64,64,64" in refusal
 
 
+@pytest.mark.slow
 def test_a_network_too_large_to_build_is_refused_all_the_same(plan):
     assert (
         plan(status=1, labels="a", device="cpu", **{"network.init_filters": 4096})["run"]["ram"]["weights"] > 1000 * GIB
     )
 
 
-def test_run_is_planned_with_the_window_of_its_weights_and_the_header_of_its_scan(plan, tmp_path, scan, capsys):
+def test_run_is_planned_with_the_patch_of_its_weights_and_the_header_of_its_scan(plan, tmp_path, scan, capsys):
     model = make_model(tmp_path)
     publish_random_weights(model)
     plans = plan(scan, roi_size=32, device="cpu")
@@ -117,7 +119,7 @@ def test_a_ram_budget_sends_the_overlap_to_disk_and_leaves_the_mask_alone(tmp_pa
 
 
 class Choosy(torch.nn.Conv3d):
-    """Reads values, so it cannot run on the meta device."""
+    """This network reads values, so it cannot run on the meta device."""
 
     def __init__(self, in_channels, out_channels):
         super().__init__(in_channels, out_channels, 1)
@@ -131,78 +133,19 @@ def test_a_network_that_needs_values_is_planned_and_trained(tmp_path, studies):
     assert lowmem.train(model, lowmem.find_cases(studies)).memory["planned"]["ram_bytes"] > 0
 
 
-@pytest.mark.parametrize(
-    ("network", "head"),
-    [
-        (TINY_NETWORK, "conv_final.2.conv"),
-        (CONVOLUTION | {"kernel_size": 1}, "conv"),
-        (CONVOLUTION, None),
-        (CONVOLUTION | {"kernel_size": 1, "conv_only": False, "adn_ordering": "A", "act": "relu"}, None),
-        (
-            CONVOLUTION
-            | {"kernel_size": 1, "conv_only": False, "adn_ordering": "A", "act": ["relu", {"inplace": True}]},
-            None,
-        ),
-    ],
-)
-def test_only_a_last_linear_pointwise_layer_is_a_head(network, head):
-    assert profile_of(Settings(labels="a,b", roi_size=8, network=network)).head == head
+@pytest.mark.parametrize("trains", [False, True])
+def test_without_onednn_the_plan_holds_what_torch_allocates(tmp_path, monkeypatch, trains):
+    def work(network, placement):
+        with torch.set_grad_enabled(trains):
+            output = network(torch.zeros((1, 1, 24, 24, 24), device=placement.network))
+            if trains:
+                output.sum().backward()
 
-
-@pytest.mark.parametrize(
-    ("name", "capability", "asked", "for_train", "for_run"),
-    [
-        ("NVIDIA GeForce GTX 1080", (6, 1), "auto", "fp32", "fp32"),
-        ("NVIDIA GeForce GTX 1650 Ti", (7, 5), "auto", "fp32", "fp32"),
-        ("Quadro T1000", (7, 5), "auto", "fp32", "fp32"),
-        ("Tesla T4", (7, 5), "auto", "fp16", "fp32"),
-        ("NVIDIA GeForce RTX 2060", (7, 5), "auto", "fp16", "fp32"),
-        ("NVIDIA GeForce RTX 3050 Laptop GPU", (8, 6), "auto", "bf16", "fp32"),
-        ("NVIDIA GeForce GTX 1080", (6, 1), "bf16", "fp32", "fp32"),
-        ("NVIDIA GeForce RTX 4090", (8, 9), "fp16", "fp16", "fp16"),
-    ],
-)
-def test_precision_follows_the_gpu(monkeypatch, name, capability, asked, for_train, for_run):
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: None)
-    gpu = Gpu(torch.device("cuda"), name, capability, 0, "")
-    assert [choose_precision(asked, gpu, training) for training in (True, False)] == [for_train, for_run]
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (SegResNet, (1, 1, 8, 8, 8)),
-        (lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU(), nn.Softmax(1)), (5, 8)),
-    ],
-)
-def test_the_estimate_casts_as_cudas_autocast_does(make, shape):
-    """Fake CUDA tensors go through the real autocast. They cannot replace the estimate, for want of a backward pass."""
-    network, types = make(), []
-    for module in network.modules():
-        module.register_forward_hook(lambda _, __, output: types.append(output.dtype))
-
-    def types_on(device):
-        types.clear()
-        weights = {name: torch.empty(each.shape, device=device) for name, each in network.named_parameters()}
-        functional_call(network, weights, torch.empty(shape, device=device))
-        return list(types)
-
-    with autocast(META, "fp16"):
-        ours = types_on(META)
-    torch.set_autocast_enabled("cuda", True)
-    try:
-        with FakeTensorMode():
-            assert ours == types_on("cuda")
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-    assert set(ours) == {torch.float16, torch.float32}
-
-
-def test_a_containers_limit_counts_as_the_end_of_the_ram(tmp_path, monkeypatch):
-    monkeypatch.setattr(ram, "_CONTAINER", tmp_path)
-    (tmp_path / "memory.stat").write_text("anon 3000\nfile 900000\nshmem 1000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert ram.free_ram() == 996_000
-    (tmp_path / "memory.max").write_text("max\n")
-    assert ram.free_ram() > 1_000_000
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    settings = make_model(tmp_path, network=TINY_NETWORK, roi_size=24).configured
+    network, on_cpu = build_network(settings), Placement(CPU, CPU)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work(network, on_cpu)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    measured = np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
+    assert 0.95 * measured < profile_of(settings).peak(f"test {trains}", work, on_cpu).on_cpu < 1.2 * measured

@@ -7,7 +7,7 @@ from lowmem.memory.spill import SpillBuffer
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_spill_gives_back_what_it_was_given_within_limits_that_shrink(tmp_path, gpu, seed):
+def test_a_spill_buffer_gives_back_what_it_was_given_within_limits_that_shrink(tmp_path, gpu, seed):
     random, kept = np.random.default_rng(seed), {}
     limits = random.choice([0, 3000, 10**5], 2)
     with counting(gpu) as counter, SpillBuffer(int(limits[0]), tmp_path, int(limits[1])) as spill:

@@ -1,7 +1,9 @@
-"""Which weights are used, and whether downloaded ones are whole."""
+"""The right weights are used, and downloaded ones are whole."""
 
 import hashlib
+import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,16 +12,22 @@ import torch
 import lowmem
 from lowmem import LowmemError, load_model
 from lowmem.cli import main
+from lowmem.inference import resident
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.networks.build import build_network
-from tests.models.test_models import download_site  # noqa: F401
-from tests.settings.test_model_files import OWN
-from tests.support.helpers import make_model, publish_random_weights, quick_model, read_with_itk, scripted_validation
+from tests.networks.user_network import OWN
+from tests.support.helpers import (
+    make_model,
+    publish_random_weights,
+    quick_model,
+    read_with_itk,
+    scripted_validation,
+)
 
 
 @pytest.fixture
 def masks(tmp_path, scan):
-    """Those of `old.pt` and of the published weights of `m`, which differ."""
+    """Return the masks of `old.pt` and of the published weights of `m`, which differ."""
     masks = {}
     for name, settings in [("old", {"seed": 1, "labels": "x,y", "spacing": 2}), ("published", {"seed": 2})]:
         publish_random_weights(model := make_model(tmp_path, **settings))
@@ -98,8 +106,8 @@ def test_unpublished_weights_that_train_starts_from_are_kept(tmp_path, studies, 
 
 
 @pytest.fixture
-def offered(tmp_path, download_site):  # noqa: F811
-    """The settings of a model whose weights can be downloaded, and their checksum."""
+def offered(tmp_path, download_site):
+    """Return the settings of a model whose weights can be downloaded, and their checksum."""
     site, url = download_site
     torch.save(build_network(make_model(tmp_path).configured).state_dict(), site / "w.pt")
     settings = {"pretrained_path": url, "pretrained_file": "w.pt", "spacing": 2}
@@ -128,3 +136,18 @@ def test_a_download_that_is_damaged_later_is_refused_until_it_is_deleted(tmp_pat
         model.served()
     model.pretrained_path.unlink()
     assert model.served().checkpoint.path.read_bytes() == whole
+
+
+def test_weights_are_kept_where_stat_and_fstat_disagree_on_ctime(tmp_path, monkeypatch):
+    def fstat(descriptor):
+        status = os.fstat(descriptor)
+        same = {name: getattr(status, name) for name in ("st_size", "st_mtime_ns", "st_ino")}
+        return SimpleNamespace(**same, st_ctime_ns=status.st_ctime_ns + 1)
+
+    monkeypatch.setattr("lowmem.models.checkpoint.os", SimpleNamespace(fstat=fstat))
+    monkeypatch.setattr(resident, "_kept", {})
+    publish_random_weights(model := make_model(tmp_path, preload=True))
+    resident.network_of(first := resident.served_now(model))
+    assert resident.served_now(model).checkpoint is first.checkpoint
+    publish_random_weights(make_model(tmp_path, seed=1))
+    assert resident.served_now(model).checkpoint is not first.checkpoint

@@ -12,7 +12,7 @@ from monai import transforms as mt
 from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset, decollate_batch
 from monai.inferers import SlidingWindowInferer
-from monai.networks.nets import DynUNet, SegResNet
+from monai.networks.nets import SegResNet
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
@@ -20,7 +20,6 @@ import lowmem
 from benchmarks.counting import counting
 from lowmem.memory.tensor_counter import LiveBytes
 from lowmem.monai_api import argmax, devices, spacing
-from lowmem.networks.copies import META, copy_to, is_on
 from tests.support.gpus import Allocations
 from tests.support.helpers import (
     ORIENTATIONS,
@@ -178,15 +177,6 @@ def test_the_callers_network_gives_logits_even_while_the_inferer_leaves_out_its_
     assert channels == [20]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_scripted_networks_and_those_that_keep_outputs_can_be_copied_to_another_device():
-    supervised = DynUNet(3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], filters=[2, 2, 2], deep_supervision=True)
-    supervised(torch.ones(1, 1, 8, 8, 8))
-    for network in (torch.jit.script(convolution()), supervised):
-        assert is_on(copy_to(network, META), META)
-        assert is_on(network, torch.device("cpu"))
-
-
 @pytest.mark.parametrize("blend_on_gpu", [False, True])
 def test_the_inferer_steps_down_and_leaves_the_network_where_it_was(gpu, blend_on_gpu):
     inputs, network = torch.from_numpy(blobs((20, 15, 14))).float()[None, None], convolution()
@@ -239,7 +229,7 @@ def test_a_failed_try_leaves_no_trace_in_the_metadata(scan, monkeypatch):
 
 
 def test_a_transform_on_the_gpu_gives_the_same_result_when_the_gpu_runs_out(gpu, scan, caplog, monkeypatch):
-    # The simulated card's tensors are a subclass already, so they cannot be MetaTensors too.
+    # The simulated GPU's tensors are a subclass already, so they cannot be MetaTensors too.
     monkeypatch.setattr("monai.data.meta_obj._TRACK_META", simulated is None)
     seen = []
 
@@ -301,6 +291,7 @@ def test_a_resubmitted_label_is_noticed_and_a_bad_one_is_named_at_once(tmp_path,
         lowmem.CachedPatchDataset([item], loader)
 
 
+@pytest.mark.slow
 def test_a_bundle_config_builds_a_dataset_whose_spawned_worker_draws_new_patches(tmp_path, studies):
     parser = ConfigParser(
         {
@@ -333,7 +324,7 @@ def test_a_bundle_config_builds_a_dataset_whose_spawned_worker_draws_new_patches
         }
     )
     (batch,) = DataLoader(
-        parser.get_parsed_content("dataset"), batch_size=6, num_workers=1, multiprocessing_context="spawn"
+        parser.get_parsed_content("dataset"), batch_size=6, num_workers=1, multiprocessing_context="spawn", timeout=300
     )
     assert (batch["image"].shape, batch["label"].dtype, batch["image"].is_cpu) == (
         (6, 1, 16, 16, 16),
@@ -348,7 +339,7 @@ def test_a_bundle_config_builds_a_dataset_whose_spawned_worker_draws_new_patches
 def test_the_manuals_examples_run(pytestconfig, studies):
     case = lowmem.find_cases(studies)[0]
     names = {"scan": case.scan, "label": case.label, "network": convolution(), "roi_size": 16}
-    for example in documented_code(pytestconfig.rootpath / "docs" / "transforms.md")[:2]:
+    for example in documented_code(pytestconfig.rootpath / "docs" / "how-to" / "use-the-transforms.md")[:2]:
         exec(example, names)
     assert names["mask"].shape == (1, *nib.load(case.scan).shape)
     assert names["batch"]["label"].shape == (2, 1, 16, 16, 16)

@@ -1,4 +1,4 @@
-"""Model files, flags and requests as people type them, and past their limits."""
+"""Model files, flags and requests are read as people type them, and refused past their limits."""
 
 import functools
 import json
@@ -14,6 +14,7 @@ from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
 from lowmem.networks.build import build_network, meta_network
 from lowmem.settings.schema import NAMES
 from lowmem.settings.yaml_reader import read_yaml
+from tests.networks.user_network import OWN
 from tests.support.helpers import TINY_NETWORK, make_model, publish_random_weights, read_with_itk
 
 
@@ -150,18 +151,6 @@ def test_quoted_arguments_of_a_network_are_numbers_and_truth_values(load, networ
     }
 
 
-class Own(torch.nn.Conv3d):
-    def __init__(self, in_channels, out_channels, width: int, version: str, tag, bias=True):
-        super().__init__(in_channels, out_channels, width, bias=bool(bias))
-
-
-OWN = {"_target_": "tests.settings.test_model_files.Own", "width": "1", "version": "2", "tag": "3", "bias": "false"}
-
-
-def test_a_users_own_network_keeps_the_texts_that_it_may_want(tmp_path):
-    assert make_model(tmp_path, network=OWN).configured.network == OWN | {"width": 1, "bias": False}
-
-
 def test_weights_trained_with_misread_settings_run_as_they_were_trained(tmp_path):
     model = make_model(tmp_path, labels=["a:2", "b:1"], network=OWN)
     misread = {"labels": {"a:2": 1, "b:1": 2}, "network": OWN | {"width": 1}, "batch_size": 5000}
@@ -218,6 +207,13 @@ def test_nested_values_of_a_request_or_of_weights_are_refused(tmp_path):
     torch.save({"model": {}, "lowmem": {"format": 1, "settings": {"network": {"act": shared}}}}, "w.pt")
     with pytest.raises(LowmemError, match=r"w\.pt.*10,000 values"):
         read_checkpoint(tmp_path / "w.pt")
+
+
+def test_a_huge_or_empty_tensor_in_stored_settings_is_refused(tmp_path):
+    for tensor in (torch.ones(1).expand(10**12), torch.ones(3, device="meta")):
+        torch.save({"model": {}, "lowmem": {"format": 1, "settings": {"spacing": tensor}}}, "w.pt")
+        with pytest.raises(LowmemError, match=r"w\.pt.*spacing"):
+            read_checkpoint(tmp_path / "w.pt")
 
 
 def test_yaml_at_the_limits_is_read():

@@ -6,7 +6,7 @@ A setting has the same flat name in model files, flags and requests. docs/refere
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from lowmem.settings import limits, values
 from lowmem.settings.labels import read_labels
