@@ -67,7 +67,7 @@ def open_array(path: Path) -> Any:
 
 @dataclass(frozen=True)
 class Entry:
-    """An entry is one cached scan or label. It holds no voxels and no open file, so any data set can be a list."""
+    """An entry is one cached scan or label. It holds no voxels and no open file, so thousands fit in memory."""
 
     folder: Path
     source: Path  # the file that was asked for, which messages name

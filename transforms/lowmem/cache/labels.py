@@ -85,7 +85,7 @@ def _nearest(label: Entry, scan_to_label: np.ndarray, box: Box) -> np.ndarray:
 
 
 class _Combinations:
-    """This gives a code to each set of overlapping segments. Which segment wins is decided with a model's labels."""
+    """Each set of overlapping segments gets a code. Which segment wins is decided later, with a model's labels."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -14,7 +14,7 @@ from lowmem.utils.disk import require_disk
 
 
 class Memo:
-    """This holds the arrays of one `topic`, by key. Saving one deletes those of any other `version` of the topic."""
+    """This store holds the arrays of one `topic`, by key. Saving one deletes those of any other `version`."""
 
     def __init__(self, entry: Entry, topic: str, version: str = "") -> None:
         self._prefix = f"memo-{digest(topic)[:16]}-"

@@ -1,4 +1,4 @@
-"""Cache a scan."""
+"""Cache a scan's voxels, and measure the range of each channel on the way."""
 
 import math
 from pathlib import Path

@@ -25,7 +25,7 @@ def keep_copy(path: Path, folder: Path, extension: str) -> Path:
 
 
 def move_away(files: Iterable[Path], top: Path, folder: Path) -> Path:
-    """Move `files` to a new folder in `folder`, keeping their paths from `top`. Remove the folders that they empty."""
+    """Move `files` to a new folder in `folder` and return it. They keep their paths from `top`; emptied folders go."""
     target, parents = folder / datetime.now().strftime(_TIME_FORMAT), set[Path]()
     for path in files:
         relative = path.relative_to(top)

@@ -34,6 +34,7 @@ def usable_disk(folder: Path, spare: bool = True) -> int:
 def require_disk(
     folder: Path, needed_bytes: int, purpose: str, remedy: str = "Free some space.", spare: bool = True
 ) -> None:
+    """Raise a DiskError that names `purpose` and advises `remedy`, unless `needed_bytes` are free for `folder`."""
     if needed_bytes > (usable := usable_disk(folder, spare)):
         needs = f"needs about {size_text(needed_bytes)} and has {size_text(max(usable, 0))}"
         raise DiskError(f"There is too little disk space in {folder}: {purpose} {needs}. {remedy}")

@@ -91,6 +91,7 @@ def _open_file(path: Path) -> Volume:
 
 
 def written_extension(path: Path) -> str:
+    """Return the extension of `path`, or refuse one whose format cannot be written."""
     if (extension := extension_of(path)) not in EXTENSIONS:
         raise LowmemError(f"{path} cannot be written. Its name must end in one of {', '.join(EXTENSIONS)}.")
     return extension

@@ -15,7 +15,7 @@ _EXAMPLES, _CHOICES = 3, 30
 
 @dataclass
 class Tree:
-    """This holds the files below a folder, apart from hidden ones such as macOS's `._scan.nii.gz`."""
+    """A tree lists the files below a folder, apart from hidden ones such as macOS's `._scan.nii.gz`."""
 
     volumes: list[Path] = field(default_factory=list)  # the files with the extension of a format
     others: dict[Path, list[Path]] = field(default_factory=dict)  # the rest, by folder. They may be DICOM.

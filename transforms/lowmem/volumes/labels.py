@@ -22,7 +22,7 @@ _Declared = Mapping[str, int]  # a model's labels, with the value of each in a l
 
 @dataclass(frozen=True)
 class LabelCounts:
-    """These count what a label file holds. A *code* stands for one voxel's value, or its values in all channels."""
+    """The counts say what a label file holds. A *code* stands for a voxel's value, or its values in all channels."""
 
     voxel_counts: Mapping[int, int]  # by non-zero code
     segments: SegmentsByCode  # empty for one channel, where a code is the value.

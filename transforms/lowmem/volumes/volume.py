@@ -30,14 +30,15 @@ class VoxelSource(Protocol):
         return False
 
     def check_length(self, nbytes: int) -> None:
-        """Refuse files that are too short for `nbytes` of voxels, unless the reader has checked that already."""
+        """Refuse files that are too short for `nbytes` of voxels."""
+        return  # by default, the reader has checked each file along with its header
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
         """Yield `count` flat arrays of `values` numbers, with I fastest. Each may be overwritten by the next."""
 
 
 class OutputHeader(NamedTuple):
-    """This is what a writer is told of a file. `write_volume` explains the fields."""
+    """A writer gets this description of the file to write. `write_volume` explains the fields."""
 
     extension: str
     geometry: Geometry

@@ -103,7 +103,7 @@ def _normal_of(axes: Vector) -> Vector:
 
 @dataclass(frozen=True, slots=True)
 class FileInfo:
-    """This says what one file holds. It has either `frames`, a `reason` or a `fault`."""
+    """A file holds either `frames`, or something else for a `reason`, or is damaged and has a `fault`."""
 
     path: Path
     frames: tuple[Frame, ...] = ()
@@ -118,7 +118,7 @@ class FileInfo:
 
 
 class FrameTags:
-    """This looks up a frame's tags in its own functional groups, the shared ones, and the file's top level."""
+    """A frame's tags are looked up in its own functional groups, then the shared ones, then the file's top level."""
 
     def __init__(self, header: Dataset, index: int) -> None:
         self._datasets = []

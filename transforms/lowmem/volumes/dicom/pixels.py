@@ -26,7 +26,7 @@ Fragment = tuple[int, int]  # the offset in the file and the length, in bytes
 
 @dataclass(frozen=True, slots=True)
 class PixelData:
-    """This says where and how a file stores its frames."""
+    """This record says where and how a file stores its frames. It holds no pixels."""
 
     path: Path
     start: int  # the offset in the file, or in what a deflated file inflates to

@@ -20,7 +20,7 @@ _ADVICE = "Load it in Slicer, and Submit it from there."
 
 @dataclass(frozen=True)
 class _SegmentVoxels(VoxelSource):
-    """This reads the frames as planes, and fills in the empty ones that a file leaves out."""
+    """This source reads the frames as planes, and fills in the empty ones that a file leaves out."""
 
     pixels: PixelData
     frame_of: Mapping[int, int]  # each frame's index, by its plane's index among those of all channels

@@ -22,7 +22,7 @@ Files = Mapping[Path, Sequence[Path]]  # by folder
 
 @dataclass(frozen=True)
 class Series:
-    """This describes one volume of a DICOM series. It holds no frames, so a large archive can be a list of these."""
+    """A series stands for one volume of DICOM files. It holds no frames, so a large archive can be a list of these."""
 
     root: Path  # the lowest folder that holds all its files
     title: str  # tells it from the other series in `root`
@@ -41,7 +41,7 @@ class Series:
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """This is a cache key for a set of files. It compares equal for as long as none of them changes."""
+    """A snapshot is a cache key for a set of files. It compares equal for as long as none of them changes."""
 
     files: Files = field(compare=False)
     digest: bytes

@@ -18,7 +18,7 @@ _FINEST_SHARE = 1 / 8  # the least step as a share of the mean, so that two clos
 
 @dataclass(frozen=True)
 class SliceGrid:
-    """This places the planes of a volume evenly along a line."""
+    """A slice grid places the planes of a volume evenly along a line."""
 
     origin: np.ndarray  # (3,) in LPS millimetres
     step: np.ndarray  # (3,) from one plane to the next, in LPS millimetres
