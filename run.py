@@ -1,7 +1,8 @@
-"""Set up `.venv` if need be, then run the demo or the tests. Needs nothing but Python 3.10 to 3.12.
+"""Set up `.venv` if need be, then run the demo or the tests. This needs nothing but Python 3.10 to 3.12.
 
 python run.py demo [--no-serve]   train on phantoms, segment one, and serve them to Slicer
 python run.py test [PYTEST ARGS]  ruff, mypy and pytest
+python run.py test --quick        ruff, and the tests that are not marked slow
 python run.py install             only the set-up
 """
 
@@ -34,7 +35,7 @@ def call(*command: str | Path) -> None:
 
 
 def torch_for_this_gpu() -> list[str]:
-    """pip's arguments, or none where there is no card or PyPI's own build suits it."""
+    """Return pip's arguments for torch, or none where there is no GPU or PyPI's own build suits it."""
     sys.path.insert(0, str(ROOT / "transforms"))
     from lowmem.devices.torch_builds import installed_gpus, suitable_build
 
@@ -61,13 +62,23 @@ def install() -> None:
 
 
 def install_slicer() -> None:
-    """Slicer's libraries, for the tests. They bring NumPy 2 and an ITK of their own, so they are kept apart."""
+    """Install Slicer's libraries for the tests. They bring NumPy 2 and an ITK of their own, so they are kept apart."""
     stamp = SLICER_VENV / "installed.txt"
     if platform.machine().lower() not in ("x86_64", "amd64") or (stamp.exists() and stamp.read_text() == SLICER):
         return
     call(PYTHON, "-m", "venv", SLICER_VENV)
     call(SLICER_VENV / INTERPRETER, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", SLICER)
     stamp.write_text(SLICER)
+
+
+def test(pytest_arguments: list[str], quick: bool) -> None:
+    call(PYTHON, "-m", "ruff", "check", ".")
+    call(PYTHON, "-m", "ruff", "format", "--check", ".")
+    if not quick:
+        install_slicer()
+        call(PYTHON, "-m", "mypy")
+    tier = ["-m", "not slow"] if quick else []
+    call(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *tier, *pytest_arguments)
 
 
 def main() -> None:
@@ -80,11 +91,7 @@ def main() -> None:
     if args.command == "demo":
         call(PYTHON, "-m", "sample_data.demo", *args.arguments)
     elif args.command == "test":
-        install_slicer()
-        call(PYTHON, "-m", "ruff", "check", ".")
-        call(PYTHON, "-m", "ruff", "format", "--check", ".")
-        call(PYTHON, "-m", "mypy")
-        call(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *args.arguments)
+        test([word for word in args.arguments if word != "--quick"], quick="--quick" in args.arguments)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,9 @@ def compared(tmp_path_factory):
         jobs.append({"task": pair.task, "arguments": pair.arguments, "request": request, **files})
     (tmp_path / "jobs.json").write_text(json.dumps({"runs": jobs, "models": STOCK_CONFIGS}))
     command = [sys.executable, "-m", "tests.support.stock_side", tmp_path / "jobs.json"]
-    stock = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    stock = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False, timeout=500
+    )
     assert stock.returncode == 0, stock.stderr[-3000:]
     return ours, jobs, json.loads((tmp_path / "models.json").read_text())
 

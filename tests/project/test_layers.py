@@ -8,7 +8,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "transforms"
 LAYERS = [
-    "lowmem_app",
+    *(f"lowmem_app.{name}" for name in ("app", "conf", "routes", "tasks", "datastore", "utils")),
     *(
         f"lowmem.{name}"
         for name in (
@@ -38,13 +38,13 @@ def import_graph(root):
                 base = [package.rsplit(".", node.level - 1)[0]] if node.level else []
                 home = ".".join([*base, *filter(None, [node.module])])
                 graph[module] |= {name if (name := f"{home}.{each.name}") in files else home for each in node.names}
-    return {module: imports for module, imports in graph.items() if module != "lowmem"}
+    return {module: imports for module, imports in graph.items() if module not in ("lowmem", "lowmem_app")}
 
 
 def depth(module):
     """A package that `LAYERS` lacks is an error. The public names count as the highest layer that has one."""
     module = "lowmem.monai_api" if module == "lowmem" else module
-    return LAYERS.index(".".join(module.split(".")[: 1 + module.startswith("lowmem.")]))
+    return LAYERS.index(".".join(module.split(".")[:2]))
 
 
 def upward_imports(graph):

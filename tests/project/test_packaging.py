@@ -25,7 +25,9 @@ def test_the_wheel_holds_the_package_and_the_whole_app(pytestconfig, tmp_path):
     for file in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(pytestconfig.rootpath / file, source)
     subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", source], check=True
+        [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", source],
+        check=True,
+        timeout=300,
     )
 
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
