@@ -57,7 +57,7 @@ BAD_FILES = {
     "none.nii": (lambda path: header_only(path, (4, 0, 4)), "empty or damaged"),
     "two.nii": (lambda path: header_only(path, (3, 3, 3, 2)), "2 channel.* takes 1"),
     "metres.nii": (lambda path: header_only(path, (20, 20, 20), 1000, 8000), "model's spacing .* past the limit"),
-    "many.nii": (lambda path: header_only(path, (20, 20, 20), 200, 8000), "windows, which is past the limit"),
+    "many.nii": (lambda path: header_only(path, (20, 20, 20), 200, 8000), "patches, which is past the limit"),
     "dust.nii": (lambda path: header_only(path, (4, 4, 4), 0.001), "100 times finer"),
     "large.nrrd": (lambda path: text_file(path, NRRD + b"sizes: 99999999999 9 9\n\n"), "limit of 65,536"),
     "endless.nrrd": (lambda path: text_file(path, NRRD + b"#" * 2**23), "has no end"),
