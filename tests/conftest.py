@@ -40,7 +40,7 @@ def studies(tmp_path):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """A CUDA card where there is one, and else the simulated one. Either answers to the device `cuda`."""
+    """A CUDA GPU where there is one, and else the simulated one. Either answers to the device `cuda`."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     with nullcontext() if simulated is None else simulated.plugged_in():

@@ -7,7 +7,7 @@ import torch
 from scipy import ndimage
 
 import lowmem
-from lowmem.data import spatial_augmentation as warping
+from lowmem.data import spatial_augmentation
 from lowmem.data.batch import augment
 from lowmem.data.batches import batches
 from lowmem.data.cached_cases import cache_case
@@ -30,11 +30,11 @@ def test_a_warped_patch_is_that_of_the_whole_volume_and_reads_only_what_it_cover
     affine = affine_for(random.choice(ORIENTATIONS), random.uniform(1, 2, 3))
     spacing = random.uniform(0.8, 3, 3).tolist()
     case, _ = case_of(tmp_path, voxels, np.digitize(voxels, [0, 40]).astype(np.uint8), affine, spacing=spacing)
-    image, classes = warping.read_patch(case, tuple(map(range, case.image.grid.shape)))
+    image, classes = spatial_augmentation.read_patch(case, tuple(map(range, case.image.grid.shape)))
     _, box = PatchSampler([case], size).choose(random)
-    warp, reads = warping.draw_warp(size, spacing, random), []
-    spy(monkeypatch, warping, "read_patch", lambda _, read: reads.append(read))
-    warped_image, warped_classes = warping.read_warped(case, box, warp)
+    warp, reads = spatial_augmentation.draw_warp(size, spacing, random), []
+    spy(monkeypatch, spatial_augmentation, "read_patch", lambda _, read: reads.append(read))
+    warped_image, warped_classes = spatial_augmentation.read_warped(case, box, warp)
 
     half = (np.array(size) - 1) / 2
     places = (np.indices(size).reshape(3, -1).T - half) @ warp.T + half + [span.start for span in box]
@@ -50,14 +50,14 @@ def test_a_warped_patch_is_that_of_the_whole_volume_and_reads_only_what_it_cover
 def test_no_warp_mirrors_or_reads_more_than_was_planned(seed):
     random = np.random.default_rng(seed)
     size, spacing = random.integers(4, 200, 3), np.exp(random.uniform(-0.7, 0.9, 3))
-    warps = np.array([warping.draw_warp(size, spacing, random) for _ in range(300)])
-    assert (np.abs(warps) @ (size - 1) + 3 <= warping.largest_read(size, spacing)).all()
+    warps = np.array([spatial_augmentation.draw_warp(size, spacing, random) for _ in range(300)])
+    assert (np.abs(warps) @ (size - 1) + 3 <= spatial_augmentation.largest_read(size, spacing)).all()
     assert (np.diagonal(warps, axis1=1, axis2=2) > 0.7).all()
     assert np.ptp(np.linalg.det(warps)) > 0.5
 
 
 def test_thick_slices_turn_only_within_their_plane():
-    warp = warping.draw_warp((64, 64, 16), (0.7, 0.7, 5), np.random.default_rng(0))
+    warp = spatial_augmentation.draw_warp((64, 64, 16), (0.7, 0.7, 5), np.random.default_rng(0))
     assert (warp != 0).tolist() == [[True, True, False], [True, True, False], [False, False, True]]
 
 

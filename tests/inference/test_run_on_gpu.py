@@ -1,4 +1,4 @@
-"""Run on a card: the real one if there is one, else the simulated one."""
+"""Run on a GPU: the real one if there is one, else the simulated one."""
 
 import subprocess
 import sys
@@ -38,7 +38,7 @@ WINDOWS = 18  # of the fixture `scan` at this spacing
 
 @pytest.fixture
 def run(tmp_path, scan, gpu):
-    """Segment on the card, check the mask against the whole-volume one, and return the result."""
+    """Segment on the GPU, check the mask against the whole-volume one, and return the result."""
     base = {"network": TINY_NETWORK, "spacing": 1.3, "device": "cuda", "labels": [f"l{n}" for n in range(12)]}
     model = make_model(tmp_path, **base)
     expected = whole_volume_mask(scan, publish_random_weights(model), model.configured)

@@ -1,4 +1,4 @@
-"""Ways to fill a card and to watch it, the same for a real one and the simulated one."""
+"""Ways to fill a GPU and to watch it, the same for a real one and the simulated one."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,7 +8,7 @@ from tests.support.helpers import simulated
 
 
 class Allocations(TorchDispatchMode):
-    """Numbers the operations that make a tensor on the card, and has those in `failing` run out of memory."""
+    """Numbers the operations that make a tensor on the GPU, and has those in `failing` run out of memory."""
 
     def __init__(self, gpu, failing=()):
         super().__init__()
@@ -39,7 +39,7 @@ def spy(monkeypatch, owner, name, before):
 
 
 def run_out(monkeypatch, owner, name, is_on_gpu, from_call=1, error=None):
-    """Have `owner.name` run out of memory from its `from_call`th call on the card on."""
+    """Have `owner.name` run out of memory from its `from_call`th call on the GPU on."""
     calls = []
 
     def before(*args, **kwargs):

@@ -31,7 +31,7 @@ TINY_NETWORK = {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1
 CONVOLUTION = {"_target_": "monai.networks.blocks.Convolution", "kernel_size": 3, "conv_only": True}
 ORGANS = "liver,spleen,kidney_right"
 simulated = None if torch.cuda.is_available() else importlib.import_module("benchmarks.simulated")
-needs_simulated_gpu = pytest.mark.skipif(simulated is None, reason="changes the card, so it needs the simulated one")
+needs_simulated_gpu = pytest.mark.skipif(simulated is None, reason="changes the GPU, so it needs the simulated one")
 
 
 def affine_for(codes="RAS", spacing=(1.0, 1.0, 1.0), origin=(12.5, -40.0, 7.0)):
