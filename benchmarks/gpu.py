@@ -31,7 +31,7 @@ from lowmem.devices.out_of_memory import is_out_of_memory
 from lowmem.networks.build import build_network
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.settings.schema import RunSettings, TrainSettings
-from lowmem.sliding_window.window_plans import WindowPlan
+from lowmem.sliding_window.blending import BlendedWindows
 from lowmem.utils.units import GIB
 from lowmem.volumes.files import open_volume
 
@@ -68,7 +68,7 @@ def bare_passes(scan: Path, settings: RunSettings, device: torch.device) -> None
     shape = ModelGrid.over(open_volume(scan).geometry, settings.spacing).shape
     network, window = build_network(settings).eval().to(device), torch.randn(1, 1, *settings.roi_size).to(device)
     with torch.no_grad():
-        for _ in WindowPlan.over(shape, settings.roi_size, settings.overlap):
+        for _ in BlendedWindows.over(shape, settings.roi_size, settings.overlap):
             network(window)
 
 

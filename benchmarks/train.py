@@ -1,6 +1,7 @@
 """Measure the memory of Train in our app and in the stock one, against the number of scans.
 
 Both start with a cold cache, train the same network on one 96³ patch a step, and validate once at the end.
+The request names no `dataset`, so the stock app keeps no scans in RAM, which is its leanest set-up.
 """
 
 import math
