@@ -1,5 +1,9 @@
-"""MONAI Label starts the app that this file names. Its code is installed, so a copy of this folder follows upgrades."""
+"""MONAI Label starts the app from this file. Its code is installed, so a copy of this folder follows upgrades."""
 
-from lowmem_app.app import RadiologyLowmem
+from monailabel.interfaces.app import MONAILabelApp
 
-__all__ = ["RadiologyLowmem"]
+from lowmem_app import app
+
+
+class RadiologyLowmem(app.RadiologyLowmem, MONAILabelApp):
+    """Override methods here to change your copy. MONAI Label starts only a class with `MONAILabelApp` as a base."""

@@ -1,4 +1,4 @@
-"""`--conf models all` through a real server, with the requests that Slicer and OHIF send."""
+"""A real server with `--conf models all` answers the clicks that Slicer and OHIF send."""
 
 import json
 
@@ -10,7 +10,10 @@ import torch
 import lowmem
 from benchmarks.server import copy_app, serving
 from lowmem.networks.build import build_network
+from tests.app.clients import AS_SLICER, default_options, mask_in
 from tests.support.helpers import CONVOLUTION, affine_for, blobs, read_with_itk, save_nifti
+
+pytestmark = pytest.mark.slow
 
 STOCK_TYPES = {
     "segmentation": "segmentation",
@@ -48,7 +51,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(folder):
-    """With weights where the stock app keeps them."""
+    """Load small models, and put weights for them where the stock app keeps its own."""
     models = {name: lowmem.load_model(name, own | {"device": "cpu"}, folder / "app") for name, own in SMALL.items()}
     (folder / "app" / "model").mkdir()
     for name, model in models.items():
@@ -68,23 +71,14 @@ def server(folder, models):
 
 
 def ask(server, name, **params):
-    """With every option of the model's table, as Slicer does."""
-    table = server.client.info()["models"][name]["config"]
-    options = {key: value[0] if isinstance(value, list) else value for key, value in table.items()}
-    params = options | {"result_extension": ".nrrd", "result_dtype": "uint8"} | params
+    """Run with every option of the model's table, as Slicer does."""
+    params = default_options(server, "models", name) | AS_SLICER | params
     return requests.post(f"{server.url}/infer/{name}?image=scan0&output=image", data={"params": json.dumps(params)})
 
 
-def mask_in(reply, tmp_path):
-    assert reply.ok, reply.text
-    (tmp_path / "reply.nrrd").write_bytes(reply.content)
-    return read_with_itk(tmp_path / "reply.nrrd")[0]
-
-
 def direct(folder, model, clicks=None):
-    return read_with_itk(lowmem.segment(folder / "studies" / "scan0.nii.gz", model, "direct.nrrd", clicks=clicks).path)[
-        0
-    ]
+    result = lowmem.segment(folder / "studies" / "scan0.nii.gz", model, "direct.nrrd", clicks=clicks)
+    return read_with_itk(result.path)[0]
 
 
 def test_every_stock_model_is_offered_with_its_type_and_labels(server):
@@ -102,17 +96,17 @@ def test_every_stock_model_is_offered_with_its_type_and_labels(server):
     assert "no effect" not in server.log.read_text()
 
 
-def test_deepedit_follows_slicers_and_ohifs_clicks(server, folder, models, tmp_path):
+def test_deepedit_follows_slicers_and_ohifs_clicks(server, folder, models):
     clicks = {"right kidney": [POINT], "background": [OTHER]}
     expected, plain = direct(folder, models["deepedit"], clicks), direct(folder, models["deepedit"])
     assert (expected != plain).any()
     every = {name: [] for name in server.client.info()["labels"]}
     slicers = every | clicks | {"label": "right kidney", "reset_state": True, "roi": [1, 2, 1, 2, 1, 2], "L3": [POINT]}
     for params in (slicers, clicks | {"restore_label_idx": False, "result_compress": False}):
-        np.testing.assert_array_equal(mask_in(ask(server, "deepedit", **params), tmp_path), expected)
+        np.testing.assert_array_equal(mask_in(ask(server, "deepedit", **params))[0], expected)
     assert "The clicks on L3 are ignored" in server.log.read_text().replace("'", "")
-    np.testing.assert_array_equal(mask_in(ask(server, "deepedit_seg"), tmp_path), plain)
-    declared = mask_in(ask(server, "deepedit_seg", restore_label_idx=True), tmp_path)
+    np.testing.assert_array_equal(mask_in(ask(server, "deepedit_seg"))[0], plain)
+    declared = mask_in(ask(server, "deepedit_seg", restore_label_idx=True))[0]
     np.testing.assert_array_equal(declared, np.array([0, 1, 2, 3, 6, 7, 8, 9])[plain])
 
 
@@ -125,8 +119,8 @@ def test_deepedit_follows_slicers_and_ohifs_clicks(server, folder, models, tmp_p
         ("segmentation_vertebra", {"label": "L2", "foreground": [OTHER, POINT], "background": []}, {}),
     ],
 )
-def test_an_object_comes_back_as_a_binary_mask(server, folder, models, tmp_path, name, params, clicks):
-    mask = mask_in(ask(server, name, **params), tmp_path)
+def test_an_object_comes_back_as_a_binary_mask(server, folder, models, name, params, clicks):
+    mask = mask_in(ask(server, name, **params))[0]
     np.testing.assert_array_equal(mask, direct(folder, models[name], {params.get("label", "it"): [POINT]} | clicks))
     assert np.unique(mask).tolist() in ([0, 1], [1])
 
@@ -160,27 +154,6 @@ def test_training_all_models_passes_over_those_that_are_refused(server, folder):
     assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
     assert [name for name, each in replies.items() if each["result"]] == ["deepgrow_2d", "deepgrow_3d"]
     assert "none of the model's labels" in replies["deepedit"]["detail"]
-
-
-def test_flags_for_all_leave_the_other_stock_networks_as_they_are(tmp_path, monkeypatch):
-    from lowmem_app.conf import models_from_conf
-
-    models = models_from_conf({"models": "all", "spacing": "auto", "roi_size": "64", "max_epochs": "2"}, tmp_path)
-    assert [name for name, model in models.items() if "spacing" in model.automatic] == list(STOCK_TYPES)[:2]
-    assert (models["deepgrow_2d"].configured.roi_size, models["deepgrow_2d"].configured.max_epochs) == (
-        (1, 256, 256),
-        2,
-    )
-    assert models_from_conf({"models": "deepedit", "roi_size": "64"}, tmp_path)["deepedit"].configured.roi_size[0] == 64
-
-
-@pytest.mark.parametrize(("base", "stem"), [("deepedit", "own_dynunet"), ("deepedit_unetr", "own_unetr")])
-def test_a_users_own_deepedit_finds_the_weights_that_the_stock_app_published(tmp_path, base, stem):
-    (file := tmp_path / "own.yaml").write_text(f"extends: {base}\nlabels: {{spleen: 1, background: 0}}")
-    (tmp_path / "model").mkdir()
-    for expected in (stem, "own"):
-        torch.save({}, weights := tmp_path / "model" / f"{expected}.pt")
-        assert lowmem.load_model(file, app_dir=tmp_path).weights_path() == weights
 
 
 def test_a_batch_stores_deepedits_masks_with_their_names(server, folder, models):

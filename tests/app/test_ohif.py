@@ -1,4 +1,4 @@
-"""OHIF's requests, against a server whose studies are a small DICOMweb archive on loopback."""
+"""A real server answers OHIF's requests. Its studies are a small DICOMweb archive on loopback."""
 
 import json
 import threading
@@ -13,23 +13,25 @@ import requests
 import lowmem
 from benchmarks.server import copy_app, serving
 from sample_data.dicom import write_series
+from tests.app.clients import GRID
 from tests.support import balls
 from tests.support.helpers import dice, make_model, read_with_itk, write_dicom_seg
 
-GRID = balls.centred()
+pytestmark = pytest.mark.slow
+
 AS_OHIF = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False, "restore_label_idx": False}
 SPARSE = "liver:5,spleen:1,lesion:9"
 
 
 @contextmanager
 def archive(tmp_path, labelled):
-    """Its URL, and the header of a slice of its one scan. That may have a segmentation, in an order of its own."""
+    """Yield an archive's URL and a slice's header. Its one scan may have a segmentation, with segments reordered."""
     slices, truth = write_series(tmp_path / "series", balls.scanned(*GRID), GRID[1]), balls.truth(*GRID)
     label = write_dicom_seg(
         tmp_path / "label.dcm", slices, {"Lesion": truth == 3, "liver": truth == 1, "spleen": truth == 2}
     )
     series = [(pydicom.dcmread(files[0], stop_before_pixels=True), files) for files in (slices, [label])]
-    header, series = series[0][0], series[: 1 + labelled]
+    header, series = series[0][0], series if labelled else series[:1]
 
     class Archive(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -1,9 +1,8 @@
-"""The app in a real server on loopback, driven by MONAI Label's own client."""
+"""MONAI Label's own client labels, trains and runs through a real server on loopback."""
 
 import json
 import shutil
 import socket
-import time
 from functools import partial
 
 import numpy as np
@@ -17,10 +16,12 @@ from benchmarks import apps
 from benchmarks.models import write_model
 from benchmarks.server import copy_app, serving
 from sample_data.phantom import write_studies
+from tests.app.clients import AS_SLICER, default_options, wait_for
 from tests.support.helpers import TINY_NETWORK, affine_for, blobs, dice, documented_code, read_with_itk, save_nifti
 
+pytestmark = pytest.mark.slow
+
 MODEL = "segmentation_custom"
-AS_SLICER = {"result_extension": ".nrrd", "result_dtype": "uint8"}
 STOCK_TRAIN_OPTIONS = {
     "name": "train_01",
     "early_stop_patience": -1,
@@ -38,7 +39,7 @@ STOCK_TRAIN_OPTIONS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Four phantoms without labels in `studies`, and their labels in `truth`."""
+    """Write four phantoms without labels to `studies`, and their labels to `truth`."""
     folder = tmp_path_factory.mktemp("server")
     write_studies(folder / "studies", 4, 0, (48, 48, 32), (1.2, 1.2, 1.8), organs=2)
     shutil.move(folder / "studies" / "labels" / "final", folder / "truth")
@@ -65,12 +66,6 @@ def server(folder):
             yield server
 
 
-def table(server, kind, model=MODEL):
-    """Every option with its default, which is what Slicer sends."""
-    config = server.client.info()[kind][model]["config"]
-    return {name: value[0] if isinstance(value, list) else value for name, value in config.items()}
-
-
 def refusal(server, route, model=MODEL, image="phantom_000", **options):
     if route == "train":
         reply = requests.post(f"{server.url}/train/{model}", json=options)
@@ -89,8 +84,15 @@ def test_connect(server):
     assert info["models"][MODEL]["type"] == "segmentation"
     assert info["trainers"][MODEL]["config"]["checkpointing"] == ["auto", "false", "true"]
     assert (list(info["strategies"]), info["scoring"]) == (["random", "first", "last"], {})
-    assert table(server, "models")["roi_size"] == table(server, "trainers")["roi_size"] == "24,24,24"
-    assert (table(server, "trainers")["max_epochs"], table(server, "trainers", "segmentation")["max_epochs"]) == (3, 7)
+    assert (
+        default_options(server, "models", MODEL)["roi_size"]
+        == default_options(server, "trainers", MODEL)["roi_size"]
+        == "24,24,24"
+    )
+    assert (
+        default_options(server, "trainers", MODEL)["max_epochs"],
+        default_options(server, "trainers", "segmentation")["max_epochs"],
+    ) == (3, 7)
     assert info["models"].pop("Histogram+GraphCut")["type"] == "scribbles"
     info["models"].pop("GMM+GraphCut", None)
     for task in (*info["models"].values(), *info["trainers"].values()):
@@ -136,14 +138,14 @@ def test_next_sample_submit_train_poll_run_and_stop(server, folder):
     assert client.info()["datastore"]["completed"] == 3
 
     assert "What would work: set ram_budget=" in refusal(server, "train", ram_budget="20MiB")
-    client.train_start(MODEL, table(server, "trainers") | STOCK_TRAIN_OPTIONS)
+    client.train_start(MODEL, default_options(server, "trainers", MODEL) | STOCK_TRAIN_OPTIONS)
     assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
     name, stats = next(iter(client.info()["train_stats"].items()))
     assert (name, stats["epoch"], stats["total_epochs"], stats["val_cases"]) == (MODEL, 3, 3, 1)
     assert 0.8 < stats["best_metric"] <= 1
     assert list(stats["dice"]) == ["liver", "spleen"]
 
-    path, reply = client.infer(MODEL, unseen, table(server, "models") | AS_SLICER)
+    path, reply = client.infer(MODEL, unseen, default_options(server, "models", MODEL) | AS_SLICER)
     (mask, affine), (truth, true_affine) = read_with_itk(path), read_with_itk(folder / "truth" / f"{unseen}.nii.gz")
     assert (list(reply["label_names"].items()), reply["warnings"]) == ([("liver", 1), ("spleen", 2)], [])
     for memory in (reply["memory"], stats["memory"]):
@@ -165,11 +167,8 @@ def test_next_sample_submit_train_poll_run_and_stop(server, folder):
     assert lowmem.evaluate(model, lowmem.find_cases(folder / "studies")).mean > 0.8
 
     client.train_start(MODEL, {"max_epochs": 10_000, "steps_per_epoch": 2})
-    deadline = time.monotonic() + 120
     assert "total_time" not in client.info()["train_stats"][MODEL]
-    while client.info()["train_stats"][MODEL]["epoch"] < 2:
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    wait_for(lambda: client.info()["train_stats"][MODEL]["epoch"] >= 2)
     assert requests.post(f"{server.url}/train/{MODEL}", json={}).status_code == 429
     trainers = psutil.Process(server.process.pid).children(recursive=True)
     assert client.train_stop()["status"] == "STOPPED"
@@ -187,7 +186,7 @@ def test_our_masks_and_those_of_the_manuals_converted_stock_app_equal_the_stock_
         save_nifti(studies / f"{codes}.nii.gz", voxels, affine)
         save_nifti(studies / "labels" / "final" / f"{codes}.nii.gz", (voxels > 30).astype(np.uint8), affine)
     model, masks = write_model(tmp_path, "small", classes=5, spacing_mm=1.5), []
-    *_, infer, trainer = documented_code(pytestconfig.rootpath / "docs" / "transforms.md")
+    *_, infer, trainer = documented_code(pytestconfig.rootpath / "docs" / "how-to" / "use-the-transforms.md")
     recipe = {"lib/infers/segmentation.py": infer, "lib/trainers/segmentation.py": trainer}
     elsewhere = (
         "\nimport pathlib, platformdirs\n"
@@ -216,38 +215,23 @@ def test_our_masks_and_those_of_the_manuals_converted_stock_app_equal_the_stock_
             np.testing.assert_allclose(our_affine, stock_affine, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("conf", "message"),
-    [
-        ({"segmentation.roi_sise": "64"}, "'roi_size'"),
-        ({"model": "segmentation"}, "'models'"),
-        ({"segmentaton.labels": "a"}, "'segmentation'"),
-        ({"models": "a/m.yaml,b/m.yaml"}, "both called"),
-    ],
-)
-def test_a_mistyped_flag_is_refused_with_the_nearest_name(tmp_path, monkeypatch, conf, message):
-    copy_app(tmp_path / "app")
-    from lowmem_app.conf import models_from_conf
-
-    with pytest.raises(lowmem.LowmemError, match=message):
-        models_from_conf(conf, tmp_path / "app")
-
-
 def test_labels_are_enough_and_train_resumes_after_stop(tmp_path, studies):
     app = copy_app(tmp_path / "app")
     (app / "models" / "organs.yaml").write_text("labels: [liver, spleen, kidney_right]")
     with serving(app, studies, {"models": "organs", "cache_dir": tmp_path / "cache"}) as server:
-        client, tables = server.client, [table(server, kind, "organs") for kind in ("trainers", "models")]
+        client, tables = server.client, [default_options(server, kind, "organs") for kind in ("trainers", "models")]
         assert {tables[0][name] for name in ("spacing", "roi_size", "intensity", "batch_size")} == {"auto"}
         assert (tables[1]["roi_size"], tables[0]["multi_gpu"]) == ("auto", False)
         options = tables[0] | {"max_minutes": 2.0, "max_epochs": 12, "steps_per_epoch": 10, "multi_gpu": True}
-        client.train_start("organs", options)
-        while "best_metric" not in client.info()["train_stats"]["organs"]:
+
+        def has_validated():
             assert client.train_status()["status"] in ("SUBMITTED", "RUNNING"), server.log.read_text()[-3000:]
-            time.sleep(0.1)
+            return "best_metric" in client.info()["train_stats"]["organs"]
+
+        client.train_start("organs", options)
+        wait_for(has_validated, 300)
         client.train_stop()
-        while client.train_status(check_if_running=True):
-            time.sleep(0.1)
+        wait_for(lambda: not client.train_status(check_if_running=True), 30)
         first = client.info()["train_stats"]["organs"]
 
         client.train_start("organs", options)
@@ -256,5 +240,5 @@ def test_labels_are_enough_and_train_resumes_after_stop(tmp_path, studies):
         assert 10 * max(first["epoch"] - 1, 1) <= stats["resumed_at"] < 120
         assert (stats["epoch"], stats["report"], stats["settings"]) == (12, first["report"], first["settings"])
         assert stats["best_metric"] > first["best_metric"]
-        assert [table(server, kind, "organs") for kind in ("trainers", "models")] == tables
+        assert [default_options(server, kind, "organs") for kind in ("trainers", "models")] == tables
         assert client.infer("organs", "phantom_000", tables[1] | AS_SLICER)[1]["warnings"] == []

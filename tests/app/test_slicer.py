@@ -1,9 +1,10 @@
-"""The whole loop, with Slicer's own readers and segmentation logic as the judge."""
+"""Slicer's own readers and segmentation logic judge the whole loop of Run, edit, Submit and Train."""
 
 import itertools
 import json
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nibabel as nib
@@ -17,14 +18,16 @@ from lowmem.data.cached_cases import cache_case
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
 from run import INTERPRETER, SLICER_VENV
+from tests.app.clients import AS_SLICER
 from tests.support import balls
 from tests.support.helpers import affine_for, blobs, dice, make_model, save_nifti
 from tests.volumes import header_forms as headers
 
-pytestmark = pytest.mark.skipif(
+needs_slicer = pytest.mark.skipif(
     not (SLICER_VENV / "installed.txt").exists(),
     reason="needs slicer-core, which 'python run.py test' installs on x86-64",
 )
+pytestmark = [needs_slicer, pytest.mark.slow]
 TILT = np.array([[1, 0, 0], [0, 1, 0.3], [0, 0, 1]])
 
 
@@ -33,15 +36,20 @@ def slicer(tmp_path_factory):
     log = tmp_path_factory.mktemp("slicer") / "log"
     command = [SLICER_VENV / INTERPRETER, Path(__file__).parents[1] / "support" / "slicer_side.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **pipes) as process:
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stderr=errors, **pipes) as process,
+        ThreadPoolExecutor(1) as reader,
+    ):
 
         def call(*arguments):
             print(json.dumps(arguments, default=os.fspath), file=process.stdin, flush=True)
-            reply = process.stdout.readline()
+            reply = reader.submit(process.stdout.readline).result(120)
             assert reply, log.read_text()[-2000:]
             return json.loads(reply)
 
         yield call
+        process.kill()
 
 
 def nifti(path, voxels, qform, sform, codes=(1, 1), units="mm"):
@@ -90,7 +98,7 @@ def test_slicer_names_the_segments_of_a_seg_nrrd(slicer, tmp_path):
 
 
 def write_scans(studies):
-    """By name: the extension that Slicer is set to, and the grid on which the balls lie as Slicer shows them."""
+    """Return, by scan name, the extension that Slicer submits and the grid on which it shows the balls."""
     studies.mkdir()
     grids = {}
 
@@ -154,7 +162,7 @@ def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
 
         def run(name):
             slicer("open", next(studies.glob(f"{name}.n*")), server.client.info()["labels"])
-            mask, reply = server.client.infer("m", name, {"result_extension": ".nrrd", "result_dtype": "uint8"})
+            mask, reply = server.client.infer("m", name, dict(AS_SLICER))
             slicer("import_result", mask, reply["label_names"])
             return " ".join(reply["warnings"])
 

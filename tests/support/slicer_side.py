@@ -1,4 +1,4 @@
-"""What the MONAI Label module does in Slicer, done by Slicer's own libraries.
+"""Do what the MONAI Label module does in Slicer, with Slicer's own libraries.
 
 This runs in Slicer's environment. It takes calls of `Slicer`'s methods on standard input, as lines of JSON.
 """
@@ -64,13 +64,13 @@ class Slicer:
         )
 
     def load_segmentation(self, path):
-        """Return the names of its segments, which `describe` then takes."""
+        """Load a segmentation file, and map its segments' names to the ids that `describe` takes."""
         self.node = self.logic.LoadSegmentationFromFile(path, False)
         self.segments = self.node.GetSegmentation()
         return {self.segments.GetSegment(each).GetName(): each for each in self.segments.GetSegmentIDs()}
 
     def paint(self, name, centre, radius, erase=False):
-        """A ball in world space. Other segments stay as they are, as when overlap is allowed."""
+        """Paint a ball, given in RAS mm. Other segments stay as they are, as when overlap is allowed."""
         labelmap = self._labelmap([name])
         voxels = arrayFromVolume(labelmap)
         voxels[np.linalg.norm(self._positions() - centre, axis=-1) < radius] = not erase
@@ -79,7 +79,7 @@ class Slicer:
         assert self.logic.ImportLabelmapToSegmentationNode(labelmap, self.node, id_list([name]))
 
     def save(self, path):
-        """Return the `label_info` of a Submit."""
+        """Write the label file of a Submit, and return its `label_info`."""
         names = {each: self.segments.GetSegment(each).GetName() for each in self.segments.GetSegmentIDs()}
         kept = {each: name for each, name in names.items() if name not in NOT_SUBMITTED}
         node = self.node if path.endswith(".seg.nrrd") else self._labelmap(kept)
@@ -92,7 +92,7 @@ class Slicer:
         return [{"name": name, "idx": list(names).index(each) + 1} for each, name in kept.items()]
 
     def describe(self, name):
-        """A segment's voxel count, centre in the world and median brightness, as Slicer lays it on the scan."""
+        """Return a segment's voxel count, centre in RAS mm and median brightness, as Slicer lays it on the scan."""
         inside = arrayFromVolume(self._labelmap([name])) > 0
         if not inside.any():
             return [0, None, None]

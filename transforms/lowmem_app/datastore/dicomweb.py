@@ -1,6 +1,7 @@
-"""Training cases from a DICOMweb archive. MONAI Label's own conversion of their labels drops the segments' names."""
+"""Fetch training cases from a DICOMweb archive. MONAI Label's own conversion drops the names of their segments."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from pydicom import Dataset
 from lowmem.data.cases import Case
 from lowmem.data.submissions import submitted_names
 from lowmem.utils.progress import with_progress
-from lowmem_app.datastore.edits import FINAL
+from lowmem_app.datastore.pairing import FINAL
 
 
-def archive_cases(datastore: Any) -> list[Case]:
-    """Each series that has a segmentation, with the latest one. They are downloaded to where MONAI Label keeps them."""
+def dicomweb_cases(datastore: Any) -> list[Case]:
+    """Download each series that has a segmentation, with the latest one, to where MONAI Label keeps them."""
     client, folders, listed = datastore._client, datastore._datastore, set(datastore.list_images())
     latest: dict[str, Dataset] = {}
-    for label in sorted(_segmentations(client), key=_made):
+    for label in sorted(_segmentation_headers(client), key=_creation_time):
         for series in label.get("ReferencedSeriesSequence", [])[:1]:
             if series.SeriesInstanceUID in listed:
                 latest[str(series.SeriesInstanceUID)] = label
@@ -40,20 +41,17 @@ def archive_cases(datastore: Any) -> list[Case]:
     return cases
 
 
-def _segmentations(client: Any) -> list[Dataset]:
-    found = map(Dataset.from_json, client.search_for_series(search_filters={"Modality": "SEG"}))
-    return [
-        Dataset.from_json(client.retrieve_series_metadata(each.StudyInstanceUID, each.SeriesInstanceUID)[0])
-        for each in found
-    ]
+def _segmentation_headers(client: Any) -> Iterator[Dataset]:
+    for each in map(Dataset.from_json, client.search_for_series(search_filters={"Modality": "SEG"})):
+        yield Dataset.from_json(client.retrieve_series_metadata(each.StudyInstanceUID, each.SeriesInstanceUID)[0])
 
 
-def _made(label: Dataset) -> list[str]:
+def _creation_time(label: Dataset) -> list[str]:
     return [str(label.get(name) or "") for name in ("ContentDate", "ContentTime", "SeriesDate", "SeriesTime")]
 
 
 def _download(client: Any, folder: Path) -> list[Path]:
-    """Whole or not at all, since a series that lacks its last slices looks complete."""
+    """Download a series whole or not at all, since one that lacks its last slices looks complete."""
     if not (folder.is_dir() and any(folder.iterdir())):
         partial = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)

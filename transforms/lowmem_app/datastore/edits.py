@@ -1,4 +1,4 @@
-"""A studies folder in MONAI Label's layout, without its ways of losing a label or the names of its segments."""
+"""Store and delete the scans and labels of a studies folder, without ever losing a label or its segments' names."""
 
 import filecmp
 import logging
@@ -23,229 +23,224 @@ from lowmem.volumes.equality import is_same_scan
 from lowmem.volumes.files import DETACHED, open_volume, scan_name, split_name
 from lowmem_app.datastore.catalog import Catalog
 from lowmem_app.datastore.dicom_series import LOOSE
-from lowmem_app.datastore.export import write_archive
-from lowmem_app.datastore.file_names import SCANS, Entry
+from lowmem_app.datastore.export import write_dataset_zip
+from lowmem_app.datastore.file_index import SCANS, FolderEntry
 from lowmem_app.datastore.pairing import DICOM, FINAL, SEGMENTATION, Scan
-from lowmem_app.datastore.queries import CatalogDatastore, tag_text
+from lowmem_app.datastore.queries import ReadOnlyStudies, tag_name
 from lowmem_app.datastore.uploads import is_slice, keep_slice, uploaded_extension
 from lowmem_app.datastore.watcher import Watcher
-from lowmem_app.utils.http_errors import refusing
-from lowmem_app.utils.params import as_strict_json, check_names
+from lowmem_app.utils.http_errors import as_http_errors
+from lowmem_app.utils.params import as_strict_json, require_plain_names
 
 logger = logging.getLogger(__name__)
 
-__all__ = ["FINAL", "Studies"]
+Info = dict[str, Any]  # what clients and scorings have stored about one file
 
 
-class Studies(CatalogDatastore):
-    """Writes atomically, and keeps what an upload replaces. `on_removal` is called when a file has gone."""
+class Studies(ReadOnlyStudies):
+    """This datastore writes atomically and backs up what it replaces. It calls `on_removal` when a file has gone."""
 
     def __init__(self, folder: str, on_removal: Callable[[], None]) -> None:
         read_only, patterns = settings.MONAI_LABEL_DATASTORE_READ_ONLY, settings.MONAI_LABEL_DATASTORE_FILE_EXT
         are_chosen = patterns != type(settings).model_fields["MONAI_LABEL_DATASTORE_FILE_EXT"].default
         Path(folder).mkdir(parents=True, exist_ok=True)
         super().__init__(Catalog(Path(folder), patterns if are_chosen else [], read_only, on_removal))
-        remove_abandoned(self.folder, self.folder / NAMES, *self.catalog.listing.labels.glob("*"))
+        remove_abandoned(self.folder, self.folder / NAMES, *self.catalog.file_index.labels.glob("*"))
         if settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD:
             Watcher(self.catalog).start()
         else:
-            self.catalog.search_all_series(waits=False)
+            self.catalog.search_all_series(defer=False)
         if not read_only:
-            self._tie_names_to_content()
+            self._add_missing_checksums()
 
     def refresh(self) -> None:
-        self.catalog.relist()
-        self.catalog.search_all_series(waits=False)
+        self.catalog.sync_all_entries()
+        self.catalog.search_all_series(defer=False)
 
     def require(self, image_id: str, advice: str = "") -> Scan:
-        """The scan may have been copied in a moment ago, or have been renamed since the client opened it."""
-        with refusing():
+        """Return a scan or raise 404. It may have been copied in just now, or renamed since the client opened it."""
+        with as_http_errors():
             self.catalog.require_present()
             if not self.catalog.find(image_id):
-                self.catalog.relist()
-        return self.catalog.find(image_id) or self.catalog.find_renamed(image_id) or self._found(image_id, advice)
+                self.catalog.sync_all_entries()
+        return self.catalog.find(image_id) or self.catalog.find_renamed(image_id) or self._find_or_404(image_id, advice)
 
     def signature(self, image_id: str) -> str:
-        """Changes with the scan's files."""
+        """Return a text that changes whenever the scan's files do."""
         if not (scan := self.catalog.find(image_id)):
             return ""
         folders = self._folders_of(scan)
         return self.catalog.series.signature(folders[0]) if folders else file_signature(scan.path)
 
-    def add_image(self, image_id: str, image_filename: str, image_info: dict[str, Any]) -> str:
-        """Slicer does this at every Run and Submit of a volume that it opened locally, which keeps its labels."""
+    def add_image(self, image_id: str, image_filename: str, image_info: Info) -> str:
+        """Store an upload. An unchanged scan keeps its labels, since Slicer sends it again at each Run and Submit."""
         upload = Path(image_filename)
-        with refusing():
+        with as_http_errors():
             self.catalog.require_present()
             if is_slice(upload):
                 keep_slice(upload, self.folder)
                 return image_id
             extension = uploaded_extension(upload, is_scan=True)
             image_id = image_id or upload.name[: -len(extension)]
-            check_names(image=image_id)
-            self.catalog.notice([(SCANS, image_id + extension)])
+            require_plain_names(image=image_id)
+            self.catalog.sync_entries([(SCANS, image_id + extension)])
             compared = self._namesake(image_id, extension)
-            is_same = compared is not None and _holds_the_same_scan(compared.path, upload)  # slow, so without the lock
+            is_same = compared is not None and _is_same_scan(compared.path, upload)  # slow, so done unlocked
             with self.catalog.editing():
                 old = self._namesake(image_id, extension)
                 if extension == DICOM and not old:  # a second copy would hide the first, or be hidden by it
-                    old = next((each for each in self._scans() if _is_dicom_copy(each, upload)), None)
+                    dicoms = (each for each in self._scans() if each.path.name.lower().endswith(DICOM))
+                    old = next((each for each in dicoms if _has_same_bytes(each.path, upload)), None)
                 if old and old is not compared:
-                    is_same = _holds_the_same_scan(old.path, upload)
+                    is_same = _is_same_scan(old.path, upload)
                 if old and is_same:
-                    self._store_again(old, upload, extension, old.info | (image_info or {}))
+                    self._store_same_scan(old, upload, extension, old.info | (image_info or {}))
                 else:
-                    self._store_scan(old.id if old else image_id, upload, extension, image_info or {}, old)
+                    self._store_new_scan(old.id if old else image_id, upload, extension, image_info or {}, old)
         return old.id if old else image_id
 
-    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: dict[str, Any]) -> str:
-        upload, tag = Path(label_filename), tag_text(label_tag)
+    def save_label(self, image_id: str, label_filename: str, label_tag: str, label_info: Info) -> str:
+        """Store a label, as Submit does. A submitted label that it replaces is backed up with its segments' names."""
+        upload, tag = Path(label_filename), tag_name(label_tag)
         image_id = self.require(image_id, "Upload it first.").id
-        with refusing():
+        with as_http_errors():
             extension, checksum = uploaded_extension(upload, is_scan=False), hash_files([upload])
             with self.catalog.editing():
-                scan = self._found(image_id)
-                if (scan.id + extension).lower().endswith(SEGMENTATION):  # or it would be another scan's
+                scan = self._find_or_404(image_id)
+                if (scan.id + extension).lower().endswith(SEGMENTATION):  # or it would pass for another scan's label
                     extension = SEGMENTATION
                 target, old = self.label_folder(tag) / (scan.id + extension), scan.labels.get(tag)
                 info = as_strict_json(label_info or {}) | {"ts": int(time.time()), "name": target.name}
                 labels = scan.record["labels"] | {tag: {"ext": extension, "info": info | {CHECKSUM: checksum}}}
                 replaced = [path for path in dict.fromkeys([old or target, target]) if path.is_file()]
-                changes, entries = (
-                    {scan.id: scan.record | {"labels": labels}},
-                    [(tag, each.name) for each in (target, *replaced)],
-                )
+                changes = {scan.id: scan.record | {"labels": labels}}
+                entries = [(tag, each.name) for each in (target, *replaced)]
                 with self.catalog.saving(changes, entries), self._storing(upload, target, replaced):
                     if tag == FINAL:
-                        for path in (path for path in replaced if not _holds(path, upload)):
-                            self._keep(path, scan.id, tag, self.get_label_info(scan.id, tag))
-                        store_submit(self.folder, checksum, info)  # so that the file is never there without its names
+                        for path in (path for path in replaced if not _has_same_bytes(path, upload)):
+                            self._back_up(path, scan.id, tag, self.get_label_info(scan.id, tag))
+                        store_submit(self.folder, checksum, info)  # the names are there before the file is
                         self.catalog.trust_label(scan)
         return scan.id
 
-    def update_image_info(self, image_id: str, info: dict[str, Any]) -> None:
-        """On the records as they are now: a scoring process must not undo a Submit."""
-        with refusing(), self.catalog.editing():
-            scan = self._found(image_id)
-            self._save(scan, image=scan.info | info)
+    def update_image_info(self, image_id: str, info: Info) -> None:
+        """Add to the record as it is now on the disk, since a scoring process must not undo a Submit."""
+        with as_http_errors(), self.catalog.editing():
+            scan = self._find_or_404(image_id)
+            self._save_info(scan, image=scan.info | info)
 
-    def update_label_info(self, label_id: str, label_tag: str, info: dict[str, Any]) -> None:
-        with refusing(), self.catalog.editing():
-            scan, tag = self._found(label_id), tag_text(label_tag)
+    def update_label_info(self, label_id: str, label_tag: str, info: Info) -> None:
+        with as_http_errors(), self.catalog.editing():
+            scan, tag = self._find_or_404(label_id), tag_name(label_tag)
             if tag not in scan.labels:
                 raise HTTPException(404, f"The scan {label_id!r} has no label with the tag {tag!r}.")
-            self._save(scan, labels={tag: scan.record["labels"][tag]["info"] | info})
+            self._save_info(scan, labels={tag: scan.record["labels"][tag]["info"] | info})
 
     def remove_image(self, image_id: str) -> None:
-        """A scan of several files is moved away, and not deleted. Other files may lie among them."""
-        with refusing(), self.catalog.editing():
-            scan = self._found(image_id)
+        """Delete a scan and its labels. A scan of several files is only moved away, as others may lie among them."""
+        with as_http_errors(), self.catalog.editing():
+            scan = self._find_or_404(image_id)
             if scan.is_one_file:
                 scan.path.unlink(missing_ok=True)
             else:
-                self._move_away(scan, self._files_of(scan))
+                self._move_to_backups(scan, self._files_of(scan))
             for tag, path in scan.labels.items():
                 self._remove_label(path, scan.id, tag)
-            self.catalog.settle([scan.id], _entries_of(scan), self._folders_of(scan))
+            self.catalog.sync([scan.id], _entries_of(scan), self._folders_of(scan))
 
     def remove_label(self, label_id: str, label_tag: str) -> None:
-        with refusing(), self.catalog.editing():
+        with as_http_errors(), self.catalog.editing():
             if uri := self.get_label_uri(label_id, label_tag):
-                self._remove_label(Path(uri), self._found(label_id).id, tag_text(label_tag))
-                self.catalog.settle([], [(tag_text(label_tag), Path(uri).name)])
+                self._remove_label(Path(uri), self._find_or_404(label_id).id, tag_name(label_tag))
+                self.catalog.sync([], [(tag_name(label_tag), Path(uri).name)])
 
     def set_name(self, name: str) -> None:
-        self._set_head(name=name)
+        self._set_property("name", name)
 
     def set_description(self, description: str) -> None:
-        self._set_head(description=description)
+        self._set_property("description", description)
 
     def get_dataset_archive(self, limit_cases: int | None) -> str:
         labelled = [scan for scan in self._scans() if FINAL in scan.labels]
         if not labelled:
             raise HTTPException(404, "There is no labelled scan to download yet.")
         most = limit_cases if limit_cases and limit_cases > 0 else None
-        with refusing():
-            return str(write_archive(labelled[:most], self.catalog.records.text()))
+        with as_http_errors():
+            return str(write_dataset_zip(labelled[:most], self.catalog.records.as_json()))
 
-    def _found(self, image_id: str, advice: str = "") -> Scan:
+    def _find_or_404(self, image_id: str, advice: str = "") -> Scan:
         if scan := self.catalog.find(image_id):
             return scan
         raise HTTPException(404, f"There is no scan {image_id!r} in {self.folder}. {advice}".strip())
 
     def _namesake(self, image_id: str, extension: str) -> Scan | None:
-        """On Windows and macOS, a name in another letter case is the same file's."""
+        """Return the scan that an upload would replace. On Windows and macOS, letter case does not tell files apart."""
         scan = self.catalog.find(image_id)
-        if scan is None and self._target(image_id, extension).exists():
+        if scan is None and self._scan_path(image_id, extension).exists():
             name = scan_name(image_id).casefold()
             return next((each for each in self._scans() if scan_name(each.id).casefold() == name), None)
         return scan
 
-    def _target(self, image_id: str, extension: str) -> Path:
-        return self.catalog.listing.scans / (image_id + extension)
+    def _scan_path(self, image_id: str, extension: str) -> Path:
+        return self.catalog.file_index.scans / (image_id + extension)
 
-    def _store_again(self, scan: Scan, upload: Path, extension: str, info: dict[str, Any]) -> None:
-        """The file stays too, unless the upload has another order of voxels, in which its sender will state clicks.
+    def _store_same_scan(self, scan: Scan, upload: Path, extension: str, info: Info) -> None:
+        """Update the info of a scan that was uploaded again. Its file is replaced only if the voxels' order differs.
 
-        Slicer reverses the slices of a left-handed volume when it loads one.
+        The sender states clicks in its own order, and Slicer reverses the slices of a left-handed volume on loading.
         """
-        target, is_reordered = self._target(scan.id, extension), _is_reordered(scan.path, upload)
-        if not (is_reordered and scan.is_one_file and extension != DICOM and target not in scan.twins):
+        target, is_reordered = self._scan_path(scan.id, extension), _is_reordered(scan.path, upload)
+        if not (is_reordered and scan.is_one_file and extension != DICOM and target not in scan.namesakes):
             if is_reordered:
-                logger.warning(
-                    "%s has another order of voxels than its upload. Clicks and boxes go by its own.", scan.id
-                )
-            self._save(scan, image=info)
+                logger.warning("%s has another voxel order than its upload. Clicks and boxes go by its own.", scan.id)
+            self._save_info(scan, image=info)
             return
         record = scan.record | {"image": {"ext": extension, "info": info | {"name": target.name}}}
         entries = [(SCANS, target.name), (SCANS, scan.path.name)]
         with self.catalog.saving({scan.id: record}, entries), self._storing(upload, target, [scan.path]):
-            self._keep(scan.path, scan.id, SCANS, scan.info)
+            self._back_up(scan.path, scan.id, SCANS, scan.info)
 
-    def _store_scan(self, image_id: str, upload: Path, extension: str, info: dict[str, Any], old: Scan | None) -> None:
-        target = self._target(image_id, extension)
+    def _store_new_scan(self, image_id: str, upload: Path, extension: str, info: Info, old: Scan | None) -> None:
+        """Store a new scan. If it replaces an `old` one, that and its labels go to the backups."""
+        target = self._scan_path(image_id, extension)
         if target.name.lower().endswith(SEGMENTATION):
             raise LowmemError(f"{target.name} is the name of a segmentation. Give the scan another name.")
         if old:
             _require_readable(upload, old)
-        old_labels = self.catalog.listing.files(scan_name(image_id)) if old else {}
+        old_labels = self.catalog.file_index.files(scan_name(image_id)) if old else {}
         labels = [(tag, path) for tag, paths in old_labels.items() if tag != SCANS for path in paths]
-        parts = self._files_of(old) if old and not old.is_one_file else []
-        replaced = [path for path in {target, old.path if old else target} if path.is_file() and path not in parts]
+        old_files = self._files_of(old) if old and not old.is_one_file else []
+        replaced = [path for path in {target, old.path if old else target} if path.is_file() and path not in old_files]
         info = info | {"ts": int(time.time()), "name": target.name}
         record = {"image": {"ext": "" if extension == DICOM else extension, "info": info}, "labels": {}}
-        entries = [
-            (SCANS, target.name),
-            *((tag, path.name) for tag, path in labels),
-            *(_entries_of(old) if old else []),
-        ]
-        folders = {*self._folders_of(old), *[LOOSE] * (extension == DICOM)}
+        entries = [(SCANS, target.name), *((tag, path.name) for tag, path in labels)]
+        entries += _entries_of(old) if old else []
+        folders = {*self._folders_of(old), *([LOOSE] if extension == DICOM else [])}
         with self.catalog.saving({image_id: record}, entries, folders), self._storing(upload, target, replaced):
             for path in replaced:
-                self._keep(path, image_id, SCANS, old.info if old else {})
+                self._back_up(path, image_id, SCANS, old.info if old else {})
             for tag, path in (each for each in labels if each[1].is_file()):
-                self._keep(path, image_id, tag, self.get_label_info(image_id, tag))
-            if old and parts:
-                self._move_away(old, parts)
+                self._back_up(path, image_id, tag, self.get_label_info(image_id, tag))
+            if old and old_files:
+                self._move_to_backups(old, old_files)
             for tag, path in labels:
-                logger.warning(
-                    "%s is another scan now, so its label is moved to %s", image_id, self._earlier(image_id, tag)
-                )
+                backups = self._backup_folder(image_id, tag)
+                logger.warning("%s is another scan now, so its label is moved to %s", image_id, backups)
                 self._remove_label(path, image_id, tag)
 
     def _remove_label(self, path: Path, image_id: str, tag: str) -> None:
-        """A folder is moved away, and not deleted."""
+        """Delete a label file. A label that is a folder moves to the backups instead."""
         if path.is_dir():
-            move_away([path], path.parent, self._earlier(image_id, tag))
+            move_away([path], path.parent, self._backup_folder(image_id, tag))
         else:
             path.unlink(missing_ok=True)
 
-    def _earlier(self, image_id: str, tag: str) -> Path:
+    def _backup_folder(self, image_id: str, tag: str) -> Path:
         return self.folder / BACKUPS / (f"labels/{tag}" if tag else "") / image_id
 
     @contextmanager
     def _storing(self, upload: Path, target: Path, replaced: list[Path]) -> Iterator[None]:
-        """The block runs once the upload is on the disk, and before it takes the place of the `replaced`."""
+        """Copy an upload to the disk, run the block, and then put the upload in the place of the `replaced` files."""
         needed = sum(path.stat().st_size for path in (upload, *replaced))
         require_disk(self.folder, needed, f"storing {target.name}", spare=False)
         with upload.open("rb") as source, atomic_write(target) as file:
@@ -254,26 +249,23 @@ class Studies(CatalogDatastore):
             os.fsync(file.fileno())
             yield
         for path in replaced:
-            if path.exists() and not path.samefile(target):  # which it is on macOS, in either Unicode form
+            if path.exists() and not path.samefile(target):  # on macOS, both Unicode forms name one file
                 path.unlink()
 
-    def _save(self, scan: Scan, image: dict[str, Any] | None = None, labels: dict[str, Any] | None = None) -> None:
-        """Give its records these `info`."""
-        parts = {tag: scan.record["labels"][tag] | {"info": info} for tag, info in (labels or {}).items()}
-        record = {
-            "image": scan.record["image"] | {"info": scan.info if image is None else image},
-            "labels": scan.record["labels"] | parts,
-        }
-        with self.catalog.saving({scan.id: record}):
+    def _save_info(self, scan: Scan, image: Info | None = None, labels: dict[str, Info] | None = None) -> None:
+        """Save new `info` for a scan, or for its labels by tag."""
+        changed = {tag: scan.record["labels"][tag] | {"info": info} for tag, info in (labels or {}).items()}
+        image_record = scan.record["image"] | {"info": scan.info if image is None else image}
+        with self.catalog.saving({scan.id: {"image": image_record, "labels": scan.record["labels"] | changed}}):
             pass
 
-    def _set_head(self, **head: str) -> None:
-        with refusing(), self.catalog.editing():
-            self.catalog.records.head |= as_strict_json(head)
+    def _set_property(self, key: str, value: str) -> None:
+        with as_http_errors(), self.catalog.editing():
+            self.catalog.records.properties[key] = as_strict_json(value)
             self.catalog.records.write()
 
-    def _keep(self, path: Path, image_id: str, tag: str, info: dict[str, Any]) -> None:
-        folder = self._earlier(image_id, tag)
+    def _back_up(self, path: Path, image_id: str, tag: str, info: Info) -> None:
+        folder = self._backup_folder(image_id, tag)
         copy = keep_copy(path, folder, split_name(path)[1] or path.suffix)
         write_json(copy.with_name(f"{copy.name}.json"), info)
         if split_name(path)[1] in DETACHED:
@@ -282,37 +274,34 @@ class Studies(CatalogDatastore):
                     keep_copy(data, folder / "data" / data.name, data.suffix)
 
     def _files_of(self, scan: Scan) -> list[Path]:
-        """Those in the studies folder. Of a scan that cannot be read, it is not known which they are."""
+        """Return a scan's files within the studies folder. They are not known if the scan cannot be read."""
         try:
             files = open_volume(scan.path).files
         except LowmemError as error:
             raise LowmemError(f"The files of {scan.id} have to be moved away by hand. {error}") from error
         return [path for path in files if path.is_relative_to(self.catalog.root) and ".." not in path.parts]
 
-    def _move_away(self, scan: Scan, files: list[Path]) -> None:
-        folder = move_away(files, self.catalog.root, self._earlier(scan.id, SCANS))
+    def _move_to_backups(self, scan: Scan, files: list[Path]) -> None:
+        folder = move_away(files, self.catalog.root, self._backup_folder(scan.id, SCANS))
         logger.warning("The files of %s are moved to %s", scan.id, folder)
 
     def _folders_of(self, scan: Scan | None) -> list[str]:
-        """The one in which it was found, if it is a series."""
+        """Return the top-level folder in which a DICOM series was found, or nothing for any other scan."""
         folder = self.catalog.series.folder_of(scan_name(scan.id), scan.path) if scan else None
         return [] if folder is None else [folder]
 
-    def _tie_names_to_content(self) -> None:
-        """For labels that were submitted to a server which recorded no checksums."""
+    def _add_missing_checksums(self) -> None:
+        """Store the segments' names by checksum for labels that were submitted to a server that recorded none."""
 
-        def untied() -> list[tuple[Scan, dict[str, Any]]]:
+        def without_checksum() -> list[tuple[Scan, Info]]:
             infos = ((scan, scan.record["labels"][FINAL]["info"]) for scan in self._scans() if FINAL in scan.labels)
             return [(scan, info) for scan, info in infos if CHECKSUM not in info and submitted_names(info)]
 
-        if untied():
-            with (
-                suppress(HTTPException),
-                refusing(),
-                self.catalog.editing(),
-            ):  # a fault is logged, and the records serve
+        if without_checksum():
+            # A fault is only logged, since the names in the records still serve.
+            with suppress(HTTPException), as_http_errors(), self.catalog.editing():
                 changes = {}
-                for scan, info in untied():
+                for scan, info in without_checksum():
                     store_submit(self.folder, checksum := hash_files([scan.labels[FINAL]]), info)
                     label = scan.record["labels"][FINAL] | {"info": info | {CHECKSUM: checksum}}
                     changes[scan.id] = scan.record | {"labels": scan.record["labels"] | {FINAL: label}}
@@ -320,21 +309,17 @@ class Studies(CatalogDatastore):
                     pass
 
 
-def _entries_of(scan: Scan) -> list[Entry]:
+def _entries_of(scan: Scan) -> list[FolderEntry]:
     return [(tag, path.name) for tag, path in {SCANS: scan.path, **scan.labels}.items()]
 
 
-def _holds(path: Path, upload: Path) -> bool:
+def _has_same_bytes(path: Path, upload: Path) -> bool:
     return path.is_file() and filecmp.cmp(upload, path, shallow=False)
 
 
-def _is_dicom_copy(scan: Scan, upload: Path) -> bool:
-    return scan.path.name.lower().endswith(DICOM) and _holds(scan.path, upload)
-
-
-def _holds_the_same_scan(path: Path, upload: Path) -> bool:
+def _is_same_scan(path: Path, upload: Path) -> bool:
     with suppress(LowmemError):
-        return _holds(path, upload) or is_same_scan(open_volume(upload), open_volume(path))
+        return _has_same_bytes(path, upload) or is_same_scan(open_volume(upload), open_volume(path))
     return False
 
 

@@ -1,4 +1,4 @@
-"""Scans, labels and the data set, on their way to a client."""
+"""Convert a scan of several files to one NRRD file, and pack the labelled scans into a zip file, for a download."""
 
 import logging
 import os
@@ -14,16 +14,16 @@ from lowmem.utils.disk import require_disk
 from lowmem.volumes.files import DETACHED, open_label, open_volume, scan_name, write_volume
 from lowmem.volumes.names import extension_of
 from lowmem_app.datastore.pairing import FINAL, Scan
-from lowmem_app.utils.temp_files import scratch_folder
+from lowmem_app.utils.temp_files import temp_folder
 
 logger = logging.getLogger(__name__)
 
 
 def as_one_file(path: Path) -> Path:
-    """A DICOM series or a detached header becomes a temporary NRRD, so that Slicer shows the grid that Run uses."""
-    if not _has_parts(path):
+    """Convert a DICOM series or a detached header to a temporary NRRD file, so Slicer shows the grid that Run uses."""
+    if not _is_several_files(path):
         return path
-    volume, target = open_volume(path), scratch_folder() / "volume.nrrd"
+    volume, target = open_volume(path), temp_folder() / "volume.nrrd"
     if volume.channels > 1:
         logger.warning("Of the %d channels of %s, the first is downloaded.", volume.channels, path)
     is_scaled = (volume.slope, volume.intercept) != (1, 0)
@@ -34,15 +34,15 @@ def as_one_file(path: Path) -> Path:
     return target
 
 
-def write_archive(scans: Iterable[Scan], records: bytes) -> Path:
-    """In MONAI Label's layout. A volume of several files gets a folder."""
+def write_dataset_zip(scans: Iterable[Scan], records: bytes) -> Path:
+    """Write a temporary zip file in MONAI Label's layout. A volume of several files gets a folder in it."""
     members: dict[str, Path] = {}
     for scan in scans:
         try:
             members |= _members(f"image/{scan.id}", scan.path) | _members(f"label/{scan.id}", scan.labels[FINAL])
         except LowmemError as error:
             raise LowmemError(f"The data set cannot be downloaded with {scan.id} in it. {error}") from error
-    target = scratch_folder() / "dataset.zip"
+    target = temp_folder() / "dataset.zip"
     require_disk(target.parent, sum(path.stat().st_size for path in members.values()), "the data set's archive")
     with explaining_full_disk(target), zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
         for name, path in members.items():
@@ -51,12 +51,13 @@ def write_archive(scans: Iterable[Scan], records: bytes) -> Path:
     return target
 
 
-def _has_parts(path: Path) -> bool:
+def _is_several_files(path: Path) -> bool:
     return extension_of(path) in ("", *DETACHED) or path.is_dir()
 
 
 def _members(name: str, path: Path) -> dict[str, Path]:
-    if not _has_parts(path):
+    """Map the names that a volume's files get in the zip file to their paths."""
+    if not _is_several_files(path):
         return {name + extension_of(path): path}
     files = open_label(path).files
     top = os.path.commonpath([os.path.abspath(file.parent) for file in files])  # noqa: PTH100

@@ -1,4 +1,4 @@
-"""What can be said of a label the moment that it is submitted, from its header and its names."""
+"""Warn of what is wrong with a label as soon as it is submitted, judging by its header and its segments' names."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -8,13 +8,12 @@ from lowmem.data.submissions import idx_warnings, submitted_names
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.labels import class_named, is_anatomy, listing
-from lowmem_app.datastore.edits import FINAL, Studies
+from lowmem_app.datastore.edits import Studies
+from lowmem_app.datastore.pairing import FINAL
 
 
-def submit_warnings(
-    studies: Studies, name: str, labels: Collection[str], taking_any: Collection[str] = ()
-) -> list[str]:
-    """The label is stored whatever they say, so that no work is lost. Models `taking_any` object need no labels."""
+def submit_warnings(studies: Studies, name: str, labels: Collection[str], class_agnostic: Collection[str]) -> list[str]:
+    """Only warn, so that no work is lost. The `class_agnostic` models also learn segments that are not in `labels`."""
     if not (path := studies.get_label_uri(name, FINAL)):
         return []
     try:
@@ -28,7 +27,7 @@ def submit_warnings(
         warnings += studies.catalog.series_warnings(scan)
     names = label.segment_names or submitted_names(info)
     if unknown := [each for each in names.values() if is_anatomy(each) and not class_named(each, labels)]:
-        fate = f"it is learnt only by {listing(taking_any)}" if taking_any else "Train counts it as background"
+        fate = f"it is learnt only by {listing(class_agnostic)}" if class_agnostic else "Train counts it as background"
         advice = f"Rename it in Slicer to one of {listing(list(dict.fromkeys(labels)))}, and Submit again."
         warnings.append(f"No model has the label {listing(unknown)}, so {fate}. {advice}")
     return warnings

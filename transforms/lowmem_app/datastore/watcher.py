@@ -1,9 +1,11 @@
-"""Follow what other programs do to a studies folder, one file at a time."""
+"""Notice what other programs do to a studies folder, one file at a time."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -12,41 +14,44 @@ from watchdog.observers import Observer
 
 from lowmem.volumes.names import is_hidden
 from lowmem_app.datastore.catalog import Catalog
-from lowmem_app.datastore.file_names import SCANS, Entry
+from lowmem_app.datastore.file_index import SCANS, FolderEntry
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_FIRST_SEARCH_SECONDS = 3  # the start waits this long for the DICOM series. A longer search goes on behind it.
-_EVENTS = [
-    *(events.FileCreatedEvent, events.FileDeletedEvent, events.FileMovedEvent, events.FileModifiedEvent),
-    *(events.DirCreatedEvent, events.DirDeletedEvent, events.DirMovedEvent),
-]
+_FIRST_SEARCH_SECONDS = 3  # the server's start waits this long for the DICOM series, and the search then goes on
+_FILE_EVENTS = (events.FileCreatedEvent, events.FileDeletedEvent, events.FileMovedEvent, events.FileModifiedEvent)
+_EVENTS = [*_FILE_EVENTS, events.DirCreatedEvent, events.DirDeletedEvent, events.DirMovedEvent]
 
 
-class _Survey:
-    """A look at everything, for network drives, which send no events. It is the rarer, the longer it takes."""
+@dataclass
+class _Poll:
+    """A poll looks at everything, since network drives send no events. The longer it takes, the longer it pauses."""
 
-    def __init__(self, look: Callable[[], object], least_seconds: float, rest: float, most_seconds: float) -> None:
-        self._look, self._least_seconds, self._rest, self._most_seconds = look, least_seconds, rest, most_seconds
-        self.due = 0.0
+    look: Callable[[], object]
+    least_seconds: float
+    pause_factor: float
+    most_seconds: float
+    due: float = 0.0
 
     def run_if_due(self) -> None:
         if (start := time.monotonic()) >= self.due:
-            self._look()
+            self.look()
             end = time.monotonic()
-            self.due = end + min(self._least_seconds + self._rest * (end - start), self._most_seconds)
+            self.due = end + min(self.least_seconds + self.pause_factor * (end - start), self.most_seconds)
 
 
 class Watcher(events.FileSystemEventHandler):
+    """The watcher keeps a catalog up to date, with one thread for the files and one for the slower DICOM series."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._paths: SimpleQueue[str] = SimpleQueue()
         self._observer: Observer | None = None  # type: ignore[valid-type]
         self._was_present = True
         self._has_searched = threading.Event()
-        self._files = _Survey(catalog.relist, least_seconds=1, rest=1000, most_seconds=30)
-        self._series = _Survey(catalog.search_all_series, least_seconds=10, rest=100, most_seconds=900)
+        self._file_poll = _Poll(catalog.sync_all_entries, least_seconds=1, pause_factor=1000, most_seconds=30)
+        self._series_poll = _Poll(catalog.search_all_series, least_seconds=10, pause_factor=100, most_seconds=900)
 
     def start(self) -> None:
         self._observe()
@@ -71,12 +76,10 @@ class Watcher(events.FileSystemEventHandler):
 
     def _follow_files(self) -> None:
         paths = set()
-        try:
+        with suppress(Empty):
             paths.add(self._paths.get(timeout=_TICK_SECONDS))
-            time.sleep(0.02)  # for the events that belong to it
+            time.sleep(0.02)  # the other events of the same change arrive meanwhile
             paths.update(self._paths.get_nowait() for _ in range(self._paths.qsize()))
-        except Empty:
-            pass
         was_present, self._was_present = self._was_present, self._catalog.is_present()
         if not self._was_present:
             if was_present:
@@ -85,26 +88,27 @@ class Watcher(events.FileSystemEventHandler):
         if not was_present:
             logger.info("%s is back.", self._catalog.folder)
             self._observe()
-            self._files.due = self._series.due = 0
-        self._catalog.notice({entry for path in paths if (entry := self._entry(Path(path)))})
-        self._files.run_if_due()
+            self._file_poll.due = self._series_poll.due = 0
+        self._catalog.sync_entries({entry for path in paths if (entry := self._entry(Path(path)))})
+        self._file_poll.run_if_due()
 
-    def _entry(self, path: Path) -> Entry | None:
-        listing = self._catalog.listing
-        is_label = path.is_relative_to(listing.labels)
-        if not (is_label or path.is_relative_to(listing.scans)):
+    def _entry(self, path: Path) -> FolderEntry | None:
+        """Return the folder entry that an event's path lies in, if it concerns one."""
+        names = self._catalog.file_index
+        is_label = path.is_relative_to(names.labels)
+        if not (is_label or path.is_relative_to(names.scans)):
             return None
-        parts = path.relative_to(listing.labels if is_label else listing.scans).parts
+        parts = path.relative_to(names.labels if is_label else names.scans).parts
         if any(is_hidden(part, may_be_slice=not is_label) for part in parts):
             return None
-        if len(parts) <= is_label:  # a whole folder of scans or labels
-            self._files.due = 0
+        if len(parts) < (2 if is_label else 1):  # a whole folder of scans or labels has changed
+            self._file_poll.due = 0
             return None
         return (parts[0], parts[1]) if is_label else (SCANS, parts[0])
 
     def _follow_series(self) -> None:
         start = time.monotonic()
-        self._series.run_if_due()
+        self._series_poll.run_if_due()
         self._has_searched.set()
         self._catalog.search_changed_series()
         time.sleep(min(_TICK_SECONDS + 4 * (time.monotonic() - start), 5))

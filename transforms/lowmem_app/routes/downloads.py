@@ -1,4 +1,4 @@
-"""The routes by which a client downloads from a studies folder."""
+"""Replace the routes by which a client downloads a scan, a label or the records of a studies folder."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.names import DETACHED, extension_of
 from lowmem_app.datastore.export import as_one_file
-from lowmem_app.datastore.pairing import own_extension
+from lowmem_app.datastore.pairing import spelt_extension
 
 _ALGORITHMS = ("SHA256", "SHA512", "MD5")
 
 
 class _Download(FileResponse):
-    """Another client may remove the file before it is opened."""
+    """This response says 404 if another client removes its file before that is opened."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -33,13 +33,14 @@ class _Download(FileResponse):
 def serve_downloads() -> None:
     summary = routes.datastore
 
-    def listing(output: Any = None) -> Any:
-        """Slicer asks for all the records at every Next Sample. They are kept as JSON already."""
+    def records_or_summary(output: Any = None) -> Any:
+        """Send the records as the JSON in which they are kept, since Slicer asks for them at every Next Sample."""
         if output == routes.ResultType.all:
-            return Response(app_instance().datastore().catalog.records.text(), media_type="application/json")
+            return Response(app_instance().datastore().catalog.records.as_json(), media_type="application/json")
         return summary(output)
 
-    routes.datastore, routes.download_image, routes.download_label = listing, _download_scan, _download_label
+    routes.datastore = records_or_summary
+    routes.download_image, routes.download_label = _download_scan, _download_label
 
 
 def _download_scan(image: str, check_only: bool = False, check_sum: str | None = None) -> Any:
@@ -66,5 +67,5 @@ def _download_label(label: str, tag: str, check_only: bool = False) -> Any:
 
 
 def _reply(image_id: str, file: Path) -> FileResponse:
-    name = image_id + own_extension(file).lower()
+    name = image_id + spelt_extension(file).lower()
     return _Download(file, media_type=get_mime_type(name), filename=name)

@@ -1,4 +1,4 @@
-"""Run in a thread of its own, so that the server answers meanwhile. MONAI Label's route would block its event loop."""
+"""Queue Runs in a thread of their own, so that the server answers meanwhile. MONAI Label's route would block it."""
 
 import asyncio
 import contextvars
@@ -21,7 +21,7 @@ from lowmem.models.model import Model
 from lowmem.utils.progress import CancelledError, cancelled_by
 from lowmem_app.routes.guards import check_run
 from lowmem_app.routes.threads import add_route
-from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.http_errors import as_http_errors
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ _CLIENT_HUNG_UP = 499
 _thread = ThreadPoolExecutor(1, thread_name_prefix="Run")
 
 
-class _Preparations:
-    """Caches the scan that the user has just opened, while they look at it. It takes its turn among the Runs."""
+class _Prefetcher:
+    """The prefetcher caches the scan that Next Sample has just opened. It waits its turn among the Runs."""
 
     def __init__(self) -> None:
         self._image, self._superseded = "", threading.Event()
@@ -43,6 +43,7 @@ class _Preparations:
         _thread.submit(self._prepare, scan, model, self._superseded)
 
     def give_way_to(self, image: str) -> None:
+        """Cancel the caching, unless the Run on `image` needs that same scan."""
         if image != self._image:
             self._superseded.set()
 
@@ -51,20 +52,20 @@ class _Preparations:
         try:
             with suppress(CancelledError), cancelled_by(superseded):
                 prepare(scan, model)
-        except Exception as error:  # a Run would meet the same, and report it
+        except Exception as error:  # a Run will meet the same error, and report it
             logger.warning("%s is not cached ahead of its Run. %s", scan.name, error)
         release_ram()
 
 
-preparations = _Preparations()
+prefetcher = _Prefetcher()
 
 
 def serve_runs_in_a_thread() -> None:
     dependencies = [Depends(RBAC(settings.MONAI_LABEL_AUTH_ROLE_USER))]
-    add_route("/infer/{model}", _run, methods=["POST"], dependencies=dependencies)
+    add_route("/infer/{model}", _infer_route, methods=["POST"], dependencies=dependencies)
 
 
-async def _run(
+async def _infer_route(
     request: Request,
     cleanup: BackgroundTasks,
     model: str,
@@ -75,13 +76,14 @@ async def _run(
     label: Annotated[UploadFile | None, File()] = None,
     output: ResultType | None = None,
 ) -> Any:
+    """Answer `POST /infer/MODEL` when its turn comes, and cancel the Run if the client hangs up."""
     await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
-    preparations.give_way_to(image)
+    prefetcher.give_way_to(image)
     hung_up = threading.Event()
 
     def work() -> Any:
         try:
-            with cancelled_by(hung_up), refusing():
+            with cancelled_by(hung_up), as_http_errors():
                 return run_inference(cleanup, model, image, session_id, params, file, label, output)
         finally:
             release_ram()
@@ -96,4 +98,4 @@ async def _run(
         logger.info("The Run on %s is cancelled, since its client has hung up.", image or "an upload")
         raise HTTPException(_CLIENT_HUNG_UP, "The Run was cancelled.") from error
     finally:
-        hung_up.set()  # should the server be shutting down
+        hung_up.set()  # in case the server is shutting down

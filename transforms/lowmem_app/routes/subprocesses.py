@@ -1,4 +1,4 @@
-"""MONAI Label's background tasks. None outlives its server, and a Train is checked first and says why it has failed."""
+"""Start, follow and stop the subprocesses of Train, batches and scoring. None of them outlives its server."""
 
 import os
 import subprocess
@@ -13,27 +13,27 @@ from monailabel.utils.async_tasks.task import AsyncTask
 from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem.utils.process_ids import end_with
-from lowmem_app.tasks.train import last_words, latest_task
-from lowmem_app.utils.http_errors import refusing
+from lowmem_app.tasks.train import last_error, latest_train_task
+from lowmem_app.utils.http_errors import as_http_errors
 
-_SERVER = "LOWMEM_SERVER_PID"  # in the environment of the tasks that a server starts
+_SERVER_PID = "LOWMEM_SERVER_PID"  # a server sets this variable for the subprocesses that it starts
 _STOP_SECONDS = 10
 
 
 def end_with_server() -> None:
-    """In a task's process. The next server would know nothing of it, and so could neither show it nor stop it."""
-    server, main = os.environ.get(_SERVER), getattr(sys.modules["__main__"], "__spec__", None)
-    if server and main and main.name == app_instance.__module__:  # which is what MONAI Label runs as a task
+    """Make a task's subprocess end when its server does. The next server could neither show nor stop it."""
+    server, main = os.environ.get(_SERVER_PID), getattr(sys.modules["__main__"], "__spec__", None)
+    if server and main and main.name == app_instance.__module__:  # MONAI Label runs this module as a task
         end_with(int(server))
 
 
-def watch_train_tasks() -> None:
-    """Have the app's `check_train` see each Train request while the client still waits for the reply.
+def supervise_subprocesses() -> None:
+    """Check a Train while its client still waits, add the reason to a failed one, and make Stop wait for the end.
 
-    MONAI Label offers no hook for this: it first shows the options to the app in a subprocess, whose
-    early failure Slicer presents as a finished run.
+    MONAI Label first shows the options to the app in a subprocess, whose early failure Slicer presents as a
+    finished run.
     """
-    os.environ[_SERVER] = str(os.getpid())
+    os.environ[_SERVER_PID] = str(os.getpid())
     run, status, stop = AsyncTask.run, AsyncTask.status, AsyncTask.stop
 
     def checked_run(
@@ -42,7 +42,7 @@ def watch_train_tasks() -> None:
         if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
             _explain_failures()  # before the next run replaces the stats
             app_instance().check_train({**(request or {}), **(params or {})})
-        with refusing():
+        with as_http_errors():
             return run(method, request, params, force_sync, enqueue)
 
     def explained_status(*args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ def watch_train_tasks() -> None:
         return status(*args, **kwargs)
 
     def awaited_stop(method: str) -> Any:
-        running = _started(method)
+        running = _started_processes(method)
         task = stop(method)
         try:
             for process in running[:1]:
@@ -58,7 +58,7 @@ def watch_train_tasks() -> None:
         except subprocess.TimeoutExpired as error:
             raise HTTPException(500, f"The process {process.pid} was killed, but has not ended yet.") from error
         if task is None and method == "train":
-            _refuse_to_stop_others()
+            _refuse_if_trained_elsewhere()
         return task
 
     AsyncTask.run, AsyncTask.status = staticmethod(checked_run), staticmethod(explained_status)
@@ -66,30 +66,27 @@ def watch_train_tasks() -> None:
     train.run = _train_all
 
 
-def _started(method: str) -> list[subprocess.Popen]:
-    """The tasks' processes. One that is about to start is waited for, or Stop would miss it."""
+def _started_processes(method: str) -> list[subprocess.Popen]:
+    """Return the tasks' processes. Wait for one that is about to start, which Stop would otherwise miss."""
 
-    def is_due() -> bool:
+    def is_starting() -> bool:
         return not processes(method) and any(task["status"] == "SUBMITTED" for task in tasks(method))
 
     deadline = time.monotonic() + _STOP_SECONDS
-    while is_due() and time.monotonic() < deadline:
+    while is_starting() and time.monotonic() < deadline:
         time.sleep(0.01)
     return list(processes(method).values())
 
 
-def _refuse_to_stop_others() -> None:
+def _refuse_if_trained_elsewhere() -> None:
     for name, trainer in app_instance()._trainers.items():
         if trainer.is_running():
-            raise HTTPException(
-                409,
-                f"Model {name!r} is being trained, but not by a task of this server, which therefore cannot stop it. "
-                "End that run where it was started, as with Ctrl+C for 'lowmem train'.",
-            )
+            fault = f"Model {name!r} is being trained, but not by a task of this server, which therefore cannot stop it"
+            raise HTTPException(409, f"{fault}. End that run where it was started, as with Ctrl+C for 'lowmem train'.")
 
 
 def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> dict[str, Any]:
-    """OHIF's Train. A bad option queues nothing. A model that cannot train, as for lack of labels, is passed over."""
+    """Queue every trainer, as OHIF asks. A bad option queues nothing, but a model that cannot train is skipped."""
     app, options = app_instance(), params or {}
     requests = {model: {"model": model} | (options.get(model) or {}) for model in app.info()["trainers"]}
     for request in requests.values():
@@ -108,8 +105,9 @@ def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> 
 
 
 def _explain_failures() -> None:
+    """Add the key `error` to the status of each Train that has failed."""
     for task in tasks("train"):
         if task["status"] == "ERROR" and "error" not in task:
             model = task["request"].get("model")
-            stats = app_instance().info()["train_stats"].get(model, {}) if task is latest_task(model) else {}
-            task["error"] = stats.get("error") or last_words(task)
+            stats = app_instance().info()["train_stats"].get(model, {}) if task is latest_train_task(model) else {}
+            task["error"] = stats.get("error") or last_error(task)

@@ -1,4 +1,4 @@
-"""Keep the server answering. MONAI Label does the work of every route on its event loop, where /info would wait."""
+"""Move MONAI Label's routes to threads. It does all their work on its event loop, where /info would have to wait."""
 
 import asyncio
 import functools
@@ -13,27 +13,26 @@ from monailabel.config import settings
 from monailabel.endpoints import activelearning, batch_infer, datastore, infer, logs, model, scoring, session, train
 from monailabel.utils import sessions
 from starlette.concurrency import run_in_threadpool
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lowmem_app.utils.http_errors import refusing
-from lowmem_app.utils.params import MOST_BYTES, as_strict_json, json_object, too_large
-from lowmem_app.utils.temp_files import redirect_temporary_files, scratch_space
+from lowmem_app.routes.guards import with_checked_body
+from lowmem_app.utils.http_errors import as_http_errors
+from lowmem_app.utils.params import as_strict_json
+from lowmem_app.utils.temp_files import new_temp_folder, redirect_temporary_files
 
-_FORM_BYTES = 3 * MOST_BYTES  # a URL-encoded byte may take three
+_PREFIX = settings.MONAI_LABEL_API_STR
 
 
 def add_route(path: str, endpoint: Callable[..., Any], **options: Any) -> None:
-    """Put it before MONAI Label's, which stays for the API's description."""
+    """Put a route in front of MONAI Label's for that path, which stays to describe the API."""
     from monailabel.app import app  # only a server has one
 
-    app.add_api_route(
-        f"{settings.MONAI_LABEL_API_STR}{path}", endpoint, response_model=None, include_in_schema=False, **options
-    )
+    app.add_api_route(_PREFIX + path, endpoint, response_model=None, include_in_schema=False, **options)
     app.router.routes.insert(0, app.router.routes.pop())
 
 
 def serve_in_threads(is_local: bool) -> None:
-    """Of the datastores, only a local one can serve several requests at once."""
+    """Give each request a thread and a temporary folder. Only a local datastore serves several requests at once."""
     from monailabel.app import app
 
     _move_to_threads(datastore, ("GET", "HEAD", "PUT", "DELETE"), take_turns=not is_local)
@@ -43,9 +42,9 @@ def serve_in_threads(is_local: bool) -> None:
     _move_to_threads(train, ("DELETE",), take_turns=False)
     _move_to_threads(logs, ("GET",), take_turns=False)
     _move_to_threads(model, ("GET", "PUT", "DELETE"), take_turns=True)
-    gc.freeze()  # or every full collection would stop all threads for a walk through what torch has imported
+    gc.freeze()  # otherwise each full collection stops all threads to walk through what torch has imported
     redirect_temporary_files(datastore, infer, session, sessions)
-    app.router.middleware_stack = functools.partial(_serve, app.router.middleware_stack)
+    app.router.middleware_stack = functools.partial(_middleware, app.router.middleware_stack)
 
 
 def _move_to_threads(module: Any, methods: Collection[str], take_turns: bool) -> None:
@@ -56,10 +55,10 @@ def _move_to_threads(module: Any, methods: Collection[str], take_turns: bool) ->
 
 
 def _in_a_thread(endpoint: Callable[..., Any], turn: Any) -> Callable[..., Any]:
-    """With the endpoint's signature, and so with its parameters and its check of the user's role."""
+    """Wrap an endpoint. The wrapper keeps its signature, and so its parameters and its check of the user's role."""
 
     def work(arguments: dict[str, Any]) -> Any:
-        with refusing():
+        with as_http_errors():
             return as_strict_json(asyncio.run(endpoint(**arguments)))
 
     @functools.wraps(endpoint)
@@ -70,33 +69,14 @@ def _in_a_thread(endpoint: Callable[..., Any], turn: Any) -> Callable[..., Any]:
     return threaded
 
 
-async def _serve(routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    is_proxied = scope["path"].startswith(f"{settings.MONAI_LABEL_API_STR}/proxy/")  # to the DICOMweb archive
+async def _middleware(routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Check a request's body, pass the request on to the routes, and delete its temporary files afterwards."""
+    is_proxied = scope["path"].startswith(f"{_PREFIX}/proxy/")  # such a request goes to the DICOMweb archive
     if scope.get("method") in ("POST", "PUT") and not is_proxied:
-        receive = await _with_checked_body(Request(scope, receive))
-    with scratch_space() as folder:
+        receive = await with_checked_body(Request(scope, receive))
+    with new_temp_folder() as folder:
         try:
             await routes(scope, receive, send)
         finally:
             if folder.exists():  # deleting a large file takes a while
                 await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)
-
-
-async def _with_checked_body(request: Request) -> Receive:
-    """Before FastAPI reads all of it into memory. The fields of a multipart body are checked by their routes."""
-    kind = request.headers.get("content-type", "").lower()
-    if kind.startswith("multipart/form-data"):
-        return request.receive
-    is_form, body = kind.startswith("application/x-www-form-urlencoded"), bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > (_FORM_BYTES if is_form else MOST_BYTES):
-            raise too_large()
-    if not is_form and body.strip() != b"null":
-        json_object(bytes(body))
-    unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
-
-    async def receive() -> Message:
-        return unread.pop() if unread else await request.receive()
-
-    return receive

@@ -1,4 +1,4 @@
-"""`PUT /model/NAME`, which MONAI Label would copy over the served weights unchecked."""
+"""Check an upload to `PUT /model/NAME`, and keep a backup. MONAI Label would just overwrite the served weights."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ from lowmem import LowmemError
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.training.publishing import keep_served_weights
 from lowmem.utils.atomic import atomic_write
-from lowmem_app.utils.http_errors import refusing
+from lowmem_app.utils.http_errors import as_http_errors
 
 
 def check_uploaded_weights() -> None:
@@ -21,7 +21,7 @@ def check_uploaded_weights() -> None:
 
 def _update_model(_: object, name: str, upload: UploadFile) -> dict[str, Any]:
     model = app_instance().model(name)
-    with refusing(), atomic_write(model.published_path) as file:
+    with as_http_errors(), atomic_write(model.published_path) as file:
         shutil.copyfileobj(upload.file, file)
         file.flush()
         try:

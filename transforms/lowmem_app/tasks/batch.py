@@ -1,4 +1,4 @@
-"""Run on many scans of the datastore."""
+"""Run a model on many scans of the datastore."""
 
 import logging
 from collections.abc import Callable
@@ -13,22 +13,20 @@ from lowmem.models.model import Model
 logger = logging.getLogger(__name__)
 
 
-def run_batch(
-    model: Model, request: dict[str, Any], datastore: Any, infer: Callable[..., dict[str, Any]]
-) -> dict[str, Any]:
-    """One Run at a time on each device, since each plans for the memory that is free. A bad scan is skipped."""
+def run_batch(model: Model, request: dict[str, Any], datastore: Any, infer: Callable[..., Any]) -> dict[str, Any]:
+    """Segment one scan at a time on each device, since a Run plans for the free memory. A bad scan is skipped."""
 
-    def infer_or_skip(one: dict[str, Any], datastore: Any) -> dict[str, Any]:
+    def infer_or_skip(scan_request: dict[str, Any], datastore: Any) -> dict[str, Any]:
         try:
-            return infer(one, datastore)
+            return infer(scan_request, datastore)
         except Exception as error:
-            reason = error.detail if isinstance(error, HTTPException) else repr(error)
-            logger.warning("Skipping %s: %s", one["image"], reason, exc_info=not isinstance(error, HTTPException))
+            reason = error.detail if (is_refusal := isinstance(error, HTTPException)) else repr(error)
+            logger.warning("Skipping %s: %s", scan_request["image"], reason, exc_info=not is_refusal)
             return {"error": reason}
 
     device, gpus = request.get("device") or model.configured.device, len(gpu_names())
-    on_all = bool(gpus > 1 and request.get("multi_gpu", True) and device in ("auto", "cuda"))
-    devices = {"device": device, "multi_gpu": on_all, "max_workers": gpus if on_all else 1}
+    on_all_gpus = bool(gpus > 1 and request.get("multi_gpu", True) and device in ("auto", "cuda"))
+    devices = {"device": device, "multi_gpu": on_all_gpus, "max_workers": gpus if on_all_gpus else 1}
     results = BatchInferTask()(request | devices, datastore, infer_or_skip)
     if (faults := [result.get("error") for result in results.values()]) and all(faults):
         raise HTTPException(400, f"No scan of the batch could be segmented. {faults[0]}")

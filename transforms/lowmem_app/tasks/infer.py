@@ -1,4 +1,4 @@
-"""Run."""
+"""Segment one scan, which is what the Run button and the interactive tools ask for."""
 
 import logging
 from pathlib import Path
@@ -11,27 +11,28 @@ from lowmem.models.loading import WITHOUT_CLICKS
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
 from lowmem.settings.layers import as_text
-from lowmem.settings.schema import Settings
-from lowmem_app.tasks.clicks import click_keys, clicks_on_labels, clicks_on_object
-from lowmem_app.tasks.options import is_compressed, mask_path, option_table, requested_settings
+from lowmem.settings.schema import ModelSettings
+from lowmem_app.tasks import options
+from lowmem_app.tasks.clicks import click_keys, deepedit_clicks, deepgrow_clicks
 
 logger = logging.getLogger(__name__)
 
-_MACHINE = ("all_in_gpu", "gpu_budget", "precision")
-_WINDOWS = ("overlap", "roi_size", "speed")
-_TYPES = {"none": InferType.SEGMENTATION, "labels": InferType.DEEPEDIT}  # by the setting `clicks`
+_SLIDING_WINDOW_OPTIONS = ("overlap", "roi_size", "speed")
+_INFER_TYPES = {"none": InferType.SEGMENTATION, "labels": InferType.DEEPEDIT}  # by the setting `clicks`
 
 
-def segment_tasks(models: dict[str, Model], pipelines: dict[str, Pipeline]) -> dict[str, "Segment"]:
-    """Clients run a model either with clicks or by their Run button, so one that can do both gets a second name."""
-    tasks = {name: Segment(each) for served in (models, pipelines) for name, each in served.items()}
+def infer_tasks(models: dict[str, Model], pipelines: dict[str, Pipeline]) -> dict[str, "LowmemInferTask"]:
+    """Clients run a task either with clicks or by their Run button, so a model that can do both gets two tasks."""
+    tasks = {name: LowmemInferTask(each) for served in (models, pipelines) for name, each in served.items()}
     for name, model in models.items():
         if "labels" in (model.configured.clicks, model.run_settings().clicks):
-            tasks.setdefault(f"{name}{WITHOUT_CLICKS}", Segment(model, takes_clicks=False))
+            tasks.setdefault(f"{name}{WITHOUT_CLICKS}", LowmemInferTask(model, takes_clicks=False))
     return tasks
 
 
-class Segment(InferTask):
+class LowmemInferTask(InferTask):
+    """This task runs a model or a pipeline, and describes it to clients."""
+
     def __init__(self, model: Model | Pipeline, takes_clicks: bool = True) -> None:
         self.model = model
         self.stages = model.stages if isinstance(model, Pipeline) else (model,)
@@ -40,16 +41,16 @@ class Segment(InferTask):
         super().__init__(InferType.SEGMENTATION, labels=None, dimension=3, description=description)
 
     def is_valid(self) -> bool:
-        """Also without weights: clients hide an invalid model, whereas Run says what is missing."""
+        """A model without weights counts too: clients hide an invalid one, whereas Run says what is missing."""
         return True
 
     def info(self) -> dict[str, Any]:
-        """The type goes by the served weights, like the labels."""
+        """Describe the model as its served weights define it, which includes its type and its labels."""
         model, first, last = self.stages[-1], self.stages[0].run_settings(), self.stages[-1].run_settings()
-        is_open = "spacing" in model.automatic and not model.weights_path()
-        spacing = "the spacing that Train will choose" if is_open else f"{as_text(last.spacing)} mm"
+        is_undecided = "spacing" in model.automatic and not model.weights_path()
+        spacing = "the spacing that Train will choose" if is_undecided else f"{as_text(last.spacing)} mm"
         return super().info() | {
-            "type": self._type(first),
+            "type": self._infer_type(first),
             "dimension": 2 if first.is_cropped and first.crop[0] == 1 else 3,
             # Clients need 1..N without the background, whatever values the model declares.
             "labels": {last.merged: 1} if last.merged else last.class_numbers,
@@ -57,10 +58,11 @@ class Segment(InferTask):
         }
 
     def config(self) -> dict[str, Any]:
-        """Slicer sends every option back, and a pipeline's would apply to all its stages."""
-        model, settings = self.stages[0], self.stages[0].run_settings()
-        own = () if len(self.stages) > 1 else (*(() if settings.is_resized else _WINDOWS), "largest_cc")
-        return option_table(settings, (*_MACHINE, *own), model.automatic)
+        """A pipeline offers the hardware options alone, since what Slicer sends back applies to all its stages."""
+        model, settings, names = self.stages[0], self.stages[0].run_settings(), list(options.HARDWARE_OPTIONS)
+        if len(self.stages) == 1:
+            names += ["largest_cc"] if settings.is_resized else [*_SLIDING_WINDOW_OPTIONS, "largest_cc"]
+        return options.option_table(settings, names, model.automatic)
 
     def get_path(self, validate: bool = True) -> str | None:
         if isinstance(self.model, Pipeline):
@@ -70,18 +72,18 @@ class Segment(InferTask):
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         settings, scan = self.stages[0].run_settings(), Path(request["image"])
-        kind, mask = self._type(settings), mask_path(scan, request)
+        kind, mask = self._infer_type(settings), options.mask_path(scan, request)
         clicks, warnings = None, list[str]()
         if kind == InferType.DEEPEDIT:
-            clicks, warnings = clicks_on_labels(request, settings)
+            clicks, warnings = deepedit_clicks(request, settings)
         elif kind == InferType.DEEPGROW:
-            clicks = clicks_on_object(request, settings)
+            clicks = deepgrow_clicks(request, settings)
         # Beside clicks, Slicer's box is a prompt for SAM2, and DeepGrow's result goes into the selected segment.
-        roi = request.get("roi") or None if kind == InferType.SEGMENTATION else None
-        declared = str(request.get("restore_label_idx")).lower() == "true" and kind != InferType.DEEPGROW
+        roi = (request.get("roi") or None) if kind == InferType.SEGMENTATION else None
+        declared = options.wants_declared_values(request) and kind != InferType.DEEPGROW
 
-        model = self.model.with_request(requested_settings(request, click_keys(request)))
-        compress = is_compressed(request)
+        model = self.model.with_request(options.requested_settings(request, click_keys(request)))
+        compress = options.wants_compression(request)
         result = segment(scan, model, mask, declared_values=declared, roi=roi, clicks=clicks, compress=compress)
         logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)
         for warning in warnings:
@@ -98,5 +100,5 @@ class Segment(InferTask):
             },
         }
 
-    def _type(self, settings: Settings) -> Any:
-        return _TYPES.get(settings.clicks if self._takes_clicks else "none", InferType.DEEPGROW)
+    def _infer_type(self, settings: ModelSettings) -> Any:
+        return _INFER_TYPES.get(settings.clicks if self._takes_clicks else "none", InferType.DEEPGROW)

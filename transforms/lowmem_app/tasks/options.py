@@ -1,4 +1,4 @@
-"""Settings on their way to a client's option tables, and back in its requests."""
+"""Offer settings in the option tables of Slicer and OHIF, and read the options that their requests bring back."""
 
 import logging
 import uuid
@@ -15,19 +15,20 @@ from lowmem.settings.schema import AUTO, NAMES, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
 from lowmem.volumes.files import EXTENSIONS, split_name
-from lowmem_app.utils.temp_files import scratch_folder
+from lowmem_app.utils.temp_files import temp_folder
 
 logger = logging.getLogger(__name__)
 
+HARDWARE_OPTIONS = ("all_in_gpu", "gpu_budget", "precision")
 _SWITCH = ("auto", "false", "true")
 _CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
-# Keys that the server and its clients add, and options of the stock tasks that have no part to play here.
+# The server, its clients and the stock tasks use these keys, and none of them is a setting here.
 _NOT_SETTINGS = {
     *("model", "image", "images", "label", "labels", "session", "client_id", "description", "logging", "timeout"),
     *("save_label", "label_tag", "label_info", "label_prompt", "foreground", "background", "reset_state", "slice"),
     *("result_extension", "result_dtype", "result_compress", "result_write_to_file", "restore_label_idx"),
-    *("roi", "_id", "_image_id", "max_workers", "max_batch_size"),
+    *("declared_values", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
@@ -36,47 +37,48 @@ _NOT_SETTINGS = {
 
 
 def _device_map() -> dict[str, str]:
-    """The devices that can be used, under the names that MONAI Label gives them."""
+    """Map the names that MONAI Label gives the usable devices to torch's names for them."""
     names = gpu_names()
     if len(names) < 2:
         return {names[0]: "cuda"} if names else {"cpu": "cpu"}
     return {f"{name}:{index}": f"cuda:{index}" for index, name in enumerate(names)}
 
 
-# MONAI Label's own two raise where a card is present but CUDA cannot start, also in its batch and scribbles tasks.
+# MONAI Label's versions, which its batch and scribbles tasks call, raise if there is a GPU but CUDA cannot start.
 generic.device_map = _device_map
 generic.device_list = lambda: list(_device_map())
 
 
 def option_table(settings: Settings, names: Collection[str], automatic: Collection[str]) -> dict[str, Any]:
-    """Slicer types each control by its value: sizes go as text, and a list is a drop-down with its default first.
+    """Return the options `names` with their defaults, from which Slicer infers the type of each control.
 
-    It also sends every value back, which would turn what Train has chosen into what the user states.
+    Sizes are text, and a list is a drop-down with its default first. An `automatic` setting shows as "auto": Slicer
+    sends every value back, which would otherwise turn Train's choice into the user's.
     """
-    table = {name: AUTO if name in automatic else _control(name, getattr(settings, name)) for name in names}
+    table = {name: AUTO if name in automatic else _default_of_control(name, getattr(settings, name)) for name in names}
     devices = _device_map() | {"cpu": "cpu"}
     chosen = settings.device.removesuffix(":0")
     return {"device": sorted(devices, key=lambda name: devices[name].removesuffix(":0") != chosen), **table}
 
 
-def _control(name: str, value: Any) -> Any:
+def _default_of_control(name: str, value: Any) -> Any:
     if name == "gpu_budget":
         return "auto" if value is None else size_text(value)
-    # A ticked all_in_gpu steps down as `auto` does, so the checkbox loses nothing.
+    # A ticked all_in_gpu falls back to less GPU memory as `auto` does, so the checkbox loses nothing.
     if name in _CHOICES and not (name == "all_in_gpu" and isinstance(value, bool)):
         return sorted(_CHOICES[name], key=lambda choice: choice != str(value).lower())
     return as_text(value) if isinstance(value, tuple) else value
 
 
 def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
-    """The settings in a request. A key that is almost a setting's name is kept, to be refused by that name."""
+    """Pick the settings out of a request. A key that is almost a setting's name is kept, so that it is refused."""
     settings: dict[str, Any] = {}
     for key, value in request.items():
         name = setting_name(key)
         if name in _NOT_SETTINGS or key in ignored or value is None:
             continue
         if isinstance(value, list) and value and name in ("device", *_CHOICES):
-            value = value[0]  # a drop-down that nobody touched
+            value = value[0]  # the drop-down was left untouched
         if name in _STOCK_NAMES:
             settings.setdefault(_STOCK_NAMES[name], value)
         elif name == "device":
@@ -89,14 +91,23 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
 
 
 def mask_path(scan: Path, request: Mapping[str, Any]) -> Path:
-    """The server deletes this file once it has replied."""
-    own = split_name(scan)[1]
-    extension = request.get("result_extension") or (own if own in EXTENSIONS else ".nrrd")
+    """Return a new temporary path for the request's mask. The server deletes the file once it has replied."""
+    scan_extension = split_name(scan)[1]
+    extension = request.get("result_extension") or (scan_extension if scan_extension in EXTENSIONS else ".nrrd")
     if extension not in EXTENSIONS:
         raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
-    return scratch_folder() / f"mask-{uuid.uuid4().hex}{extension}"
+    return temp_folder() / f"mask-{uuid.uuid4().hex}{extension}"
 
 
-def is_compressed(request: Mapping[str, Any]) -> bool:
-    """Whether a NRRD mask is. OHIF asks for a raw one, and cannot unpack one with an odd number of voxels."""
+def wants_compression(request: Mapping[str, Any]) -> bool:
+    """OHIF asks for a raw NRRD mask, and cannot unpack a compressed one with an odd number of voxels."""
     return str(request.get("result_compress", True)).lower() != "false"
+
+
+def wants_declared_values(request: Mapping[str, Any]) -> bool:
+    """Read `declared_values`, or else MONAI Label's name for it. No table offers it: Slicer needs the values 1..N."""
+    if (value := {setting_name(key): each for key, each in request.items()}.get("declared_values")) is None:
+        value = request.get("restore_label_idx")
+    elif str(value).lower() not in ("true", "false"):
+        raise LowmemError(f"declared_values cannot be {value!r}. Give true or false.")
+    return str(value).lower() == "true"

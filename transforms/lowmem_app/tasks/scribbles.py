@@ -1,4 +1,4 @@
-"""MONAI Label's own graph cuts, which are given the user's box and not the scan."""
+"""Segment from a box or scribbles with MONAI Label's graph cuts, which get a coarse crop and not the whole scan."""
 
 import math
 import tempfile
@@ -18,28 +18,28 @@ from lowmem.data.ground_truth import read_ground_truth
 from lowmem.inference.roi import box_of
 from lowmem.inference.scribbles import BACKGROUND, FOREGROUND, REACH_MM, Scribbled
 from lowmem.memory.budget import find_budget
-from lowmem.settings.schema import Settings
+from lowmem.settings.schema import ResourceSettings
 from lowmem.utils.units import size_text
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem_app.datastore.uploads import require_one_file
-from lowmem_app.tasks.options import is_compressed, mask_path
-from lowmem_app.utils.temp_files import scratch_folder
+from lowmem_app.tasks.options import mask_path, wants_compression
+from lowmem_app.utils.temp_files import temp_folder
 
 HISTOGRAM, MIXTURE = "Histogram+GraphCut", "GMM+GraphCut"
 _IN_PLANE_MM, _THROUGH_MM = 2.5, 5.0
-_BYTES_A_VOXEL = 400  # of the coarse grid: a node of the graph with its six arcs, and the tasks' arrays
+_BYTES_PER_COARSE_VOXEL = 400  # for a node of the graph with its six arcs, and the stock tasks' arrays
 _MARKS = {"background_scribbles": BACKGROUND, "foreground_scribbles": FOREGROUND}
 _Weight = Annotated[float, Field(gt=0, le=1e6)]
 
 
-class _Histogram(BaseModel):
+class _HistogramOptions(BaseModel):
     lamda: _Weight = 1.0
     sigma: _Weight = 0.1
     num_bins: Annotated[int, Field(ge=2, le=4096)] = 64
 
 
-class _Mixture(BaseModel):
+class _MixtureOptions(BaseModel):
     lamda: _Weight = 5.0
     sigma: _Weight = 0.5
     num_mixtures: Annotated[int, Field(ge=1, le=64)] = 20
@@ -54,11 +54,11 @@ class _Segments(BaseModel):
     label_info: list[_Segment] = []
 
 
-def graph_cuts(settings: Settings) -> dict[str, "GraphCut"]:
-    """`settings` give the cache and the budget."""
-    tasks = {HISTOGRAM: GraphCut("HistogramBasedGraphCut", _Histogram, settings)}
+def graph_cuts(settings: ResourceSettings) -> dict[str, "GraphCut"]:
+    """Return the scribbles tasks that can run on this machine. They take their cache and budget from `settings`."""
+    tasks = {HISTOGRAM: GraphCut("HistogramBasedGraphCut", _HistogramOptions, settings)}
     if _can_compile_for_cuda():
-        tasks[MIXTURE] = GraphCut("GMMBasedGraphCut", _Mixture, settings)
+        tasks[MIXTURE] = GraphCut("GMMBasedGraphCut", _MixtureOptions, settings)
     return tasks
 
 
@@ -72,7 +72,9 @@ def _can_compile_for_cuda() -> bool:
 
 
 class GraphCut(InferTask):
-    def __init__(self, stock_class: str, options: type[BaseModel], settings: Settings) -> None:
+    """This task crops and resamples the scan, calls MONAI Label's `stock_class`, and restores its mask."""
+
+    def __init__(self, stock_class: str, options: type[BaseModel], settings: ResourceSettings) -> None:
         description = "One organ in a CT, from a box or from scribbles"
         super().__init__(InferType.SCRIBBLES, None, 3, description, options().model_dump())
         self._stock_class, self._options, self._settings = stock_class, options, settings
@@ -91,30 +93,31 @@ class GraphCut(InferTask):
             raise LowmemError(f"{fault['loc'][0]} cannot be {fault['input']!r}: {fault['msg']}.") from error
         case = Case("scribbles", Path(request["image"]), Path(request["label"]))
         require_one_file(case.label)
-        file, output = open_volume(case.scan), mask_path(case.scan, request)
-        if file.channels > 1:
-            raise LowmemError(f"{case.scan.name} has {file.channels} channels. Scribbles need a scan with one.")
-        box = box_of(request["roi"], file) if request.get("roi") else None
+        volume, output = open_volume(case.scan), mask_path(case.scan, request)
+        if volume.channels > 1:
+            raise LowmemError(f"{case.scan.name} has {volume.channels} channels. Scribbles need a scan with one.")
+        box = box_of(request["roi"], volume) if request.get("roi") else None
         marks = {each.id: _MARKS[each.name] for each in segments if each.name in _MARKS}
-        spacing = tuple(_THROUGH_MM if axis == file.geometry.slab_axis else _IN_PLANE_MM for axis in range(3))
+        spacing = tuple(_THROUGH_MM if axis == volume.geometry.slab_axis else _IN_PLANE_MM for axis in range(3))
 
         with Cache(settings.cache_dir, settings.cache_limit) as cache:
-            scan, label = cache.scan_of(file), read_ground_truth(case, file, {}, cache).label
+            scan, label = cache.scan_of(volume), read_ground_truth(case, volume, {}, cache).label
             scribbled = Scribbled.of(scan, label, marks if segments else {n: n for n in _MARKS.values()}, box, spacing)
-            _require_room(scribbled, settings)
+            _require_ram(scribbled, settings)
             mask = self._cut(scribbled, spacing, options)
-            scribbled.write(mask, file, output, compress=is_compressed(request))
+            scribbled.write(mask, volume, output, compress=wants_compression(request))
         warnings = list(scan.notes)
         if box is None and scribbled.is_cut_short(mask):
             warnings.append(f"The mask is cut off {REACH_MM} mm from the scribbles. Scribble farther, or draw a box.")
         return str(output), {"latencies": {"total": round(time.monotonic() - start, 2)}, "warnings": warnings}
 
     def _cut(self, scribbled: Scribbled, spacing_mm: tuple[float, ...], options: BaseModel) -> np.ndarray:
-        from monailabel.scribbles import infer  # which loads libraries that nothing else here needs
+        """Return the (I, J, K) mask on the coarse grid. MONAI Label's tasks read their input from files."""
+        from monailabel.scribbles import infer  # it loads libraries that nothing else here needs
 
         task = getattr(infer, self._stock_class)(pix_dim=spacing_mm, **options.model_dump())
         request: dict[str, Any] = {"device": "cpu", "skip_writer": "true", "logging": "WARNING"}
-        with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
+        with tempfile.TemporaryDirectory(dir=temp_folder()) as folder:
             for key, voxels in (("label", scribbled.coarse_marks()), ("image", scribbled.image())):
                 request[key] = str(path := Path(folder) / f"{key}.nii")
                 write_volume(path, Geometry(voxels.shape, np.diag([*spacing_mm, 1])), voxels.dtype, [voxels])
@@ -122,10 +125,8 @@ class GraphCut(InferTask):
         return np.asarray(result["pred"]).reshape(voxels.shape) > 0
 
 
-def _require_room(scribbled: Scribbled, settings: Settings) -> None:
-    needed, room = _BYTES_A_VOXEL * math.prod(map(len, scribbled.region)), find_budget(settings, None, 0).ram_bytes
-    if needed > room:
-        raise LowmemError(
-            f"A graph cut of this size needs {size_text(needed)} of RAM, and there is room for {size_text(int(room))}. "
-            "Draw a smaller box, or raise 'ram_budget'."
-        )
+def _require_ram(scribbled: Scribbled, settings: ResourceSettings) -> None:
+    needed = _BYTES_PER_COARSE_VOXEL * math.prod(map(len, scribbled.region))
+    if needed > (room := find_budget(settings, None, 0).ram_bytes):
+        sizes = f"needs {size_text(needed)} of RAM, and there is room for {size_text(int(room))}"
+        raise LowmemError(f"A graph cut of this size {sizes}. Draw a smaller box, or raise 'ram_budget'.")

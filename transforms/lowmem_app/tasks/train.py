@@ -1,4 +1,4 @@
-"""Train."""
+"""Train a model on the submitted labels, check beforehand that this can work, and report how it went."""
 
 import re
 from collections.abc import Collection
@@ -14,63 +14,49 @@ from lowmem import LowmemError, train
 from lowmem.data.cases import Case, paired
 from lowmem.data.submissions import submitted_names
 from lowmem.models.model import Model
-from lowmem.reporting.stats import Stats, read_stats
+from lowmem.reporting.stats import read_stats, start_record
 from lowmem.training.lock import in_training, is_in_training
 from lowmem.training.precheck import check_training, sample_of
-from lowmem_app.datastore.dicomweb import archive_cases
-from lowmem_app.datastore.edits import FINAL, Studies
-from lowmem_app.tasks.options import option_table, requested_settings
+from lowmem_app.datastore.dicomweb import dicomweb_cases
+from lowmem_app.datastore.edits import Studies
+from lowmem_app.datastore.pairing import FINAL
+from lowmem_app.tasks.options import HARDWARE_OPTIONS, option_table, requested_settings
 
-_KILLED = "The trainer ended without a word. The system may have killed it for lack of memory; see the server's log."
-_OPTIONS = (
-    "multi_gpu",
-    "all_in_gpu",
-    "gpu_budget",
-    "precision",
-    "checkpointing",
-    "pretrained",
-    "max_epochs",
-    "steps_per_epoch",
-    "max_minutes",
-    "batch_size",
-    "learning_rate",
-    "val_split",
-    "early_stop_patience",
-    "augment",
-    "seed",
-    "workers",
-    "roi_size",
-    "spacing",
-)
+_KILLED = "The trainer gave no reason. The system may have killed it for lack of memory; see the server's log."
+_HARDWARE = ("multi_gpu", *HARDWARE_OPTIONS, "checkpointing")
+_DURATION = ("max_epochs", "steps_per_epoch", "max_minutes")
+_LEARNING = ("batch_size", "learning_rate", "val_split", "early_stop_patience", "augment", "seed")
+_OPTIONS = (*_HARDWARE, "pretrained", *_DURATION, *_LEARNING, "workers", "roi_size", "spacing")
 
 
-class Train(TrainTask):
+class LowmemTrainTask(TrainTask):
+    """This task trains one model. The server calls `check` and `stats`, and a subprocess calls the task itself."""
+
     def __init__(self, model: Model, trainer_names: Collection[str]) -> None:
         super().__init__(f"Train {model.name} on the submitted labels")
         self._model = model
         self._trainer_names = trainer_names  # OHIF's request holds each trainer's options under its name
 
     def config(self) -> dict[str, Any]:
-        automatic = self._model.automatic
-        names = [*_OPTIONS, *["intensity"] * ("intensity" in automatic)]
-        return option_table(self._model.training_settings(), names, automatic)
+        names = (*_OPTIONS, "intensity") if "intensity" in self._model.automatic else _OPTIONS
+        return option_table(self._model.training_settings(), names, self._model.automatic)
 
     def stats(self) -> dict[str, Any]:
-        stats, task = read_stats(self._model), latest_task(self._model.name)
+        stats, task = read_stats(self._model), latest_train_task(self._model.name)
         if stats.get("stage") in ("starting", "interrupted"):  # the trainer could not say how it ended
             if task.get("status") == "STOPPED":
                 return stats | {"stage": "stopped"}
             if task.get("status") == "ERROR":
-                return stats | {"stage": "failed", "error": last_words(task)}
+                return stats | {"stage": "failed", "error": last_error(task)}
         return stats
 
     def is_running(self) -> bool:
-        """In any process, whoever has started it."""
+        """Tell whether any process is training the model, whoever has started it."""
         return is_in_training(self._model)
 
     def check(self, request: dict[str, Any], datastore: Datastore) -> None:
-        """Refuse what is sure to fail."""
-        model, starts_now = self.requested(request), not processes("train")
+        """Refuse a request that is sure to fail. If training starts at once, reset the stats."""
+        model, starts_now = self.requested_model(request), not processes("train")
         if not isinstance(datastore, Studies | DICOMWebDatastore):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if starts_now and self.is_running():
@@ -80,26 +66,26 @@ class Train(TrainTask):
         except LowmemError:
             if not isinstance(datastore, Studies):
                 raise
-            datastore.catalog.relist()  # labels may have been copied in a moment ago
+            datastore.catalog.sync_all_entries()  # labels may have been copied in a moment ago
             _check_cases(model, datastore, starts_now)
         if starts_now:
             # The trainer takes seconds to start. Clients must not read the last run's progress meanwhile.
-            Stats(self._model, model.training_settings().max_epochs)
+            start_record(self._model, model.training_settings().max_epochs)
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any]:
-        train(self.requested(request), _cases(datastore))
+        train(self.requested_model(request), _cases(datastore))
         return self.stats()
 
-    def requested(self, request: dict[str, Any]) -> Model:
+    def requested_model(self, request: dict[str, Any]) -> Model:
         return self._model.with_request(requested_settings(request, ignored=self._trainer_names))
 
 
-def latest_task(model: str) -> dict[str, Any]:
+def latest_train_task(model: str) -> dict[str, Any]:
     return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
 
 
-def last_words(task: dict[str, Any]) -> str:
-    """The exception with which a task's output ends."""
+def last_error(task: dict[str, Any]) -> str:
+    """Return the message of the last exception in a task's output."""
     errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
     return errors[-1] if errors else _KILLED
 
@@ -113,7 +99,7 @@ def _check_cases(model: Model, datastore: Datastore, starts_now: bool) -> None:
 
 
 class _RecordedCase(Case):
-    """As the server's own records have it. Reading them from their file would cost as much as the folder is large."""
+    """This case takes its names from the server's records, since rereading their file is slow for a large folder."""
 
     def as_submitted_now(self) -> Case:
         return self
@@ -129,4 +115,4 @@ def _cases(datastore: Datastore) -> list[Case]:
     if isinstance(datastore, Studies):
         scans = {name: [path] for name, path in datastore.scans().items()}
         return paired(scans, datastore.label_folder(FINAL), datastore.folder)
-    return archive_cases(datastore)
+    return dicomweb_cases(datastore)

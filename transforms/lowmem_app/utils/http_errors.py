@@ -1,4 +1,4 @@
-"""Get the reason for a refusal to the client, which shows an HTTP error's body but nothing of a traceback."""
+"""Turn errors into HTTP replies, since a client shows a reply's body but nothing of a traceback."""
 
 import logging
 import tempfile
@@ -15,9 +15,10 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
+def as_http_errors() -> Iterator[None]:
+    """Log a `LowmemError` or an `OSError` from the block, and raise it again with the status 400 or 500."""
     try:
-        with explaining_full_disk(Path(tempfile.gettempdir())):  # whatever writes elsewhere says so itself
+        with explaining_full_disk(Path(tempfile.gettempdir())):  # code that writes elsewhere names its own path
             yield
     except (LowmemError, OSError) as error:
         reason = str(error).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8

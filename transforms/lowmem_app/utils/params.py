@@ -1,4 +1,4 @@
-"""The JSON and the names that a request may send, and the JSON that a record or a reply may hold."""
+"""Check the JSON and the names that a request sends, and make values fit for the JSON of a record or a reply."""
 
 import json
 import math
@@ -9,11 +9,11 @@ from fastapi import HTTPException
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 32
-_MOST_STORED_LEVELS = 100  # MONAI Label reads no records of more than 200
+_MOST_STORED_LEVELS = 100  # MONAI Label reads no records that are nested deeper than 200
 
 
-def json_object(text: str | bytes | None) -> dict[str, Any]:
-    """Refuses what could not be stored, or sent back in a reply."""
+def parse_params(text: str | bytes | None) -> dict[str, Any]:
+    """Parse a request's JSON object. Refuse one that could not be stored, or sent back in a reply."""
     if len(text or "") > MOST_BYTES:
         raise too_large()
     too_deep = HTTPException(400, f"params is nested too deeply. The limit is {MOST_LEVELS} levels.")
@@ -25,7 +25,7 @@ def json_object(text: str | bytes | None) -> dict[str, Any]:
         raise HTTPException(400, f"params is not JSON ({error}).") from error
     if not isinstance(options, dict):
         raise HTTPException(400, "params must be a JSON object.")
-    if _levels(options) > MOST_LEVELS:
+    if _nesting_depth(options) > MOST_LEVELS:
         raise too_deep
     for key, value in options.items():
         try:
@@ -42,7 +42,7 @@ def too_large() -> HTTPException:
     return HTTPException(413, f"params is too large. The limit is {MOST_BYTES // 2**20} MiB.")
 
 
-def _levels(value: Any) -> int:
+def _nesting_depth(value: Any) -> int:
     levels, containers = 0, [value]
     while containers and levels <= MOST_LEVELS:
         children = (child for each in containers for child in (each.values() if isinstance(each, dict) else each))
@@ -51,26 +51,24 @@ def _levels(value: Any) -> int:
 
 
 def as_strict_json(value: Any, levels: int = _MOST_STORED_LEVELS) -> Any:
-    """A copy in which NaN, infinity and what lies too deep are null, and what is no character is a question mark."""
+    """Copy a value, with null for NaN, infinity and what is nested too deeply, and "?" for a lone surrogate."""
     if isinstance(value, str):
         return value.encode(errors="replace").decode()
     if isinstance(value, float) and not math.isfinite(value):
         return None
+    if isinstance(value, dict | list | tuple) and not levels:
+        return None
     if isinstance(value, dict):
-        return (
-            {as_strict_json(key): as_strict_json(each, levels - 1) for key, each in value.items()} if levels else None
-        )
-    if isinstance(value, list | tuple):
-        return [as_strict_json(each, levels - 1) for each in value] if levels else None
-    return value
+        return {as_strict_json(key): as_strict_json(each, levels - 1) for key, each in value.items()}
+    return [as_strict_json(each, levels - 1) for each in value] if isinstance(value, list | tuple) else value
 
 
-def check_names(**names: Any) -> None:
+def require_plain_names(**names: Any) -> None:
     for key, name in names.items():
-        if name and not (isinstance(name, str) and is_plain(name)):
+        if name and not (isinstance(name, str) and is_plain_name(name)):
             raise HTTPException(400, f"{key} cannot be {name!r}. Give a short name, and no path.")
 
 
-def is_plain(name: str) -> bool:
+def is_plain_name(name: str) -> bool:
     is_path = re.search(r"[/\\\0]|^\.|^[A-Za-z]:", name)
     return not is_path and len(name.encode(errors="replace")) <= 240

@@ -1,4 +1,4 @@
-"""Temporary files hold patient data. So each request has a folder for them, which goes when it ends in any way."""
+"""Give each request a folder for temporary files, which goes however the request ends. They hold patient data."""
 
 import shutil
 import tempfile
@@ -13,12 +13,12 @@ from typing import Any
 from lowmem.utils.process_ids import is_abandoned, this_process
 
 _PREFIX = "lowmem-request"
-_folder: ContextVar[Path] = ContextVar("scratch")
+_folder: ContextVar[Path] = ContextVar("temp_folder")
 
 
 @contextmanager
-def scratch_space() -> Iterator[Path]:
-    """Yield the folder, which is made only when `scratch_folder` asks for it."""
+def new_temp_folder() -> Iterator[Path]:
+    """Set a new temporary folder for the block. It is created only when `temp_folder` is called."""
     folder = Path(tempfile.gettempdir()) / f"{_PREFIX}.{this_process()}.{uuid.uuid4().hex}"
     token = _folder.set(folder)
     try:
@@ -28,24 +28,24 @@ def scratch_space() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def scratch_folder() -> Path:
-    """The current request's. A program that calls the app itself gets the system's."""
+def temp_folder() -> Path:
+    """Return the current request's temporary folder, or the system's if a program calls the app without a request."""
     folder = _folder.get(Path(tempfile.gettempdir()))
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder
 
 
 def redirect_temporary_files(*modules: Any) -> None:
-    """Have those of MONAI Label's modules made in the request's folder."""
+    """Make these modules of MONAI Label create their temporary files in the request's folder."""
     for module in modules:
         module.tempfile = SimpleNamespace(
-            NamedTemporaryFile=lambda **options: tempfile.NamedTemporaryFile(dir=scratch_folder(), **options),  # noqa: SIM115
-            TemporaryDirectory=lambda **options: tempfile.TemporaryDirectory(dir=scratch_folder(), **options),
+            NamedTemporaryFile=lambda **options: tempfile.NamedTemporaryFile(dir=temp_folder(), **options),  # noqa: SIM115
+            TemporaryDirectory=lambda **options: tempfile.TemporaryDirectory(dir=temp_folder(), **options),
         )
 
 
-def remove_abandoned_scratch() -> None:
-    """That of killed servers."""
+def remove_abandoned_temp_folders() -> None:
+    """Delete the temporary folders that killed servers have left."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}.*.*"):
         if is_abandoned(folder, folder.name.split(".")[1]):
             shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The records of a studies folder across starts, kills, damage and other programs."""
+"""The records of a studies folder outlast restarts, kills, damage and other programs. No server is needed."""
 
 import errno
 import json
@@ -16,12 +16,17 @@ from fastapi import HTTPException
 from monailabel.datastore.local import LocalDatastore
 
 import lowmem
+from lowmem.data.cached_cases import cache_case
 from lowmem.volumes import search
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_volume
+from lowmem_app.datastore.edits import Studies
+from lowmem_app.routes.sessions import TidySessions
+from lowmem_app.utils.temp_files import new_temp_folder, remove_abandoned_temp_folders, temp_folder
 from sample_data.dicom import write_series
-from tests.app.test_serving import wait_for
-from tests.support.helpers import affine_for, blobs, save_nifti, write_dicom_seg
+from tests.app.clients import GRID, TRUTH, wait_for
+from tests.support import balls
+from tests.support.helpers import affine_for, blobs, make_model, save_nifti, write_dicom_seg
 
 RECORDS, JOURNAL = Path("studies/datastore_v2.json"), Path("studies/.datastore_v2.journal")
 NAMES = ["a", "b", "c", "d"]
@@ -29,9 +34,8 @@ NAMES = ["a", "b", "c", "d"]
 
 @pytest.fixture
 def start(monkeypatch):
-    """Gives the datastore of a server that has just started."""
+    """Return a function that makes the datastore of a server that has just started."""
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
-    from lowmem_app.datastore.edits import Studies
 
     for name in NAMES:
         save_nifti(f"studies/{name}.nii.gz", blobs((5, 4, 3)))
@@ -92,7 +96,8 @@ def test_damage_anywhere_loses_no_label_and_only_the_records_that_it_hits(start)
         found = segments(start())
         assert sorted(found) == NAMES
         for name, (begin, end) in zip(NAMES, spans, strict=True):
-            assert found[name] in [f"organ {name}", *[None] * (first < end and begin < last)]
+            is_hit = first < end and begin < last
+            assert found[name] == f"organ {name}" or (is_hit and found[name] is None)
         assert segments(LocalDatastore("studies", read_only=True)) == found
     assert len(list(Path("studies/.segment_names").iterdir())) == len(NAMES)
 
@@ -185,7 +190,7 @@ def test_an_upload_with_reversed_slices_keeps_the_label_and_gives_clicks_its_ord
     assert (case.fault, shares_grid(open_volume(case.label), open_volume(case.scan))) == ("", True)
 
 
-def test_the_scan_that_has_a_label_stays_when_a_twin_joins_it(start, caplog):
+def test_the_scan_that_has_a_label_stays_when_a_namesake_joins_it(start, caplog):
     save_nifti("studies/case0.nii", blobs((5, 4, 3)))
     submit(start(), "case0", "liver")
     save_nifti("studies/case0.nii.gz", blobs((5, 4, 3), 1))
@@ -243,7 +248,7 @@ def test_a_labelled_series_stays_when_another_of_its_name_joins_it(start):
     series("studies/P1_CT", 2)
     for _ in range(2):
         scan = start().require("P1_CT")
-        assert (scan.path.name, [each.name for each in scan.twins]) == ("CT", ["P1_CT"])
+        assert (scan.path.name, [each.name for each in scan.namesakes]) == ("CT", ["P1_CT"])
 
 
 @pytest.mark.parametrize("name", ["Before", "later"])
@@ -303,14 +308,12 @@ def test_a_folder_of_labels_with_a_latin_1_name_spoils_no_record(start, caplog):
 
 
 def test_what_a_killed_server_left_of_a_request_or_a_session_is_deleted(start, tmp_path, monkeypatch):
-    from lowmem_app.routes.sessions import TidySessions
-    from lowmem_app.utils.temp_files import remove_abandoned_scratch, scratch_folder, scratch_space
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with scratch_space():
-        living = scratch_folder()
+    with new_temp_folder():
+        living = temp_folder()
         left = shutil.copytree(living, str(living).replace(f"p{os.getpid()}.", "p999999999."))
-        remove_abandoned_scratch()
+        remove_abandoned_temp_folders()
         assert (living.exists(), Path(left).exists()) == (True, False)
 
     sessions = TidySessions("sessions")
@@ -330,3 +333,16 @@ def test_chosen_extensions_limit_the_scans(start, monkeypatch, caplog):
     start().add_image("sent", "studies/a.nii.gz", {})
     submit(start(), "sent", "liver")
     assert segments(start()) == {"sent": "liver"}
+
+
+def test_names_in_a_record_without_a_checksum_are_tied_to_their_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
+    save_nifti(tmp_path / "studies" / "one.nii.gz", balls.scanned(*GRID), GRID[1])
+    upload = save_nifti(tmp_path / "upload.nii.gz", TRUTH.clip(max=2), GRID[1])
+    LocalDatastore("studies").save_label("one", str(upload), "final", {"label_info": [{"name": "b"}, {"name": "a"}]})
+    for has_record in (True, False):
+        (case,) = lowmem.find_cases("studies")
+        assert bool(case.record) == has_record
+        assert cache_case(case, make_model(tmp_path).configured).class_of == {1: 2, 2: 1}
+        Studies("studies", on_removal=print)
+        (tmp_path / "studies" / "datastore_v2.json").unlink()

@@ -1,7 +1,6 @@
-"""Scribbles and the choice of the next sample, through a real server."""
+"""A real server segments from scribbles, and chooses the next sample by its uncertainty."""
 
 import json
-import time
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from benchmarks.server import copy_app, serving
 from lowmem.inference.uncertainty import uncertainty
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry
+from tests.app.clients import mask_in, wait_for
 from tests.support import balls
 from tests.support.helpers import (
     TINY_NETWORK,
@@ -18,9 +18,10 @@ from tests.support.helpers import (
     dice,
     make_model,
     publish_random_weights,
-    read_with_itk,
     save_nifti,
 )
+
+pytestmark = pytest.mark.slow
 
 CUT = "Histogram+GraphCut"
 SEGMENTS = [{"name": name, "id": n} for n, name in enumerate(["a", "foreground_scribbles", "background_scribbles"], 1)]
@@ -71,10 +72,8 @@ def test_next_sample_offers_the_least_sure_scan_and_scores_only_what_has_changed
     client.next_sample("first", {})
     write_volume(path := folder / "label.nii", Geometry((1, 1, 1), np.eye(4)), "u1", [np.ones((1, 1, 1))])
     client.save_label("scan0", str(path), tag="draft")
-    deadline = time.monotonic() + 180
-    while tasks() != ["DONE"]:
-        assert (tasks() in (["SUBMITTED"], ["RUNNING"], ["DONE"]), time.monotonic() < deadline) == (True, True)
-        time.sleep(0.3)
+    wait_for(lambda: tasks() not in (["SUBMITTED"], ["RUNNING"]), 180)
+    assert tasks() == ["DONE"]
 
     scores = {path.name[:5]: uncertainty(path, model, 3) for path in (folder / "studies").glob("*.nii.gz")}
     offered = [client.next_sample("m_epistemic", {}) for _ in scores]
@@ -89,7 +88,7 @@ def test_next_sample_offers_the_least_sure_scan_and_scores_only_what_has_changed
 
 
 def patient(codes):
-    """A ball as bright as a spleen, in fat, with a twin that only a box or the scribbles tell from it."""
+    """Make a ball as bright as a spleen, in fat, and a second one that only a box or the scribbles tell from it."""
     shape, affine = balls.centred(codes, (1.5, 1.6, 2.0), (104, 96, 70))
     positions = np.moveaxis(np.indices(shape), 0, -1) @ affine[:3, :3].T + affine[:3, 3]
     organ = np.linalg.norm(positions - CENTRE, axis=-1) < RADIUS
@@ -109,17 +108,11 @@ def cut(server, tmp_path, voxels, affine, marks, **params):
     )
 
 
-def mask_in(reply, tmp_path):
-    assert reply.ok, reply.text
-    (tmp_path / "mask.nrrd").write_bytes(reply.content)
-    return read_with_itk(tmp_path / "mask.nrrd")
-
-
 @pytest.mark.parametrize("codes", ["LPS", "RAS", "PIR"])
 def test_a_box_alone_gives_the_organ_in_it(server, tmp_path, codes):
     voxels, affine, organ = patient(codes)
     roi = [int(bound) for along in np.nonzero(organ) for bound in (along.max() + 5, along.min() - 4)]
-    mask, placed = mask_in(cut(server, tmp_path, voxels, affine, np.zeros(organ.shape, "u1"), roi=roi), tmp_path)
+    mask, placed = mask_in(cut(server, tmp_path, voxels, affine, np.zeros(organ.shape, "u1"), roi=roi))
     assert dice(mask == 1, organ) > 0.93
     np.testing.assert_allclose(placed, affine, atol=1e-4)
 
@@ -132,7 +125,7 @@ def test_strokes_on_one_thin_slice_give_the_organ_without_a_box(server, tmp_path
     marks[i - 10 : i + 10, j - 5 : j + 5, k] = FOREGROUND
     marks[i - 10 : i + 10, j + 20 : j + 26, k] = BACKGROUND
     marks[:9, :9] = 1
-    mask, _ = mask_in(cut(server, tmp_path, voxels, affine, marks), tmp_path)
+    mask, _ = mask_in(cut(server, tmp_path, voxels, affine, marks))
     assert dice(mask == 1, organ) > 0.9
 
 

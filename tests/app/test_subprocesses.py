@@ -1,10 +1,11 @@
-"""A server's background tasks: the check before a Train, Stop, and what is left when the server is killed."""
+"""A server checks a Train before it starts, stops it, and leaves no trainer behind when it is killed."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,18 +13,15 @@ import requests
 
 import lowmem
 from benchmarks.server import copy_app, serving
-from lowmem.data import survey
 from lowmem.data.cached_cases import cache_case
-from lowmem.data.cases import Case
 from lowmem.reporting.stats import read_stats
-from lowmem.training import precheck
 from lowmem.training.lock import training_lock
-from lowmem.training.precheck import check_training
 from lowmem.training.resuming import interrupted_run, resume_path
-from lowmem.volumes.files import open_volume
 from sample_data.phantom import write_studies
-from tests.app.test_serving import wait_for
+from tests.app.clients import wait_for
 from tests.support.helpers import CONVOLUTION, ORGANS, quick_model
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = {"max_epochs": 10**6, "steps_per_epoch": 1}
 
@@ -35,34 +33,6 @@ def has_ended(process):
         return True
 
 
-def test_the_check_opens_as_many_scans_of_a_large_folder_as_of_a_small_one(tmp_path, studies, monkeypatch):
-    case, model, opened, open_volume = lowmem.find_cases(studies)[0], quick_model(tmp_path), [], survey.open_volume
-    monkeypatch.setattr(survey, "open_volume", lambda path: opened.append(path) or open_volume(path))
-    counts = []
-    for count in (50, 5000):
-        check_training(model, [case] * count, starts_now=True)
-        counts.append(len(opened) - sum(counts))
-    assert counts[0] == counts[1] > 0
-
-
-def test_faults_of_a_sample_refuse_nothing_since_the_other_cases_may_do(tmp_path, studies):
-    good, model = lowmem.find_cases(studies)[0], quick_model(tmp_path, max_epochs=1)
-    bad = [Case(f"bad{number}", tmp_path / "absent.nii", good.label) for number in range(99)]
-    with pytest.raises(lowmem.LowmemError, match="no usable labelled scan"):
-        check_training(model, bad[:50], starts_now=True)
-    check_training(model, [*bad, good], starts_now=True)
-    assert len(lowmem.train(model, [*bad, good]).skipped) == 99
-
-
-def test_the_check_opens_no_more_scans_once_its_time_is_up(tmp_path, studies, monkeypatch):
-    opened, cases = set(), lowmem.find_cases(studies)
-    for module in (precheck, survey):
-        monkeypatch.setattr(module, "open_volume", lambda path: opened.add(path) or open_volume(path))
-    monkeypatch.setattr(precheck, "_PATIENCE_SECONDS", 0)
-    check_training(quick_model(tmp_path), cases, starts_now=True)
-    assert opened == {cases[0].scan}
-
-
 def test_a_process_whose_server_has_gone_ends_with_its_children_whoever_has_the_number_now():
     code = (
         "import subprocess, sys, time; from lowmem.utils.process_ids import end_with\n"
@@ -71,8 +41,9 @@ def test_a_process_whose_server_has_gone_ends_with_its_children_whoever_has_the_
     )
 
     def run(server, seconds):
-        with subprocess.Popen([sys.executable, "-c", code, str(server), str(seconds)], stdout=subprocess.PIPE) as task:
-            return int(task.stdout.readline()), task.wait(30)
+        with Path(f"child of {server}").open("w+") as output:  # the child would keep a pipe open
+            task = subprocess.run([sys.executable, "-c", code, str(server), str(seconds)], stdout=output, timeout=45)
+        return int(Path(output.name).read_text()), task.returncode
 
     stranger, status = run(os.getpid(), 0.6)
     try:
@@ -86,7 +57,7 @@ def test_a_process_whose_server_has_gone_ends_with_its_children_whoever_has_the_
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """A server, its model, and its studies: one labelled scan."""
+    """Yield a server, its model, and its studies folder with one labelled scan."""
     folder = tmp_path_factory.mktemp("tasks")
     app, studies = copy_app(folder / "app"), folder / "studies"
     write_studies(studies, 1, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
@@ -122,7 +93,7 @@ def test_a_run_that_was_started_by_hand_is_left_alone_and_stop_says_so(served):
 
 
 def test_a_trainer_ends_before_stop_answers_and_with_its_killed_server(served):
-    """It comes last, since it kills the server."""
+    """This test comes last, since it kills the server."""
     server, model, _ = served
     server.client.train_start("m", ENDLESS)
     assert server.client.train_stop()["status"] == "STOPPED"

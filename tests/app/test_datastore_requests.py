@@ -1,4 +1,4 @@
-"""A real server on a studies folder as it really fills up, and requests that must leave nothing broken behind."""
+"""A real server serves a studies folder as it really fills up, and no request leaves anything broken behind."""
 
 import io
 import json
@@ -22,15 +22,17 @@ from monailabel.datastore.local import LocalDatastoreModel
 import lowmem
 from benchmarks.server import copy_app, serving
 from sample_data.dicom import write_series
-from tests.app.test_serving import GRID, TRUTH, run, submit, wait_for
+from tests.app.clients import GRID, TRUTH, mask_in, run, submit, wait_for
 from tests.support import balls
 from tests.support.helpers import make_model, read_with_itk, save_nifti
 
+pytestmark = pytest.mark.slow
+
 VOXELS = balls.scanned(*GRID).astype(np.int16)
 DECOMPOSED = unicodedata.normalize("NFD", "Jürgen")
-LATIN_1 = ["Müller"] * (sys.platform == "linux")  # other systems take no such file name
-FILES = ["UPPER", "t1.nii.gz_crop", "twin", DECOMPOSED, "mha", *LATIN_1]
-OF_PARTS = ["hdr", "nhdr", "mhd", "cd_DICOM_S1", "app"]  # the server's working folder has an `app` too
+LATIN_1 = ["Müller"] if sys.platform == "linux" else []  # other systems take no such file name
+ONE_FILE = ["UPPER", "t1.nii.gz_crop", "twin", DECOMPOSED, "mha", *LATIN_1]
+SEVERAL_FILES = ["hdr", "nhdr", "mhd", "cd_DICOM_S1", "app"]  # the server's working folder has an `app` too
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits the server's file sizes, or renames its folder")
 
 
@@ -63,7 +65,7 @@ def server(studies):
         conf = {"models": "m", "m.labels": ",".join(balls.BALLS), "cache_dir": studies.with_name("cache")}
         with serving(app, studies, conf) as server:
             patch.undo()
-            wait_for(lambda: set(OF_PARTS) <= set(records(server)))
+            wait_for(lambda: set(SEVERAL_FILES) <= set(records(server)))
             yield server
 
 
@@ -84,10 +86,7 @@ def download(server, image, target):
 
 
 def mask_of(server, image, **options):
-    reply = run(server, image, query={"output": "image"}, result_extension=".nrrd", **options)
-    assert reply.ok, reply.text
-    Path("mask.nrrd").write_bytes(reply.content)
-    return read_with_itk("mask.nrrd")[0]
+    return mask_in(run(server, image, query={"output": "image"}, result_extension=".nrrd", **options))[0]
 
 
 def contents(folder):
@@ -97,16 +96,16 @@ def contents(folder):
 
 
 def wait_until_no_temporary_files(studies):
-    """MONAI Label's own, for the settings of its log, stays."""
+    """MONAI Label's own temporary file, which holds the settings of its log, may stay."""
     tmp = studies.with_name("tmp")
     wait_for(lambda: not [each for each in tmp.rglob("*") if each.is_file() and each.suffix != ".json"], 10)
     assert not [*tmp.glob("lowmem-*"), *studies.rglob("*.partial")]
 
 
 def test_every_scan_is_served_and_all_else_is_named_in_the_log(server, studies):
-    assert sorted(records(server)) == sorted(FILES + OF_PARTS)
+    assert sorted(records(server)) == sorted(ONE_FILE + SEVERAL_FILES)
     assert server.client.info()["datastore"] == {
-        "total": len(FILES + OF_PARTS),
+        "total": len(ONE_FILE + SEVERAL_FILES),
         "completed": 1,
         "label_tags": {"final": 1},
     }
@@ -119,10 +118,10 @@ def test_every_scan_is_served_and_all_else_is_named_in_the_log(server, studies):
         assert requests.get(f"{server.url}/datastore/label", params=query).ok
 
 
-@pytest.mark.parametrize("image", FILES + OF_PARTS)
+@pytest.mark.parametrize("image", ONE_FILE + SEVERAL_FILES)
 def test_each_opens_in_slicer_runs_and_takes_a_label(server, studies, image):
     info = requests.get(f"{server.url}/datastore/image/info", params={"image": image}).json()
-    assert ("path" in info) == (image not in [*OF_PARTS, *LATIN_1, "twin"])
+    assert ("path" in info) == (image not in [*SEVERAL_FILES, *LATIN_1, "twin"])
     voxels, affine = read_with_itk(download(server, image, info["name"]))
     np.testing.assert_array_equal(voxels, VOXELS)
     np.testing.assert_allclose(affine, GRID[1], atol=1e-3)
@@ -131,18 +130,18 @@ def test_each_opens_in_slicer_runs_and_takes_a_label(server, studies, image):
     # The volume is now one that was opened locally, which Slicer uploads at every Run.
     before = {path: content for path, content in contents(studies).items() if "datastore" not in path.name}
     again = sitk.Cast(sitk.ReadImage(info["name"]), sitk.sitkFloat32)
-    sitk.WriteImage(again[:, :, ::-1] if image in OF_PARTS else again, "again.nrrd")
+    sitk.WriteImage(again[:, :, ::-1] if image in SEVERAL_FILES else again, "again.nrrd")
     assert upload(server, image, "again.nrrd").ok
     assert {path: content for path, content in contents(studies).items() if "datastore" not in path.name} == before
     assert records(server)[image]["labels"]["final"]["info"]["label_info"][0] == {"name": "liver"}
 
 
 def test_batches_scribbles_downloads_and_train_take_them_all(server, studies):
-    for image in FILES + OF_PARTS:
+    for image in ONE_FILE + SEVERAL_FILES:
         submit(server, image)
-    results = requests.post(f"{server.url}/batch/infer/m?run_sync=true", json={"images": OF_PARTS}).json()
-    assert [each.get("error") for each in results.values()] == [None] * len(OF_PARTS)
-    assert all("original" in records(server)[image]["labels"] for image in OF_PARTS)
+    results = requests.post(f"{server.url}/batch/infer/m?run_sync=true", json={"images": SEVERAL_FILES}).json()
+    assert [each.get("error") for each in results.values()] == [None] * len(SEVERAL_FILES)
+    assert all("original" in records(server)[image]["labels"] for image in SEVERAL_FILES)
 
     places, blank = np.argwhere(TRUTH == 1), save_nifti("blank.nii.gz", np.zeros_like(TRUTH, np.uint8), GRID[1])
     roi = np.stack([places.min(axis=0), places.max(axis=0)], axis=1).ravel().tolist()
@@ -160,9 +159,9 @@ def test_batches_scribbles_downloads_and_train_take_them_all(server, studies):
     server.client.train_start("m", {"max_epochs": 1, "steps_per_epoch": 1, "workers": 0, "learning_rate": 1e-9})
     assert server.wait_for_training(300, 0.2)["status"] == "DONE", server.log.read_text()[-3000:]
     stats = server.client.info()["train_stats"]["m"]
-    assert stats["train_cases"] + stats["val_cases"] == len(FILES + OF_PARTS)
+    assert stats["train_cases"] + stats["val_cases"] == len(ONE_FILE + SEVERAL_FILES)
     found = {case.name for case in lowmem.find_cases(studies)}
-    assert found == {unicodedata.normalize("NFC", each) for each in FILES + OF_PARTS}
+    assert found == {unicodedata.normalize("NFC", each) for each in ONE_FILE + SEVERAL_FILES}
 
 
 def test_a_series_that_is_still_being_copied_ends_up_whole_and_keeps_its_label_when_another_joins(server, studies):
@@ -226,7 +225,7 @@ def test_each_run_and_submit_warns_of_a_series_that_is_spread_over_folders(serve
 
 def test_a_download_of_what_has_just_been_removed_is_not_found(server, studies):
     assert upload(server, "brief", save_nifti("brief.nii", VOXELS, GRID[1])).ok
-    with FileLock(studies / ".lock"):  # so that the server cannot take note of it
+    with FileLock(studies / ".lock", timeout=60):  # so that the server cannot take note of it
         (studies / "brief.nii").unlink()
         reply = requests.get(f"{server.url}/datastore/image?image=brief", timeout=60)
     assert (reply.status_code, reply.json()["detail"]) == (404, "brief.nii has just been removed.")
@@ -353,7 +352,7 @@ def test_a_full_disk_stores_nothing_and_leaves_no_temporary_file(server, studies
 
 
 def test_info_and_the_records_are_served_while_a_submit_waits(server, studies):
-    with ThreadPoolExecutor(1) as pool, FileLock(studies / ".lock") as lock:
+    with ThreadPoolExecutor(1) as pool, FileLock(studies / ".lock", timeout=60) as lock:
         count = server.log.read_text().count("Saving Label")
         waiting = pool.submit(submit, server, "mha")
         wait_for(lambda: server.log.read_text().count("Saving Label") > count)

@@ -1,4 +1,4 @@
-"""A real server under strain: long Runs, clients that hang up, trainers that fail, and requests that go too far."""
+"""A real server copes with long Runs, clients that hang up, trainers that fail, and requests that go too far."""
 
 import io
 import json
@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import tarfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,14 +20,14 @@ import torch
 import lowmem
 from benchmarks.server import copy_app, serving
 from lowmem.cache.store import Cache
-from lowmem.data.cached_cases import cache_case
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry
+from tests.app.clients import GRID, TRUTH, run, submit, wait_for
 from tests.support import balls
 from tests.support.helpers import blobs, make_model, read_with_itk, save_nifti
 
-GRID = balls.centred()
-TRUTH = balls.truth(*GRID)
+pytestmark = pytest.mark.slow
+
 ENDLESS_RUN = {"overlap": 0.95}
 ENDLESS_TRAIN = {"max_epochs": 10**6, "steps_per_epoch": 1, "learning_rate": 1e-9, "workers": 0}
 
@@ -63,31 +62,11 @@ def server(folder):
 
 @pytest.fixture
 def labels(server, folder):
-    """The folder of submitted labels, emptied."""
+    """Empty the folder of submitted labels, and return it."""
     for name in ("one", "two", "three"):
         requests.delete(f"{server.url}/datastore/label", params={"id": name, "tag": "final"})
     wait_for(lambda: server.client.info()["datastore"]["completed"] == 0)
     return folder / "studies" / "labels" / "final"
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return result
-
-
-def run(server, image="one", files=None, query=None, **options):
-    query = {"image": image, "output": "json"} | (query or {})
-    return requests.post(f"{server.url}/infer/m", params=query, data={"params": json.dumps(options)}, files=files)
-
-
-def submit(server, name, voxels=TRUTH, names=tuple(balls.BALLS), extension=".nii.gz", affine=GRID[1], tag="final"):
-    write_volume(path := server.log.with_name(f"upload{extension}"), Geometry(voxels.shape, affine), "u1", [voxels])
-    info = {"params": json.dumps({"label_info": [{"name": each} for each in names]})}
-    files = {"label": (path.name, path.read_bytes())}
-    return requests.put(f"{server.url}/datastore/label", params={"image": name, "tag": tag}, data=info, files=files)
 
 
 def stats(server):
@@ -108,7 +87,7 @@ def test_during_a_run_the_server_answers_and_a_hang_up_cancels_it(server, folder
     server.client.train_start("m", ENDLESS_TRAIN)
     with ThreadPoolExecutor(1) as pool:
         with a_run_that_is_hung_up_on(server) as connection:
-            wait_for(lambda: "Windows of large.nii" in (log := server.log.read_text()) and " left" in log)
+            wait_for(lambda: "Patches of large.nii" in (log := server.log.read_text()) and " left" in log)
             waiting = pool.submit(run, server)
             with a_run_that_is_hung_up_on(server):
                 wait_for(lambda: stats(server)["epoch"] > 0)
@@ -135,6 +114,23 @@ def test_run_takes_a_box_and_gives_centroids(server):
         centres = {n: np.argwhere(mask == n).mean(axis=0).astype(int) for n in labels}
         assert reply["centroids"] == {f"label_{n}": [str(n), *map(str, centre)] for n, centre in centres.items()}
     assert "six voxel indices" in run(server, roi=[1, 2]).json()["detail"]
+
+
+def test_declared_values_and_its_stock_name_give_the_values_of_the_setting_labels(server):
+    for options, values in [
+        ({}, [1, 2, 3]),
+        ({"declared_values": True}, [5, 1, 9]),
+        ({"restore_label_idx": True}, [5, 1, 9]),
+        ({"declared-values": "true", "restore_label_idx": False}, [5, 1, 9]),  # OHIF always sends the latter
+        ({"declared_values": False, "restore_label_idx": True}, [1, 2, 3]),
+    ]:
+        path, reply = server.client.infer("m", "one", dict(options))
+        assert reply["label_names"] == dict(zip(balls.BALLS, values, strict=True)), options
+        assert np.mean(read_with_itk(path)[0] == np.array([0, *values])[TRUTH]) > 0.99, options
+    assert "declared_values cannot be 'yes'" in run(server, declared_values="yes").json()["detail"]
+    assert "declared" not in " ".join(line for line in server.log.read_text().splitlines() if "is no setting" in line)
+    # Slicer gives the value n to its nth segment, so a checkbox for this would mislabel them.
+    assert not {"declared_values", "restore_label_idx"} & set(server.client.info()["models"]["m"]["config"])
 
 
 def test_the_next_sample_is_cached_before_its_run(server, folder, labels):
@@ -211,24 +207,6 @@ def test_a_label_goes_with_its_scan_when_both_are_renamed_but_not_to_another_sca
     upload((folder / "studies" / "two.nii.gz").read_bytes())
     assert list(labels.iterdir()) == []
     assert next((folder / "studies" / ".earlier" / "labels" / "final" / "pat.01").glob("*.gz")).read_bytes() == label
-
-
-def test_names_in_a_record_without_a_checksum_are_tied_to_their_file(tmp_path, folder, monkeypatch):
-    copy_app(tmp_path / "app")
-    monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
-    from monailabel.datastore.local import LocalDatastore
-
-    from lowmem_app.datastore.edits import Studies
-
-    save_nifti(tmp_path / "studies" / "one.nii.gz", balls.scanned(*GRID), GRID[1])
-    upload = save_nifti(tmp_path / "upload.nii.gz", TRUTH.clip(max=2), GRID[1])
-    LocalDatastore("studies").save_label("one", str(upload), "final", {"label_info": [{"name": "b"}, {"name": "a"}]})
-    for has_record in (True, False):
-        (case,) = lowmem.find_cases("studies")
-        assert bool(case.record) == has_record
-        assert cache_case(case, make_model(tmp_path).configured).class_of == {1: 2, 2: 1}
-        Studies("studies", on_removal=print)
-        (tmp_path / "studies" / "datastore_v2.json").unlink()
 
 
 def test_a_segmentation_copied_into_the_folder_and_a_stored_prediction_are_labels(server, folder, labels):
