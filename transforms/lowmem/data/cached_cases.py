@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
-from lowmem.data.ground_truth import IGNORED, read_ground_truth
+from lowmem.data.ground_truth import IGNORED, GroundTruth, read_ground_truth
 from lowmem.data.survey import checked_header, nothing_usable
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
 from lowmem.errors import DiskError, LowmemError, TooLargeError
@@ -24,16 +23,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class CachedCase:
-    """A cached case points to a scan and its label in the cache. It takes a few kilobytes, whatever their size."""
+class CachedCase(GroundTruth):
+    """A cached case adds the scan to its ground truth. It takes a few kilobytes, whatever the scan's size."""
 
     name: str
     image: ModelInput
-    label: Entry
-    class_of: dict[int, int]  # the class number for each code that occurs in the cached label
-    notes: tuple[str, ...]
-    ignored: int | None = None  # the code of the voxels that nobody has labelled, if there are any
-    is_ct: bool | None = None  # None unless its data set or its DICOM header says
+    is_ct: bool | None  # None unless its data set or its DICOM header says
 
     def to_classes(self, codes: np.ndarray) -> np.ndarray:
         """Turn codes read from `label` into uint8 classes. Ignored voxels come out as background."""
@@ -69,11 +64,10 @@ def cache_case(case: Case, settings: RunSettings) -> CachedCase:
 def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -> CachedCase:
     truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic)
     scan = cache.scan_of(file)
-    notes = (*scan.notes, *truth.notes)
+    image, notes = ModelInput.of(scan, settings), (*scan.notes, *truth.notes)
     if (is_ct := case.dataset.is_ct if case.dataset else None) is None and file.modality in ("CT", "MR", "PT"):
         is_ct = file.modality == "CT"
-    image = ModelInput.of(scan, settings)
-    return CachedCase(case.name, image, truth.label, truth.class_of, notes, truth.ignored, is_ct)
+    return CachedCase(truth.label, truth.class_of, notes, truth.ignored, case.name, image, is_ct)
 
 
 def cache_cases(

@@ -1,6 +1,6 @@
 """Cache a case's label on its scan's grid, and find the model's class for each code in it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,8 +29,8 @@ class GroundTruth:
 
     label: Entry
     class_of: dict[int, int]  # the class number for each code that occurs
-    notes: list[str]
-    ignored: int | None = None  # the code of the voxels that nobody has labelled, if there are any
+    notes: Sequence[str]
+    ignored: int | None  # the code of the voxels that nobody has labelled, if there are any
 
 
 def read_ground_truth(

@@ -49,14 +49,14 @@ def read_header(path: Path) -> Volume:
     return replace(volume, source=_LazySource(path, volume.source.is_compressed))
 
 
-def survey_cases(cases: Iterable[Case]) -> list[Case]:
-    """Return the cases, each with its `header`, or else with the `fault` that kept it from being read."""
+def survey_cases(cases: Iterable[Case], settings: RunSettings | None = None) -> list[Case]:
+    """Return the cases, each with its `header`, or else with the `fault` that `checked_header` finds."""
     surveyed = []
     for case in cases:
         try:
-            surveyed.append(replace(case, header=checked_header(case, None)))
+            surveyed.append(replace(case, header=checked_header(case, settings)))
         except LowmemError as error:
-            surveyed.append(replace(case, fault=str(error)))
+            surveyed.append(replace(case, header=None, fault=str(error)))
     return surveyed
 
 
@@ -88,14 +88,9 @@ def checked_header(case: Case, settings: RunSettings | None) -> Volume:
 
 def usable_geometries(cases: Sequence[Case], settings: RunSettings | None) -> list[Geometry]:
     """Return the grids of the usable scans, or raise if there are none. Caching reports the other scans."""
-    geometries, faults = [], {}
-    for case in cases:
-        try:
-            geometries.append(checked_header(case, settings).geometry)
-        except LowmemError as error:
-            faults[case.name] = str(error)
-    if not geometries:
-        raise nothing_usable(faults)
+    cases = survey_cases(cases, settings)
+    if not (geometries := [case.header.geometry for case in cases if case.header]):
+        raise nothing_usable({case.name: case.fault for case in cases})
     return geometries
 
 

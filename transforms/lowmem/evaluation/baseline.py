@@ -11,10 +11,11 @@ from lowmem.data.cached_cases import CachedCase
 from lowmem.devices.process_group import LostRankError, ProcessGroup
 from lowmem.errors import DiskError, LowmemError, OutOfRoomError
 from lowmem.evaluation.validation import Scores
+from lowmem.inference.input_modes import input_mode
 from lowmem.inference.predict import load_network
 from lowmem.models.model import Model, Served
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.settings.schema import INPUT_MODE, TRAINED, TrainSettings
+from lowmem.settings.schema import INPUT_MODE, TRAINED, RunSettings, TrainSettings
 from lowmem.volumes.labels import class_named
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def _renumbered(case: CachedCase, served_classes: list[int]) -> CachedCase:
 
 
 def _served(model: Model, settings: TrainSettings) -> Served | None:
-    """Return the served weights, if there are any that take the same input as a network with `settings`."""
+    """Return the served weights, if there are any whose scores compare with those of a model with `settings`."""
     model = model.without_chosen_weights()  # new weights replace the served ones, whichever they started from
     if model.weights_path() is None:
         return None
@@ -79,8 +80,12 @@ def _served(model: Model, settings: TrainSettings) -> Served | None:
     except LowmemError as error:
         _warn(error)
         return None
-    kinds = {(each.channels, each.is_cropped and each.clicks) for each in (served.settings, settings)}
-    return served if len(kinds) == 1 else None
+    return served if _task_of(served.settings) == _task_of(settings) else None
+
+
+def _task_of(settings: RunSettings) -> tuple[int, str]:
+    """Return what two models must share for their scores to compare: channels, and the clicks that scoring makes."""
+    return settings.channels, "none" if input_mode(settings).covers_scan else settings.clicks
 
 
 def _warn(error: LowmemError) -> None:

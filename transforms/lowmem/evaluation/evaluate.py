@@ -5,7 +5,6 @@ import math
 import tempfile
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +18,10 @@ from lowmem.data.survey import survey_cases, usable_geometries
 from lowmem.errors import LowmemError
 from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, surface_dice, tolerance_voxels
 from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
-from lowmem.inference.masks import mask_slabs
 from lowmem.inference.planning import RunPlanner
 from lowmem.inference.predict import load_network
-from lowmem.memory.job import Job, start_job
+from lowmem.inference.run import mask_slabs, start_run
+from lowmem.memory.job import Job
 from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
 from lowmem.postprocessing.restore import Block
@@ -50,11 +49,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
     for note in (*served.notes, *notes_on(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
-    planner = partial(RunPlanner, settings, usable_geometries(cases, settings))
-    with (
-        Cache(settings.cache_dir, settings.cache_limit) as cache,
-        start_job(settings, planner, cache.root, lasting=True) as job,
-    ):
+    with start_run(settings, usable_geometries(cases, settings), lasting=True) as (cache, job):
         network = load_network(served)
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
@@ -88,7 +83,7 @@ def _case_scores(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return a case's Dice and surface Dice by label. A surface needs its neighbours, so the mask goes to disk."""
     settings, geometry = job.planner.settings, case.label.geometry
-    if settings.is_cropped:
+    if not job.planner.mode.covers_scan:
         return clicked_dice(case, network, settings, job.fallback), {}
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))

@@ -12,6 +12,7 @@ from lowmem.data.spatial_augmentation import largest_read
 from lowmem.devices.gpu import CONTEXT_BYTES
 from lowmem.devices.placement import CPU, Placement
 from lowmem.errors import LowmemError
+from lowmem.inference.input_modes import Patches
 from lowmem.inference.planning import RunPlanner
 from lowmem.memory.budget import Budget
 from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
@@ -93,8 +94,8 @@ class TrainPlanner(Planner):
             "data": placement.batch * (patch + 4 * settings.click_channels * voxels),
             "logits": 2 * 4 * placement.batch * voxels * profile.channels_before(profile.training_head),
         }
-        is_wider = settings.augment and not settings.is_resized
-        read = largest_read(settings.roi_size, settings.spacing) if is_wider else settings.roi_size
+        warps_patches = settings.augment and isinstance(self._run.mode, Patches)  # a warp reads beyond its patch
+        read = largest_read(settings.roi_size, settings.spacing) if warps_patches else settings.roi_size
         readers = max(settings.workers, 1) * (
             self._run.reading_bytes(read)
             + 8 * (settings.channels - 1) * math.prod(read)

@@ -4,9 +4,9 @@ import base64
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import jinja2
 
@@ -20,14 +20,6 @@ from lowmem.utils.units import size_text
 _WIDTH, _HEIGHT = 400, 180  # the size of a chart's plotting area, in pixels
 _MOST_POINTS = 400
 _MOST_LABEL_CURVES = 16
-
-
-@dataclass(frozen=True)
-class _Chart:
-    title: str
-    last_step: int
-    ticks: list[tuple[float, str]]  # heights, and their values
-    lines: list[tuple[str, str, list[tuple[float, float]]]]  # name, colour and points
 
 
 def write_report(path: Path, name: str, settings: ModelSettings, record: RunRecord) -> None:
@@ -49,7 +41,7 @@ def write_report(path: Path, name: str, settings: ModelSettings, record: RunReco
         history=history,
         stats=record.as_stats(),
         colours=colours,
-        charts=[_chart(title, lines, history.steps) for title, lines in curves.items() if lines[-1][2]],
+        charts={title: _chart(lines, history.steps) for title, lines in curves.items() if lines[-1][2]},
         cases=sorted(
             (fmean(each.values()), case, min(each.items(), key=lambda item: item[1]))
             for case, each in by_case.items()
@@ -63,8 +55,8 @@ def write_report(path: Path, name: str, settings: ModelSettings, record: RunReco
         file.write(page.encode(errors="replace"))
 
 
-def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float]]]], last_step: int) -> _Chart:
-    """Place (step, value) points in the plotting area, with about four ticks at round values."""
+def _chart(lines: Sequence[tuple[str, str, Sequence[tuple[int, float]]]], last_step: int) -> dict[str, Any]:
+    """Place each (name, colour, points) line in the plotting area, and add about four (height, text) ticks."""
     values = [value for _, _, points in lines for _, value in points]
     rough = (max(values) - min(values) or abs(max(values)) or 1) / 4
     decade = 10 ** math.floor(math.log10(rough))
@@ -80,7 +72,7 @@ def _chart(title: str, lines: Sequence[tuple[str, str, Sequence[tuple[int, float
         return [(round(_WIDTH * step / last_step, 1), height(value)) for step, value in thinned]
 
     ticks = [(height(n * unit), f"{n * unit:.4g}") for n in range(low, high + 1)]
-    return _Chart(title, last_step, ticks, [(name, colour, placed(points)) for name, colour, points in lines if points])
+    return {"ticks": ticks, "lines": [(name, colour, placed(points)) for name, colour, points in lines if points]}
 
 
 @functools.cache

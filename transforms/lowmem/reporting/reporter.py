@@ -11,7 +11,7 @@ from lowmem.models.model import Model
 from lowmem.reporting.history import Overlay
 from lowmem.reporting.report import write_report
 from lowmem.reporting.stats import RunRecord
-from lowmem.reporting.tracking import MLflow, TensorBoard, Tracker
+from lowmem.reporting.tracking import MLflow, TensorBoard
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.progress import clock
 
@@ -27,7 +27,7 @@ class Reporter:
     def __init__(self, model: Model, record: RunRecord) -> None:
         self._model, self.record = model, record
         self._write_report: Callable[[], None] | None = None
-        self._trackers: list[Tracker] = []
+        self._trackers: list[MLflow | TensorBoard] = []
         self._last_write = -math.inf
 
     def open(self, settings: TrainSettings) -> None:

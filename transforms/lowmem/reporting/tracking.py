@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from PIL import Image
@@ -15,14 +14,6 @@ from lowmem.errors import LowmemError
 from lowmem.reporting.history import History, Overlay
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RECORDED, TrainSettings
-
-
-class Tracker(Protocol):
-    """A tracker receives a run's values step by step, and its report at the end."""
-
-    def log(self, step: int, values: Mapping[str, float], overlays: Sequence[Overlay]) -> None: ...
-
-    def close(self, report: Path, is_done: bool) -> None: ...
 
 
 class TensorBoard:

@@ -40,7 +40,7 @@ def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
             if moved := _reorder_classes(checkpoint, labels, settings, state, axes):
                 checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
                 break
-    if settings.clicks == "labels":
+    if settings.click_channels:
         checkpoint = _reorder_clicks(checkpoint, possible, settings, state)
     misfits = set(checkpoint.misfits(network))
     fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
@@ -113,12 +113,12 @@ def _reorder_clicks(
 
 def _growing_axes(settings: TrainSettings, state: dict[str, torch.Tensor], size: int) -> dict[str, list[int]]:
     """Return, by tensor, the axes of length `size` that grow by one when the network is built for one more label."""
-    if settings.is_cropped:
-        return {}
     network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
-    wider = meta_network(settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network}))
+    wider = settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network})
+    if wider.classes == settings.classes:  # a network that tells one object from the rest has no axis of labels
+        return {}
     axes: dict[str, list[int]] = {}
-    for name, tensor in wider.state_dict().items():
+    for name, tensor in meta_network(wider).state_dict().items():
         if name in state and state[name].ndim == tensor.ndim:
             for dim in range(tensor.ndim):
                 if (state[name].shape[dim], tensor.shape[dim]) == (size, size + 1):

@@ -119,17 +119,11 @@ class Split:
 
     training: list[CachedCase]
     held_out: list[CachedCase]
-    skipped: dict[str, str]  # the reason for each case that cannot be used, by its name
     notes: list[str]  # warnings for the user
 
 
 def split_cases(
-    model: Model,
-    cases: Sequence[Case],
-    cached: Sequence[CachedCase],
-    skipped: dict[str, str],
-    settings: TrainSettings,
-    group: ProcessGroup,
+    model: Model, cases: Sequence[Case], cached: Sequence[CachedCase], settings: TrainSettings, group: ProcessGroup
 ) -> Split:
     """Hold out some of the `cached` cases, and collect the warnings about all `cases`."""
     names, empty = [case.name for case in cached], {case.name for case in cached if not case.class_of}
@@ -153,7 +147,7 @@ def split_cases(
     notes += [note for case in cached for note in case.notes]
     folders = {id(case.folder_notes): case.folder_notes for case in cases}  # hashing them would cost cases × notes
     notes += dict.fromkeys(note for folder_notes in folders.values() for note in folder_notes)
-    return Split(training, held_out, skipped, notes)
+    return Split(training, held_out, notes)
 
 
 def _names_a_side(label: str) -> bool:

@@ -77,9 +77,8 @@ class TrainingRun:
     def _record_start(self) -> None:
         record, split = self._record, self._split
         record.train_cases, record.val_cases, record.ranks = len(split.training), len(split.held_out), self._group.size
-        record.skipped, record.warnings, record.memory = split.skipped, split.notes, self._job.report()
+        record.warnings, record.memory, record.resumed_at = split.notes, self._job.report(), self._history.steps or None
         record.settings, record.automatic = described(self._settings, RECORDED), self._model.automatic
-        record.resumed_at = self._history.steps or None
         record.write("training")
 
     def _score_served_weights(self) -> Baseline:

@@ -67,6 +67,8 @@ def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) ->
     with _locked_and_reported(model, group) as reporter:
         cases = survey_cases(cases)
         draft = group.broadcast(lambda: draft_setup(model, cases)).on_this_host(model, group)
+        if draft.interrupted:
+            reporter.record.history = draft.interrupted.history
         with Cache(draft.settings.cache_dir, draft.settings.cache_limit) as cache:
             fill_cache = partial(cache_cases, cases, cache=cache, on_progress=reporter.case_cached, group=group)
             # Unless the choice needs voxels, caching waits for the plan, so that a refusal comes within seconds.
@@ -74,13 +76,11 @@ def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) ->
             settings = complete_setup(model, draft, cached, cache, group)
             with plan_memory(settings, cases, cache, group) as job:
                 logger.info("%s", job)
-                if draft.interrupted:
-                    reporter.record.history = draft.interrupted.history
                 if group.is_leader:
                     check_weights(model, settings)
                     reporter.open(settings)
-                cached, skipped = fill_cache(settings, known=cached)  # and measure intensities for these settings
-                split = split_cases(model, cases, cached, skipped, settings, group)
+                cached, reporter.record.skipped = fill_cache(settings, known=cached)
+                split = split_cases(model, cases, cached, settings, group)
                 # No variable holds the run, so that its tensors have left the GPU when the job ends.
                 TrainingRun(model, split, draft.interrupted, job, reporter, group).fit_and_publish(cache)
     return group.broadcast(lambda: _summary(model, reporter.record))
