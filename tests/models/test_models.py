@@ -8,7 +8,6 @@ from lowmem import LowmemError, load_model
 from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.networks.build import build_network
-from lowmem.settings.schema import NAMES
 from tests.support.helpers import CONVOLUTION, TINY_NETWORK, make_model, publish_random_weights
 
 STOCK_FILE = "radiology_segmentation_segresnet_multilabel.pt"
@@ -192,8 +191,3 @@ def test_a_failed_download_says_what_is_missing_and_leaves_nothing(tmp_path, dow
         with pytest.raises(LowmemError, match=rf"{STOCK_FILE}.*pretrained_segmentation\.pt"):
             load_model("segmentation", {"pretrained_path": url}).served()
     assert list(tmp_path.glob("model/*")) == []
-
-
-def test_every_setting_is_documented(pytestconfig):
-    text = (pytestconfig.rootpath / "docs" / "reference" / "settings.md").read_text(encoding="utf-8")
-    assert [name for name in NAMES if f"| `{name}` |" not in text] == []

@@ -60,6 +60,12 @@ def test_pixdim_is_read_as_monai_reads_it(pixdim):
     assert_same(lowmem.SlabSpacing(pixdim)(image), mt.Spacing(np.asarray(pixdim).tolist())(image))
 
 
+def test_pixdim_may_be_text_as_the_setting_may_but_not_nan():
+    assert lowmem.SlabSpacing("1.5x1.5x2").pixdim == (1.5, 1.5, 2)
+    with pytest.raises(lowmem.LowmemError, match="nan"):
+        lowmem.SlabSpacing(float("nan"))
+
+
 def test_the_dictionary_form_takes_one_of_each_for_each_key():
     image = image_of((9, 8, 11), (1.1, 0.9, 1.0))
     data = {"image": image, "label": image.to(torch.uint8)}

@@ -2,18 +2,17 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from lowmem.autoconfig.choose import choose, described, with_workers
+from lowmem.autoconfig.choose import choose_settings, described
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cli.options import model_from
-from lowmem.data.cases import Case, labelled_cases
+from lowmem.data.cases import labelled_cases
 from lowmem.data.dataset_labels import with_labels_of
-from lowmem.data.survey import with_channels_of
+from lowmem.data.survey import read_header
 from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, NoGpuError, find_gpu
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import RunPlanner
@@ -23,9 +22,9 @@ from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.preprocessing.grid import checked_shape, layout_of
 from lowmem.settings.layers import as_text
-from lowmem.settings.schema import RunSettings
+from lowmem.settings.schema import ResourceSettings
+from lowmem.training.preparation import settings_for_scans
 from lowmem.utils.units import GIB, size_text
-from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.search import scans_at
 
@@ -35,15 +34,15 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
     model = with_labels_of([case for cases in labelled.values() for case in cases], model_from(args))
-    files = [scan for path, cases in labelled.items() for scan in _scan_paths(path, cases)]
-    volumes = [open_volume(file) for file in files]
+    volumes = []
+    for path, cases in labelled.items():
+        volumes += map(read_header, [case.scan for case in cases] or [scan.path for scan in scans_at(path)])
     scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
-    for_train, names = with_channels_of(files, model.training_settings()), model.to_choose()
+    for_train = settings_for_scans(model, volumes)
     budget = _budget(for_train)
-    for_train = with_workers(for_train, names, budget)
     # The labels and the voxels are not read, and they decide the intensity and how coarse the spacing may be.
-    if names := tuple(name for name in names if name not in ("workers", "intensity")):
-        for_train = choose(for_train, names, Fingerprint.of_headers(scans), scans, budget)
+    names = [name for name in model.to_choose() if name != "intensity"]
+    for_train = choose_settings(for_train, names, Fingerprint.of_headers(scans), scans, budget)
     for_run = model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
         check_scan(volume, for_train)
@@ -52,13 +51,12 @@ def run(args: argparse.Namespace) -> int:
         "run": _describe(RunPlanner(for_run, scans, budget)),
         "train": _describe(TrainPlanner(for_train, scans, budget)),
     }
-    plans["train"]["chosen"] = chosen = described(for_train, names)
+    plans["train"]["chosen"] = chosen = described(for_train, [name for name in names if name != "workers"])
     if args.json:
         print(json.dumps(plans, indent=1))
     else:
-        scan = (
-            f"the largest of {len(scans)} scans" if len(scans) > 1 else f"{'x'.join(map(str, scans[0].shape))} voxels"
-        )
+        shape = "x".join(map(str, scans[0].shape))
+        scan = f"the largest of {len(scans)} scans" if len(scans) > 1 else f"{shape} voxels"
         on_gpu = f"{size_text(budget.gpu_bytes)} on the {budget.gpu.name}, " if budget.gpu else ""
         print(f"Model {model.name!r} on {scan}. Budget: {on_gpu}{size_text(budget.ram_bytes)} of RAM.")
         if chosen:
@@ -71,11 +69,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _scan_paths(path: Path, cases: list[Case]) -> list[Path]:
-    return [case.scan for case in cases] or [scan.path for scan in scans_at(path)]
-
-
-def _budget(settings: RunSettings) -> Budget:
+def _budget(settings: ResourceSettings) -> Budget:
     """Return this machine's budget, with an imagined GPU if the settings ask for a GPU and there is none."""
     wants_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
     try:

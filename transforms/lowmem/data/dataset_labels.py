@@ -36,6 +36,6 @@ def with_labels_of(cases: Sequence[Case], model: Model) -> Model:
     source = datasets_of(cases)[0].source
     logger.info("The labels are those of %s: %s", source, listing(labels))
     inherited, settings = model.inherited | parse_layer({"labels": labels}, str(source), source), model.configured
-    if model.stated.get("network", AUTO) == AUTO and not settings.is_resized and settings.axes == "ras":
+    if model.stated.get("network", AUTO) == AUTO and settings.can_be_automatic:
         inherited |= dict.fromkeys(AUTOMATIC, AUTO)
     return replace(model, inherited=inherited)

@@ -15,6 +15,7 @@ from lowmem.memory.plan import Plan
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_FULL_GPU_ADVICE = "Close other programs that use the GPU, or free some RAM and raise 'ram_budget'."
 _NO_ENGINE_ADVICE = "The GPU may be full, or cuDNN may be faulty, which 'lowmem doctor' checks."
 
 
@@ -52,25 +53,16 @@ class OomFallback:
             drop_locals(error)
             logger.warning("The GPU's error %s: %s", doing(), original_message(error))
             if is_out_of_memory(error):
-                self._handle_full_gpu(plan, doing(), error)
+                reason, advice, remedy = f"The GPU ran out of memory {doing()}", "", _FULL_GPU_ADVICE
+                below = self._below(plan)
             else:
-                self._handle_no_engine(plan, doing(), error)
-
-    def _handle_full_gpu(self, plan: Plan, doing: str, error: RuntimeError) -> None:
-        if (below := self._below(plan)) is None:
-            raise OutOfRoomError(
-                f"The GPU ran out of memory {doing}, and the work cannot move to the CPU. "
-                "Close other programs that use the GPU, or free some RAM and raise 'ram_budget'."
-            ) from error
-        self._step(below, f"The GPU ran out of memory {doing}", error)
-
-    def _handle_no_engine(self, plan: Plan, doing: str, error: RuntimeError) -> None:
-        """Try fp32 first, since a cuDNN that lacks an algorithm for half precision often has one for that."""
-        reason = f"cuDNN could not compute a convolution {doing} ({original_message(error)})"
-        below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
-        if below is None:
-            raise OutOfRoomError(f"{reason}, and the work cannot move to the CPU. {_NO_ENGINE_ADVICE}") from error
-        self._step(below, reason, error, _NO_ENGINE_ADVICE)
+                reason = f"cuDNN could not compute a convolution {doing()} ({original_message(error)})"
+                advice = remedy = _NO_ENGINE_ADVICE
+                # A cuDNN that lacks an algorithm for half precision often has one for fp32.
+                below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
+            if below is None:
+                raise OutOfRoomError(f"{reason}, and the work cannot move to the CPU. {remedy}") from error
+            self._step(below, reason, error, advice)
 
     def return_to_gpu(self) -> None:
         """Go back to the GPU, since whatever filled it may be gone. If it is not, the next attempt steps down again."""

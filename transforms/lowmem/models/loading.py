@@ -136,7 +136,7 @@ def _checked(model: Model) -> Model:
         raise LowmemError(f"Model {model.name!r}: 'weights' names {weights}, which is not a file.")
     network_class(settings.network)
     automatic = [name for name in model.automatic if name in ("spacing", "roi_size", "network")]
-    if automatic and (settings.is_resized or settings.axes != "ras"):
+    if automatic and not settings.can_be_automatic:
         raise LowmemError(
             f"Model {model.name!r}: Train chooses {automatic[0]} only for patches along R, A and S. "
             "State 'network', 'spacing' and 'roi_size', or extend a built-in model."

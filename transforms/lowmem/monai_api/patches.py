@@ -103,7 +103,7 @@ class LoadCachedPatchd(LoadCachedPatch):
         self._cached: dict[tuple[Path, Path], tuple[object, CachedCase]] = {}
 
     def __call__(self, data: Item) -> dict[Hashable, Any]:  # type: ignore[override]
-        others = {"name": data.name} if isinstance(data, Case) else data
+        others: Mapping[Hashable, Any] = {"name": data.name} if isinstance(data, Case) else data
         if self.label_key is None:
             return {**others, self.image_key: super().__call__(self._scan(data))}
         case = self._case(data)

@@ -63,9 +63,9 @@ class SlabSpacing(InvertibleTransform):
                 raise TypeError(f"SlabSpacing has no argument {name!r}.")
             if value is not None and value is not False:
                 raise ValueError(f"SlabSpacing cannot do {name}={value!r}. Leave it out, or use MONAI's Spacing.")
-        sides = np.ravel(pixdim).tolist()
+        sides = list(parsed(spacing=pixdim).spacing) if isinstance(pixdim, str) else np.ravel(pixdim).tolist()
         # As in MONAI, the last side repeats, and one that is not positive keeps the image's spacing.
-        self.pixdim = tuple(parsed(spacing=mm).spacing[0] if mm > 0 else 0.0 for mm in (sides + sides[-1:] * 2)[:3])
+        self.pixdim = tuple(0.0 if mm <= 0 else parsed(spacing=mm).spacing[0] for mm in (sides + sides[-1:] * 2)[:3])
         self.mode, self.padding_mode = (str(getattr(value, "value", value)) for value in (mode, padding_mode))
         self.align_corners = bool(align_corners)
 

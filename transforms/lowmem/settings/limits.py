@@ -1,6 +1,6 @@
 """Limit the size of settings, so that a bad one takes no memory. docs/reference/settings.md lists the limits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -28,9 +28,9 @@ def check_extent(value: Any) -> None:
     waiting: list[tuple[Any, tuple[int, ...]]] = [(value, ())]
     while waiting:
         item, parents = waiting.pop()
-        item = item.value if isinstance(item, yaml.Node) else item
+        item = item.value if isinstance(item, yaml.ScalarNode) else item
         characters += len(item) if isinstance(item, str | bytes) else 0
-        if parts := list(_parts(item)):
+        if parts := _parts(item):
             if id(item) in parents:
                 raise ValueError("an alias refers to a value that it is part of")
             if len(parents) >= DEEPEST_NESTING:
@@ -41,14 +41,11 @@ def check_extent(value: Any) -> None:
             raise ValueError(f"{TOO_MANY if values > MOST_VALUES else TOO_LONG}, counting each use of an alias")
 
 
-def _parts(item: Any) -> Iterable[Any]:
+def _parts(item: Any) -> list[Any]:
+    """List the keys and values one level down in a container, or in the YAML node of one."""
+    if isinstance(item, yaml.MappingNode):
+        return [node for pair in item.value for node in pair]
     if isinstance(item, Mapping):
         return [*item.keys(), *item.values()]
-    if not isinstance(item, list | tuple | set):
-        return ()
-    # The node of a mapping holds pairs of nodes, which are no level of their own.
-    return [node for part in item for node in (part if _is_pair_of_nodes(part) else (part,))]
-
-
-def _is_pair_of_nodes(part: Any) -> bool:
-    return isinstance(part, tuple) and len(part) == 2 and isinstance(part[0], yaml.Node)
+    item = item.value if isinstance(item, yaml.SequenceNode) else item
+    return list(item) if isinstance(item, list | tuple | set) else []

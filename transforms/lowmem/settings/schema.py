@@ -51,6 +51,11 @@ class ModelSettings(_Frozen):
         return self.resize or self.is_cropped
 
     @property
+    def can_be_automatic(self) -> bool:
+        """Return whether Train can choose the spacing, patch size and network. It can for patches along R, A and S."""
+        return not self.is_resized and self.axes == "ras"
+
+    @property
     def is_class_agnostic(self) -> bool:
         """Return whether the network segments whatever object is clicked, without being told its label."""
         return self.clicks == "object"
