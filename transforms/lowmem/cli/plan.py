@@ -27,6 +27,7 @@ from lowmem.training.preparation import settings_for_scans
 from lowmem.utils.units import GIB, size_text
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.search import scans_at
+from lowmem.volumes.volume import Volume
 
 _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 
@@ -34,7 +35,7 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
     model = with_labels_of([case for cases in labelled.values() for case in cases], model_from(args))
-    volumes = []
+    volumes: list[Volume] = []
     for path, cases in labelled.items():
         volumes += map(read_header, [case.scan for case in cases] or [scan.path for scan in scans_at(path)])
     scans = [volume.geometry for volume in volumes] or [_TYPICAL_CT]
