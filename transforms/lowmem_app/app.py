@@ -41,8 +41,6 @@ from lowmem_app.utils.temp_files import new_temp_folder, remove_abandoned_temp_f
 
 logger = logging.getLogger(__name__)
 
-_UNFINISHED = ("SUBMITTED", "RUNNING")
-
 
 class RadiologyLowmem(MONAILabelApp):
     """Every training subprocess builds the app anew, so the constructor loads no network and downloads nothing."""
@@ -88,7 +86,7 @@ class RadiologyLowmem(MONAILabelApp):
 
     def async_scoring(self, method: str | None, params: Any = None) -> Any:
         """Start scoring only where it is due. MONAI Label calls this at the start, at Next Sample and after Train."""
-        busy = {task["request"].get("method") for task in tasks("scoring") if task["status"] in _UNFINISHED}
+        busy = {job["request"].get("method") for job in tasks("scoring") if job["status"] in ("SUBMITTED", "RUNNING")}
         is_local = isinstance(studies := self.datastore(), Studies)  # an archive's scans would be downloaded to tell
         started = {}
         for name, scoring in self._scoring_methods.items():
