@@ -55,7 +55,7 @@ def test_the_flags_and_their_defaults_are_those_of_the_app(tmp_path):
     assert list(conf.models_from_conf({}, tmp_path)) == [flags.pop("models")]
     assert set(flags) == set(conf.Flags.model_fields)
     assert conf.flags_from_conf(flags) == conf.flags_from_conf({})
-    assert set(quoted(re.search(r"have no effect:(.*?)\n\n", text, re.DOTALL)[1])) == set(conf._IDLE_FLAGS)
+    assert set(quoted(re.search(r"have no effect:(.*?)\n\n", text, re.DOTALL)[1])) == set(conf._NO_EFFECT_FLAGS)
 
 
 def options_by_command(capsys, *words):
