@@ -149,7 +149,7 @@ def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 @contextmanager
 def plugged_in() -> Iterator[Driver]:
     """Make `lowmem` take the simulated GPU, a Pascal with 8 GiB, for `cuda` inside the block."""
-    DRIVER.facts = SimpleNamespace(name="simulated card", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
+    DRIVER.facts = SimpleNamespace(name="simulated GPU", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
     DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
     with mock.patch.object(gpu, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _CreationMode():
         yield DRIVER

@@ -137,7 +137,7 @@ def test_another_program_fills_the_gpu_during_a_run(run, gpu, monkeypatch):
     spy(monkeypatch, blending.Blender, "finish", fill)
     assert run(all_in_gpu=True).memory["stages"]["network"] == f"{gpu.device}, then cpu"
     for settings in ({}, {"gpu_budget": "8GiB"}):
-        assert "free on the simulated card, so the network is on the CPU" in run(**settings).notes[0]
+        assert "free on the simulated GPU, so the network is on the CPU" in run(**settings).notes[0]
 
 
 @needs_simulated_gpu

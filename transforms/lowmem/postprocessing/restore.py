@@ -88,24 +88,32 @@ def restore(cell: Cell, grid: Coordinates, window: Size, decoder: Decoder = argm
     limits = RestoreLimits(window, len(cell.values), cell.classes)
     axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
     mask = np.empty([len(axis.span) for axis in axes], np.uint8)
-
-    def restore_layer(layer: list[_AxisSamples]) -> torch.Tensor:
-        first, second, third = (axis.lower for axis in layer)
-        planes = agreed[first[0] : first[-1] + 1]
-        classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
-        borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
-        for part in spans(len(borders), limits.logit_voxels):
-            places = borders[part.start : part.stop]
-            classes.view(-1)[places] = decoder(cell.logits(_interpolate(rows, layer, places).T))
-        return classes
-
     if mask.size:
         agreed = _agreed_class(decode(cell, window, decoder))
         rows = cell.values.permute(1, 2, 3, 0).contiguous()
         for part in spans(len(mask), max(limits.scan_voxels // mask[0].size, 1)):
-            layer = restore_layer([axes[0].part(part), *axes[1:]])
+            layer = _restore_layer(cell, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder)
             mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
     return Block(tuple(axis.span for axis in axes), mask)
+
+
+def _restore_layer(
+    cell: Cell,
+    agreed: torch.Tensor,
+    rows: torch.Tensor,
+    axes: list[_AxisSamples],
+    limits: RestoreLimits,
+    decoder: Decoder,
+) -> torch.Tensor:
+    """Copy the `agreed` classes to the scan voxels of `axes`, and interpolate the cell's `rows` at the borders."""
+    first, second, third = (axis.lower for axis in axes)
+    planes = agreed[first[0] : first[-1] + 1]
+    classes = planes.index_select(2, third).index_select(1, second).index_select(0, first - first[0])
+    borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
+    for part in spans(len(borders), limits.logit_voxels):
+        places = borders[part.start : part.stop]
+        classes.view(-1)[places] = decoder(cell.logits(_interpolate(rows, axes, places).T))
+    return classes
 
 
 def decode(cell: Cell, window: Size, decoder: Decoder = argmax) -> torch.Tensor:

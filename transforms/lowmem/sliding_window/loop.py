@@ -13,6 +13,7 @@ from lowmem.devices.placement import CPU, Placement
 from lowmem.errors import NotFiniteError
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.spill import SpillBuffer
+from lowmem.networks.head import Head
 from lowmem.sliding_window.cells import Cell
 from lowmem.sliding_window.predictors import Predictor
 from lowmem.sliding_window.reader import SlidingReader
@@ -76,10 +77,6 @@ class SlidingWindow:
         def read(batch: list[Index]) -> torch.Tensor:
             return torch.stack([source.add_clicks(reader.read(box), box) for box in map(plan.box, batch)])
 
-        def finished(cell: Cell) -> T:
-            _check_finite(cell.values)
-            return finish(replace(cell, head=predictor.head))
-
         with closing(prefetch(read, _batches(plan, first, placement.batch), self.workers * is_pipelined)) as images:
             predictions = _one_batch_behind(map(predictor, images)) if is_pipelined else map(predictor, images)
             for batch in _batches(plan, first, placement.batch):
@@ -87,7 +84,7 @@ class SlidingWindow:
                 if placement.precision != "fp32":  # A second try in fp32 must find no NaN in the spill buffer.
                     _check_finite(*outputs)
                 for index in batch:
-                    result = finished(aggregator.add(index, outputs.pop(0)))
+                    result = finish(_checked(aggregator.add(index, outputs.pop(0)), predictor.head))
                     aggregator.finish(index)
                     yield result
 
@@ -96,6 +93,11 @@ def _batches(plan: WindowPlan, first: int, size: int) -> Iterator[list[Index]]:
     indices = itertools.islice(plan, first, None)
     while batch := list(itertools.islice(indices, size)):
         yield batch
+
+
+def _checked(cell: Cell, head: Head | None) -> Cell:
+    _check_finite(cell.values)
+    return replace(cell, head=head)
 
 
 def _check_finite(*tensors: torch.Tensor) -> None:
