@@ -75,17 +75,17 @@ def test_train_resumes_and_ends_as_the_release_would_have(release, files, name):
     assert interface.differences(old_split, json.loads(split.read_bytes())) == []
 
 
-def test_the_split_holds_when_cases_are_added(files):
+def test_the_split_holds_when_a_case_is_added(files):
     split = files / "app" / "model" / "organs" / "split.json"
     old, studies = json.loads(split.read_bytes()), files / "studies"
-    for seed in range(5, 8):  # A new split would hold out one of these.
-        scan, label, affine = examples.phantom(seed)
-        examples.save(studies / f"later{seed}.nii.gz", scan, affine)
-        examples.save(studies / "labels" / "final" / f"later{seed}.nii.gz", np.uint8([0, 5, 2])[label], affine)
+    scan, label, affine = examples.phantom(5)
+    name = "later3"  # which a split from scratch would hold out
+    examples.save(studies / f"{name}.nii.gz", scan, affine)
+    examples.save(studies / "labels" / "final" / f"{name}.nii.gz", np.uint8([0, 5, 2])[label], affine)
     model = stored.model_in("organs", files).with_request({"max_epochs": 1, "steps_per_epoch": 1})
     lowmem.train(model, lowmem.find_cases(studies))
     new = json.loads(split.read_bytes())
-    assert (new["validation"], new["train"]) == (old["validation"], [*old["train"], "later5", "later6", "later7"])
+    assert (new["validation"], new["train"]) == (old["validation"], [*old["train"], name])
 
 
 @pytest.mark.parametrize("is_renamed", [False, True])
