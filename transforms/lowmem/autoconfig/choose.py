@@ -60,7 +60,9 @@ def choose_settings(
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> TrainSettings:
     """Return `settings` with a value for each of `names`. Without `data`, only `workers` is chosen."""
-    settings = with_workers(settings, names, budget, group)
+    if "workers" in names:  # a GPU needs the cores to feed it; on the CPU, workers would take turns with the network
+        cores = (psutil.cpu_count() or 1) // group.local_size
+        settings = settings.model_copy(update={"workers": min(max(cores - 1, 2), _MOST_WORKERS) if budget.gpu else 0})
     names = [name for name in names if name != "workers"]
     if not (names and data):
         return settings
@@ -88,16 +90,6 @@ def choose(
                 if keeps_batch and planner.leaves_room_for_run(plan):
                     return candidate
     return smallest
-
-
-def with_workers(
-    settings: TrainSettings, names: Collection[str], budget: Budget, group: ProcessGroup = SINGLE_PROCESS
-) -> TrainSettings:
-    """Choose `workers`. A GPU needs the cores to feed it; on the CPU, workers would take turns with the network."""
-    if "workers" not in names:
-        return settings
-    cores = (psutil.cpu_count() or 1) // group.local_size
-    return settings.model_copy(update={"workers": min(max(cores - 1, 2), _MOST_WORKERS) if budget.gpu else 0})
 
 
 def mismatch_notes(settings: ModelSettings, kept: Collection[str], data: Fingerprint) -> list[str]:

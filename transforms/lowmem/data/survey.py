@@ -72,10 +72,6 @@ def with_input_channels(settings: TrainSettings, headers: Sequence[Volume]) -> T
     return settings.model_copy(update={"network": settings.network | {"in_channels": channels}})
 
 
-def with_channels_of(scans: Sequence[Path], settings: TrainSettings) -> TrainSettings:
-    return with_input_channels(settings, [read_header(scan) for scan in scans])
-
-
 def checked_header(case: Case, settings: RunSettings | None) -> Volume:
     """Return the header of a case's scan. Refuse a faulty case, and a scan that a model with `settings` cannot take."""
     if case.fault:
