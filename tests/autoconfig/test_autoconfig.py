@@ -10,7 +10,7 @@ import torch
 from monai.networks.nets import DynUNet
 
 import lowmem
-from lowmem.autoconfig.choose import choose, step_cost
+from lowmem.autoconfig.choose import largest_that_fits, step_cost
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.autoconfig.shapes import patch_for, spacing_for, u_net_for
 from lowmem.cli import main
@@ -72,7 +72,8 @@ def test_thick_slices_are_neither_pooled_nor_convolved_across_at_first():
 
 def test_more_time_and_more_memory_buy_a_larger_model_that_fits():
     def chosen(budget, **given):
-        settings = choose(Settings(labels=ORGANS, **given), AUTOMATIC, Fingerprint.of_headers([CT]), [CT], budget)
+        data = Fingerprint.of_headers([CT])
+        settings = largest_that_fits(Settings(labels=ORGANS, **given), AUTOMATIC, data, [CT], budget)
         assert TrainPlanner(settings, [CT], budget).choose().placement.batch == settings.batch_size
         return step_cost(settings)
 
@@ -200,6 +201,7 @@ def test_plan_shows_the_choice_before_any_training(tmp_path, studies, capsys):
     assert planned["ram_bytes"] == result.memory["planned"]["ram_bytes"]
 
 
+@pytest.mark.slow
 def test_from_the_labels_alone_it_tells_the_left_organs_from_the_right(tmp_path):
     size = {"shape": (48, 48, 32), "spacing_mm": (7, 7, 10), "organs": 9}
     names = write_studies(tmp_path / "studies", 2, **size)

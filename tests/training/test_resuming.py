@@ -92,7 +92,7 @@ def test_the_time_that_was_spent_counts_and_what_was_chosen_stays(tmp_path, case
     model = lowmem.load_model("auto.yaml", {"pretrained": False})
     rates_of(model, cases[:2], stop_after=7)
     now[0] += 3600
-    monkeypatch.setattr("lowmem.autoconfig.choose.choose", None)
+    monkeypatch.setattr("lowmem.autoconfig.choose.largest_that_fits", None)
     assert len(rates_of(model, cases)) == 4
 
 

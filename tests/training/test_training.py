@@ -24,6 +24,7 @@ from tests.support.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_a_small_segresnet_learns_clear_organs_in_600_steps_with_default_settings(tmp_path):
     size = {"shape": (72, 72, 48), "spacing_mm": (1.2, 1.2, 1.8), "organs": 3}
     write_studies(tmp_path / "studies", 5, **size)

@@ -67,11 +67,11 @@ def choose_settings(
     if not (names and data):
         return settings
     # The rank with the least room decides.
-    chosen = min(group.gather(choose(settings, names, data, scans, budget, group.size)), key=step_cost)
+    chosen = min(group.gather(largest_that_fits(settings, names, data, scans, budget, group.size)), key=step_cost)
     return settings.model_copy(update={name: getattr(chosen, name) for name in names})
 
 
-def choose(
+def largest_that_fits(
     settings: TrainSettings,
     names: Collection[str],
     data: Fingerprint,
