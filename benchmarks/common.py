@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from lowmem.utils.units import GIB
-from lowmem.volumes.files import split_name
+from lowmem.volumes.names import split_name
 from sample_data.phantom import REFERENCE_SHAPE, write_phantom
 
 

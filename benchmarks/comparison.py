@@ -1,7 +1,6 @@
 """Measure one Run of ours or of a peer, in a fresh process with a cold cache."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +52,9 @@ def measure(program: str, workload: Workload, scan: Path, folder: Path, cap_gib:
     if program in _PEERS:
         measured = launch.measure(_PEERS[program], model, scan, mask, cap_gib)
     else:
-        run = partial(apps.run, extension=".nii.gz", **workload.options)
+        options: dict[str, Any] = {"extension": ".nii.gz", **workload.options}
         with _SERVERS[program](model, scan.parent) as server:
-            measured = measure_server(server, cap_gib, lambda server: run(server).replace(mask))
+            measured = measure_server(server, cap_gib, lambda server: apps.run(server, **options).replace(mask))
     if not measured.capped and (shape := load_nifti(mask).shape) != load_nifti(scan).shape:
         raise RuntimeError(f"{program} has written a mask of {shape}, which is not the scan's shape.")
     return replace(measured, result=mask)

@@ -71,7 +71,7 @@ def test_a_nifti_scan_lies_where_slicer_shows_it(slicer, tmp_path, sform):
     for *codes, units in itertools.product(range(3), range(3), ("mm", "meter")):
         path = nifti(tmp_path / "scan.nii", blobs((4, 5, 6)), qform, other, codes, units)
         if shown := slicer("open", path):
-            np.testing.assert_allclose(open_volume(path).as_shown.voxel_to_world, shown, rtol=1e-4, atol=1e-4)
+            np.testing.assert_allclose(open_volume(path).slicer_geometry.voxel_to_world, shown, rtol=1e-4, atol=1e-4)
             compared += 1
     assert compared >= 14  # it cannot read a tilt without a qform
 

@@ -63,7 +63,7 @@ def test_any_scan_gets_a_patch_that_its_network_takes(seed):
 def test_thick_slices_are_neither_pooled_nor_convolved_across_at_first():
     scans = [Geometry((320, 320, 20), affine_for("LPS", (0.6, 0.6, mm))) for mm in (3, 4, 4, 4, 5)]
     scans.append(Geometry((20, 320, 320), affine_for("SRA", (4, 0.6, 0.6))))
-    data = replace(Fingerprint.of_headers(scans), thinnest_mm=2)
+    data = replace(Fingerprint.from_headers(scans), thinnest_mm=2)
     assert spacing_for(data, 128**3) == (0.6, 0.6, 3)
     network = u_net_for(patch_for(data, (0.6, 0.6, 3), 128**3), (0.6, 0.6, 3), 8, 2)
     assert network["kernel_size"][:3] == [[3, 3, 1], [3, 3, 1], [3, 3, 3]]
@@ -72,7 +72,7 @@ def test_thick_slices_are_neither_pooled_nor_convolved_across_at_first():
 
 def test_more_time_and_more_memory_buy_a_larger_model_that_fits():
     def chosen(budget, **given):
-        data = Fingerprint.of_headers([CT])
+        data = Fingerprint.from_headers([CT])
         settings = largest_that_fits(Settings(labels=ORGANS, **given), AUTOMATIC, data, [CT], budget)
         assert TrainPlanner(settings, [CT], budget).choose().placement.batch == settings.batch_size
         return step_cost(settings)

@@ -12,7 +12,7 @@ import lowmem
 from lowmem import LowmemError
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cli import main
-from lowmem.data.cases import notes_on
+from lowmem.data.cases import dataset_notes
 from lowmem.data.dataset_info import read_dataset_info
 from lowmem.reporting.stats import read_stats
 from lowmem.training.run import TrainingRun
@@ -145,7 +145,7 @@ def test_labels_go_by_name_and_by_value_only_with_a_warning(labels, expected, sa
     task = decathlon(["background", "liver", "spleen", "cancer"])
     assert_all_right(found := cached(task, labels), ["one_0001"], np.array([0, *expected])[TRUTH])
     cases = lowmem.find_cases(task)
-    notes = " ".join(notes_on(cases, make_model(Path.cwd(), labels=labels).configured.labels))
+    notes = " ".join(dataset_notes(cases, make_model(Path.cwd(), labels=labels).configured.labels))
     assert (said in notes, bool(notes), found[0][0].notes, cases[0].folder_notes) == (True, bool(said), (), ())
 
 

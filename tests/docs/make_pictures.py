@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lowmem.cache.store import Cache
-from lowmem.reporting.overlays import Planes, draw, middle_of
+from lowmem.reporting.overlays import Planes, central_voxel, draw
 from tests.docs.pages import DOCS
 from tests.docs.tutorial import Reader
 
@@ -21,7 +21,7 @@ def save_scan_and_label(folder, names):
     with Cache(folder / "cache") as cache:
         scan = cache.scan(folder / "practice/scans/phantom_000.nii.gz")
         label = cache.label(folder / "practice/scans/labels/final/phantom_000.nii.gz")
-        point = middle_of(label.points(1))
+        point = central_voxel(label.points(1))
         views = Planes.of(label, point).views()
         (PICTURES / "scan.png").write_bytes(draw(scan, point, names, [np.zeros_like(view) for view in views]))
         (PICTURES / "label.png").write_bytes(draw(scan, point, names, views))

@@ -233,8 +233,8 @@ def test_a_job_waits_for_a_run_but_not_for_ever(tmp_path, gpu, monkeypatch):
     held.enter_context(folder.hold(run))
     with monkeypatch.context() as patch:
         patch.setattr(claims, "_PATIENCE_SECONDS", 0.2)
-        with folder.turn() as others:
+        with folder.locked() as others:
             assert others == [run]
     monkeypatch.setattr(claims, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: held.close()))
-    with folder.turn() as others:
+    with folder.locked() as others:
         assert others == []

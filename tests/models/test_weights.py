@@ -147,7 +147,7 @@ def test_weights_are_kept_where_stat_and_fstat_disagree_on_ctime(tmp_path, monke
     monkeypatch.setattr("lowmem.models.checkpoint.os", SimpleNamespace(fstat=fstat))
     monkeypatch.setattr(resident, "_kept", {})
     publish_random_weights(model := make_model(tmp_path, preload=True))
-    resident.network_of(first := resident.served_now(model))
+    resident.loaded_network(first := resident.served_now(model))
     assert resident.served_now(model).checkpoint is first.checkpoint
     publish_random_weights(make_model(tmp_path, seed=1))
     assert resident.served_now(model).checkpoint is not first.checkpoint

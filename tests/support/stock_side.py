@@ -33,7 +33,7 @@ from lib import infers  # noqa: E402
 from lib.configs import deepedit  # noqa: E402
 
 
-def described(name, conf):
+def settings_as_text(name, conf):
     """With the name that current MONAI has for an argument of UNETR."""
     deepedit.UNETR = lambda pos_embed, **arguments: nets.UNETR(proj_type=pos_embed, **arguments)
     module = importlib.import_module(f"lib.configs.{name}")
@@ -50,7 +50,7 @@ def described(name, conf):
 
 
 jobs = json.loads(Path(sys.argv[1]).read_text())
-models = {name: described(*each) for name, each in jobs["models"].items()}
+models = {name: settings_as_text(*each) for name, each in jobs["models"].items()}
 Path(sys.argv[1]).with_name("models.json").write_text(json.dumps(models))
 for job in jobs["runs"]:
     outputs, inputs, *kernel = (state := torch.load(job["weights"]))["conv.weight"].shape

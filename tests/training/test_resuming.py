@@ -187,7 +187,7 @@ def test_the_weights_that_training_began_with_can_be_restored(tmp_path, cases):
     model = quick_model(tmp_path, weights="first.pt", spacing=1.5)
     trained = lowmem.train(model, cases[:1]).weights.read_bytes()
     for _ in range(2):  # the second time, the rejected weights are the later ones in earlier/
-        rollback.restore(model)
+        rollback.serve_earlier_weights(model)
         assert model.weights_path() == tmp_path / "first.pt"
         assert trained in [path.read_bytes() for path in model.earlier_dir.iterdir()]
         trained = lowmem.train(model.with_request({"seed": 1}), cases[:1]).weights.read_bytes()

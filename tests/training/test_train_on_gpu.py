@@ -11,7 +11,7 @@ import lowmem
 from benchmarks.counting import counting
 from lowmem.data import batches
 from lowmem.devices.placement import CPU
-from lowmem.errors import OutOfRoomError
+from lowmem.errors import OutOfGpuMemoryError
 from lowmem.evaluation import baseline
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.optimization import gradients, learner
@@ -254,7 +254,7 @@ def test_served_weights_that_there_is_no_room_to_score_are_not_replaced(tmp_path
     model = quick_model(tmp_path, device="cuda")
     publish_random_weights(model)
     served = model.published_path.read_bytes()
-    run_out(monkeypatch, baseline, "load_network", lambda _: True, error=OutOfRoomError)
+    run_out(monkeypatch, baseline, "load_network", lambda _: True, error=OutOfGpuMemoryError)
     with pytest.raises(lowmem.LowmemError):
         lowmem.train(model, lowmem.find_cases(studies))
     assert model.published_path.read_bytes() == served

@@ -29,7 +29,7 @@ from tests.volumes.helpers import assert_reads_as, itk_image, read_all
 def assert_as_itk(path):
     expected, expected_affine = read_with_itk(path)
     np.testing.assert_allclose(read_all(path)[0], expected, rtol=1e-6)
-    np.testing.assert_allclose(open_volume(path).as_shown.voxel_to_world, expected_affine, atol=2e-3)
+    np.testing.assert_allclose(open_volume(path).slicer_geometry.voxel_to_world, expected_affine, atol=2e-3)
 
 
 def test_flawed_nifti_headers(tmp_path):

@@ -14,7 +14,7 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-# Each former module has the modules that now hold its names.
+# Each module that is gone, or has lost names, has the modules that now hold them.
 _MOVED = {
     "atomic": ["utils.atomic"],
     "disk": ["utils.disk"],
@@ -31,15 +31,27 @@ _MOVED = {
     "training.stats": ["reporting.stats"],
     "training.submissions": ["data.submissions"],
     "training.truth": ["data.ground_truth"],
+    "volumes.files": ["volumes.names"],
 }
 # Each module, former or present, has its former names with today's. `Class.name` stands for an attribute.
 _RENAMED = {
     "earlier": {"EARLIER": "BACKUPS"},
+    "owners": {"end_with": "exit_with_ancestor"},
     "cache.store": {"Cache.upkeep": "evictor"},
+    "inference.resident": {"network_of": "loaded_network"},
+    "inference.roi": {"box_of": "roi_box"},
+    "inference.scribbles": {"Scribbled": "ScribbleInput"},
     "memory.card": {"card_names": "gpu_names"},
     "models.checkpoint": {"blank_checkpoint": "meta_checkpoint"},
     "models.settings": {"SHOWN": "INPUT_MODE", "unusual": "changed_input_mode"},
+    "training.cases": {"paired": "pair_with_labels"},
+    "training.lock": {"in_training": "already_training_error"},
+    "training.precheck": {"sample_of": "sample_cases"},
+    "training.stats": {"Stats": "start_record"},
     "training.truth": {"read_truth": "read_ground_truth"},
+    "volumes.dicom.headers": {"contents_of": "inspect_file"},
+    "volumes.labels": {"listing": "list_text"},
+    "volumes.volume": {"Volume.as_shown": "slicer_geometry"},
 }
 
 

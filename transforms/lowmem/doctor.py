@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 from lowmem.cache.location import cache_folder
 from lowmem.devices.ram import free_ram
-from lowmem.devices.torch_builds import BUILDS, InstalledGpu, drives, installed_gpus, suitable_build
+from lowmem.devices.torch_builds import BUILDS, InstalledGpu, installed_gpus, suitable_build, supports_gpu
 from lowmem.utils.disk import nearest_existing
 from lowmem.utils.units import GIB, size_text
 
@@ -107,7 +107,9 @@ def _check_torch(try_gpus: bool) -> Iterator[Finding]:
         yield Finding("No NVIDIA GPU or driver was found, so Run and Train use the CPU.")
     yield from (_check_gpu(torch, gpu, gpus) for gpu in gpus)
     if try_gpus:
-        usable = [n for n, each in enumerate(seen) if drives(torch.cuda.get_arch_list(), (each.major, each.minor))]
+        usable = [
+            n for n, each in enumerate(seen) if supports_gpu(torch.cuda.get_arch_list(), (each.major, each.minor))
+        ]
         yield from (_try_gpu(torch, number, gpus) for number in usable)
 
 
@@ -117,10 +119,10 @@ def _check_gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Findi
         return Finding(f"Driver {gpu.driver} of the {gpu.name} is too old.", update)
     subject = f"{gpu.name} (compute capability {gpu.capability[0]}.{gpu.capability[1]})"
     build = suitable_build(gpus)
-    if not (build and drives(build.architectures, gpu.capability)):
+    if not (build and supports_gpu(build.architectures, gpu.capability)):
         build = suitable_build([gpu])
     sees_gpus = torch.cuda.is_available()
-    if sees_gpus and (torch.version.hip or drives(torch.cuda.get_arch_list(), gpu.capability)):
+    if sees_gpus and (torch.version.hip or supports_gpu(torch.cuda.get_arch_list(), gpu.capability)):
         return Finding(f"torch {torch.__version__} drives the {subject}.")
     if build is None:
         return Finding(f"No build of torch that MONAI supports drives the {subject}.", "--conf device cpu")

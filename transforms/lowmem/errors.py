@@ -9,7 +9,7 @@ class NotFiniteError(LowmemError):
     """A network gave NaN or infinity, which reduced precision may have caused."""
 
 
-class OutOfRoomError(LowmemError):
+class OutOfGpuMemoryError(LowmemError):
     """The GPU is full, and no fallback is left."""
 
 

@@ -16,7 +16,7 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.doctor import examine
 from lowmem.inference.clicks import BACKGROUND
-from lowmem.inference.resident import network_of, served_now
+from lowmem.inference.resident import loaded_network, served_now
 from lowmem.models.model import Model
 from lowmem.utils.atomic import remove_abandoned
 from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
@@ -115,7 +115,7 @@ class RadiologyLowmem(MONAILabelApp):
         for name, model in self._models.items():
             try:
                 if (served := served_now(model)).settings.preload:
-                    network_of(served)
+                    loaded_network(served)
                 logger.info("Model %r is served with %s", name, served.checkpoint.path)
             except LowmemError as error:
                 logger.warning("Run is not possible yet. %s", error)

@@ -47,7 +47,7 @@ _MOST_WORKERS = 8
 
 def with_placeholders(settings: TrainSettings, names: Collection[str], scans: Sequence[Geometry]) -> TrainSettings:
     """Fill `names` with the smallest model and no normalisation, which serve caching and checks until the choice."""
-    data = replace(Fingerprint.of_headers(scans), intensity="none")
+    data = replace(Fingerprint.from_headers(scans), intensity="none")
     return next(_candidates(settings, names, data))[1]
 
 
@@ -107,7 +107,7 @@ def mismatch_notes(settings: ModelSettings, kept: Collection[str], data: Fingerp
     ]
 
 
-def described(settings: TrainSettings, names: Collection[str]) -> dict[str, str]:
+def settings_as_text(settings: TrainSettings, names: Collection[str]) -> dict[str, str]:
     """Return the named settings as text, as they would stand in a model file."""
     return {name: as_text(getattr(settings, name)) for name in names}
 

@@ -28,7 +28,7 @@ class Fingerprint:
     intensity: str | tuple[float, float] = "zscore"
 
     @classmethod
-    def of_headers(cls, scans: Sequence[Geometry]) -> "Fingerprint":
+    def from_headers(cls, scans: Sequence[Geometry]) -> "Fingerprint":
         in_ras = [scan.in_ras_order() for scan in scans]
         spacings = np.array([scan.spacing_mm for scan in in_ras])
         spacing = np.median(spacings, axis=0)
@@ -40,7 +40,7 @@ class Fingerprint:
     @classmethod
     def from_cases(cls, cases: Sequence[CachedCase], settings: ModelSettings) -> "Fingerprint":
         """Add to the headers' facts the thinnest label and, for CT, a window that holds every label's values."""
-        from_headers = cls.of_headers([case.image.scan.geometry for case in cases])
+        from_headers = cls.from_headers([case.image.scan.geometry for case in cases])
         is_ct = _are_ct(cases, settings)
         thicknesses, ranges = [], []
         cases = sorted(cases, key=lambda case: digest(case.name))
@@ -85,5 +85,5 @@ def _boxes(cases: Sequence[CachedCase], number: int, count: int) -> Iterator[tup
     random = np.random.default_rng(number)
     for n in range(count):
         case = holders[n % len(holders)]
-        point, shape = random.choice(case.points_of(number)).astype(int), case.label.geometry.shape
+        point, shape = random.choice(case.sample_voxels(number)).astype(int), case.label.geometry.shape
         yield case, tuple(map(range, np.maximum(point - _REACH, 0), np.minimum(point + _REACH, shape)))

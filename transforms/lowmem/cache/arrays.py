@@ -10,7 +10,7 @@ import numpy as np
 
 from lowmem.cache.crc import file_crc, write_checked_json
 from lowmem.cache.entry import RECORD_FILE, blosc2_path, open_array
-from lowmem.utils.disk import MORE_DISK, require_disk
+from lowmem.utils.disk import DISK_ADVICE, require_disk
 from lowmem.utils.prefetch import read_ahead
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, Size, slices, spans, tiles, with_span
@@ -21,7 +21,7 @@ BLOCK = 32  # voxels along each axis of a Blosc2 block, which is the unit of rea
 CHUNK = 128  # voxels along each in-plane axis of a Blosc2 chunk, which is the unit of writing
 
 
-def fill_bytes(geometry: Geometry) -> int:
+def caching_peak_bytes(geometry: Geometry) -> int:
     """Return an upper bound on the memory that caching a file takes, which is three slabs of 8-byte voxels."""
     return 3 * 8 * min(slices_at_once(geometry.shape, BLOCK), geometry.shape[2]) * geometry.shape[0] * geometry.shape[1]
 
@@ -53,7 +53,7 @@ def read_tiles(volume: Volume, folder: Path) -> Iterator[tuple[int, Box, np.ndar
     layers = spans(geometry.shape[2], _slab_thickness(volume))[:: -1 if geometry.slabs_descend else 1]
     with closing(read_ahead(volume.read_slabs([len(layer) for layer in layers]))) as slabs:
         for channel, number, slab in with_progress(slabs, len(layers) * volume.channels, f"Caching {volume.path.name}"):
-            require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", MORE_DISK)
+            require_disk(folder.parent, slab.nbytes // 4, f"caching {volume.path.name}", DISK_ADVICE)
             in_ras = geometry.file_to_ras(slab)
             for tile in tiles(in_ras.shape, chunk_shape(volume)):
                 yield channel, with_span(tile, geometry.slab_axis, layers[number]), in_ras[slices(tile)]

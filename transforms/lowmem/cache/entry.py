@@ -75,7 +75,7 @@ class Entry:
     slope: float
     intercept: float
     ranges: list[tuple[float, float]]  # the 0.5th and 99.5th percentile of each channel of a scan
-    census: LabelCounts  # empty for a scan
+    label_counts: LabelCounts  # empty for a scan
     notes: tuple[str, ...]  # what the user should know about the file
     repair: Repair | None
     file: Geometry | None = None  # the grid in file order, if the entry was looked up by its file
@@ -95,7 +95,7 @@ class Entry:
         source = source or Path(record["source"])
         if count := record.get("not_finite"):
             notes += (f"{source} has {count:,} NaN or infinite voxels, which are read as 0.",)
-        census = LabelCounts(
+        label_counts = LabelCounts(
             {int(code): count for code, count in record.get("voxel_counts", {}).items()},
             {int(code): tuple(map(tuple, keys)) for code, keys in record.get("parts", {}).items()},
             record.get("roughness", 0.0),
@@ -103,7 +103,7 @@ class Entry:
         geometry = Geometry(tuple(record["shape"]), np.array(record["voxel_to_world"]))
         ranges = [(low, high) for low, high in record.get("ranges", [])]
         slope, intercept = record.get("slope", 1.0), record.get("intercept", 0.0)
-        return cls(folder, source, geometry, slope, intercept, ranges, census, notes, repair)
+        return cls(folder, source, geometry, slope, intercept, ranges, label_counts, notes, repair)
 
     @property
     def channels(self) -> int:
@@ -111,7 +111,7 @@ class Entry:
 
     @property
     def voxel_counts(self) -> Mapping[int, int]:
-        return self.census.voxel_counts
+        return self.label_counts.voxel_counts
 
     def read(self, box: Box, channel: int = 0) -> np.ndarray:
         """Return the (R, A, S) stored values in `box`, before slope and intercept. Only its blocks are decoded."""
@@ -126,7 +126,7 @@ class Entry:
 
         return self._read_or_repair(POINTS_FILE, read)
 
-    def remember(self, key: str, compute: Callable[[], Any]) -> Any:
+    def load_or_compute(self, key: str, compute: Callable[[], Any]) -> Any:
         """Return `compute()`, and keep it on disk as JSON. `key` must name all that it depends on but the voxels."""
         path = self.folder / f"answer-{digest(key)}.json"
         if stored := read_checked_json(path):

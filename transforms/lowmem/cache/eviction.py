@@ -13,7 +13,7 @@ from lowmem.cache.entry import disk_bytes, key_of
 from lowmem.cache.keys import keys_of_existing_files
 from lowmem.errors import DiskError, TooLargeError
 from lowmem.utils.atomic import remove_abandoned
-from lowmem.utils.disk import MORE_DISK, require_disk, usable_disk
+from lowmem.utils.disk import DISK_ADVICE, require_disk, usable_disk
 from lowmem.utils.process_ids import is_abandoned, this_process
 from lowmem.utils.units import size_text
 
@@ -111,7 +111,7 @@ class Evictor:
         if most_bytes > usable and least_bytes <= usable + sum(map(disk_bytes, self._unused(self.folders()))):
             self._evict(most_bytes - usable)
         try:
-            require_disk(self.root, least_bytes, purpose, MORE_DISK)
+            require_disk(self.root, least_bytes, purpose, DISK_ADVICE)
         except DiskError as error:
             if least_bytes > usable + sum(map(disk_bytes, self.folders())):
                 raise TooLargeError(*error.args) from None

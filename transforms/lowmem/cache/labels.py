@@ -60,7 +60,7 @@ def fill_resampled(label: Entry, scan_to_label: np.ndarray, scan: Geometry, fold
                 array[slices(box)] = codes
                 yield box, codes
 
-    _finish(folder, label.source, scan, resampled(), label.census.segments)
+    _finish(folder, label.source, scan, resampled(), label.label_counts.segments)
 
 
 def _nearest(label: Entry, scan_to_label: np.ndarray, box: Box) -> np.ndarray:

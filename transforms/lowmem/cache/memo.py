@@ -20,14 +20,14 @@ class Memo:
         self._prefix = f"memo-{digest(topic)[:16]}-"
         self._folder = entry.folder / f"{self._prefix}{digest(version)[:16]}"
 
-    def recall(self, key: str) -> np.ndarray | None:
+    def load(self, key: str) -> np.ndarray | None:
         """Return the array, or None if it is missing, half written or damaged, which gzip's checksum shows."""
         try:
             return np.load(io.BytesIO(igzip.decompress((self._folder / digest(key)).read_bytes())))
         except Exception:  # the file, gzip and NumPy each have errors of their own
             return None
 
-    def keep(self, key: str, array: np.ndarray) -> None:
+    def save(self, key: str, array: np.ndarray) -> None:
         np.save(buffer := io.BytesIO(), array)
         packed = igzip.compress(buffer.getbuffer(), compresslevel=1)
         with suppress(OSError):  # a full disk, or a cache that was cleared meanwhile
@@ -38,8 +38,8 @@ class Memo:
             require_disk(self._folder, len(packed), "keeping a result")
             (self._folder / digest(key)).write_bytes(packed)
 
-    def remember(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    def load_or_compute(self, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Return the saved array, or else compute it and save it."""
-        if (array := self.recall(key)) is None:
-            self.keep(key, array := compute())
+        if (array := self.load(key)) is None:
+            self.save(key, array := compute())
         return array

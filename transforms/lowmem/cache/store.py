@@ -17,7 +17,7 @@ from lowmem.cache.labels import fill_label, fill_resampled
 from lowmem.cache.location import cache_folder
 from lowmem.cache.scans import fill_scan
 from lowmem.errors import DiskError, LowmemError
-from lowmem.utils.disk import MORE_DISK
+from lowmem.utils.disk import DISK_ADVICE
 from lowmem.volumes.files import open_label, open_volume
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
@@ -123,7 +123,7 @@ class Cache:
             if error.filename in map(str, volume.files):
                 raise LowmemError(f"{volume.path} cannot be read ({error}).") from error
             reason = error.__cause__ or error
-            raise DiskError(f"Cannot write to the cache in {self.root} ({reason}). {MORE_DISK}") from error
+            raise DiskError(f"Cannot write to the cache in {self.root} ({reason}). {DISK_ADVICE}") from error
 
     def _fill(self, kind: str, path: Path, opener: Callable[[Path], Volume], key: str, folder: Path) -> None:
         """Write the entry into `folder`, or raise `_ChangedError` if the file's content is not that of `key`."""
@@ -169,7 +169,7 @@ class Cache:
         except DiskError:
             raise
         except (OSError, RuntimeError) as error:  # Blosc2 reports a failed write as a RuntimeError
-            raise DiskError(f"Cannot cache {recipe.source.name} in {self.root} ({error}). {MORE_DISK}") from error
+            raise DiskError(f"Cannot cache {recipe.source.name} in {self.root} ({error}). {DISK_ADVICE}") from error
 
     def _build(self, recipe: _Recipe) -> None:
         unfinished = recipe.folder.with_suffix(PARTIAL)
@@ -179,7 +179,7 @@ class Cache:
         try:
             unfinished.mkdir()
             recipe.fill(unfinished)
-            shutil.rmtree(recipe.folder, ignore_errors=True)  # `Entry.remember` may have put it back
+            shutil.rmtree(recipe.folder, ignore_errors=True)  # `Entry.load_or_compute` may have put it back
             unfinished.rename(recipe.folder)
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from lowmem.errors import LowmemError
 from lowmem.volumes.channels import channel_files, joined_path
 from lowmem.volumes.files import open_volume
-from lowmem.volumes.folders import lines_to_choose_from, sentences_on
+from lowmem.volumes.folders import left_out_messages, lines_to_choose_from
 from lowmem.volumes.names import EXTENSIONS, extension_of, joined_name, scan_name
 from lowmem.volumes.search import FoundScan, scans_at
 
@@ -29,7 +29,7 @@ def scans_to_segment(paths: list[Path], output: Path, channels: int) -> list[Fou
             else:
                 whole = _with_its_channels(scan, channels)
                 scans.setdefault(whole.path, whole)
-    for sentence in sentences_on(in_output):
+    for sentence in left_out_messages(in_output):
         logger.warning("%s", sentence)
     if not scans:
         raise LowmemError(f"All the scans lie in {output}. Choose another --output.")

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowmem.autoconfig.choose import choose_settings, described
+from lowmem.autoconfig.choose import choose_settings, settings_as_text
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cli.options import model_from
 from lowmem.data.cases import labelled_cases
-from lowmem.data.dataset_labels import with_labels_of
+from lowmem.data.dataset_labels import with_dataset_labels
 from lowmem.data.survey import read_header
 from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, NoGpuError, find_gpu
 from lowmem.errors import LowmemError
@@ -20,7 +20,7 @@ from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.budget import Budget, find_budget
 from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.optimization.planning import TrainPlanner
-from lowmem.preprocessing.grid import checked_shape, layout_of
+from lowmem.preprocessing.grid import checked_shape, oriented_scan
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import ResourceSettings
 from lowmem.training.preparation import settings_for_scans
@@ -34,7 +34,7 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
-    model = with_labels_of([case for cases in labelled.values() for case in cases], model_from(args))
+    model = with_dataset_labels([case for cases in labelled.values() for case in cases], model_from(args))
     volumes: list[Volume] = []
     for path, cases in labelled.items():
         volumes += map(read_header, [case.scan for case in cases] or [scan.path for scan in scans_at(path)])
@@ -43,16 +43,16 @@ def run(args: argparse.Namespace) -> int:
     budget = _budget(for_train)
     # The labels and the voxels are not read, and they decide the intensity and how coarse the spacing may be.
     names = [name for name in model.to_choose() if name != "intensity"]
-    for_train = choose_settings(for_train, names, Fingerprint.of_headers(scans), scans, budget)
+    for_train = choose_settings(for_train, names, Fingerprint.from_headers(scans), scans, budget)
     for_run = model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
         check_scan(volume, for_train)
-        checked_shape(volume.path, *layout_of(volume.geometry, for_run))
+        checked_shape(volume.path, *oriented_scan(volume.geometry, for_run))
     plans = {
         "run": _describe(RunPlanner(for_run, scans, budget)),
         "train": _describe(TrainPlanner(for_train, scans, budget)),
     }
-    plans["train"]["chosen"] = chosen = described(for_train, [name for name in names if name != "workers"])
+    plans["train"]["chosen"] = chosen = settings_as_text(for_train, [name for name in names if name != "workers"])
     if args.json:
         print(json.dumps(plans, indent=1))
     else:

@@ -3,13 +3,13 @@
 import argparse
 
 from lowmem.cli.options import model_from
-from lowmem.training.rollback import is_served, kept_weights, restore
+from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights
 
 
 def run(args: argparse.Namespace) -> int:
     model = model_from(args).without_chosen_weights()
     if not args.list:
-        print(f"Model {model.name!r} is now served with the weights of {restore(model, args.weights)}")
+        print(f"Model {model.name!r} is now served with the weights of {serve_earlier_weights(model, args.weights)}")
         return 0
     paths = [path for path in (*kept_weights(model), model.unpublished_path) if path.is_file()]
     for path in paths:

@@ -75,7 +75,7 @@ def _draw_object(mode: ObjectCrop, sampler: PatchSampler, warps: bool, random: n
 @_draw.register
 def _draw_centre(mode: CentreCrops, sampler: PatchSampler, warps: bool, random: np.random.Generator) -> _Sample:
     case, number, _ = sampler.labelled_voxel(random)
-    centre = case.image.orientation.points_from_ras(case.points_of(number).mean(axis=0).astype(int))
+    centre = case.image.orientation.points_from_ras(case.sample_voxels(number).mean(axis=0).astype(int))
     return _read_resized(case, number, mode.crop(case.image, centre[None]), warps, random)
 
 

@@ -47,7 +47,7 @@ class CachedCase(GroundTruth):
             target[self.is_ignored(codes)] = IGNORED
         return target
 
-    def points_of(self, number: int) -> np.ndarray:
+    def sample_voxels(self, number: int) -> np.ndarray:
         """Return (N, 3) RAS indices that sample a class, or its largest part where segments overlap."""
         codes = (code for code in self.class_of if self.class_of[code] == number)
         return self.label.points(max(codes, key=self.label.voxel_counts.__getitem__))

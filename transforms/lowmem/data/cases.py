@@ -13,10 +13,11 @@ from lowmem.data.dataset_info import DATASET_JSON, DatasetInfo, read_dataset_inf
 from lowmem.data.submissions import final_records, submitted_names
 from lowmem.errors import LowmemError
 from lowmem.utils.label_names import name_key
+from lowmem.utils.text import list_text
 from lowmem.volumes.channels import channel_files, joined_path
 from lowmem.volumes.files import list_volumes
-from lowmem.volumes.folders import Tree, sentences_on
-from lowmem.volumes.labels import is_anatomy, listing
+from lowmem.volumes.folders import Tree, left_out_messages
+from lowmem.volumes.labels import is_anatomy
 from lowmem.volumes.names import READABLE, extension_of, scan_name, split_name
 from lowmem.volumes.search import FoundScan, find_scans
 from lowmem.volumes.volume import Volume
@@ -114,14 +115,14 @@ def labelled_cases(folder: Path) -> list[Case]:
     return found.cases_with_notes() if (found := _search(folder)).cases else []
 
 
-def paired(scans: Mapping[str, list[Path]], label_dir: Path, studies: Path | None) -> list[Case]:
+def pair_with_labels(scans: Mapping[str, list[Path]], label_dir: Path, studies: Path | None) -> list[Case]:
     """Pair `scans`, given by name, with the labels in `label_dir`. The datastore in `studies` has their records."""
     labels, notes = _labels_in(label_dir)
     found = _pair({scan_name(name): paths for name, paths in scans.items()}, labels, studies)
     return _Found(found.cases, found.notes + notes).cases_with_notes()
 
 
-def notes_on(cases: Iterable[Case], labels: Mapping[str, int]) -> list[str]:
+def dataset_notes(cases: Iterable[Case], labels: Mapping[str, int]) -> list[str]:
     """Warn where a model with these `labels` reads the cases' values otherwise than their data sets name them."""
     return [note for dataset in datasets_of(cases) for note in dataset.notes_for(labels)]
 
@@ -204,7 +205,7 @@ def _pair_dataset(scan_dir: Path, label_dir: Path) -> _Found:
         scans[name] = [scan]
     found = _pair(scans, labels, None, ending)
     used |= {case.scan for case in found.cases}
-    unused = sentences_on(("a scan without a label", path) for path in sorted(all_scans - used))
+    unused = left_out_messages(("a scan without a label", path) for path in sorted(all_scans - used))
     cases = [replace(case, fault=faults.get(case.name) or case.fault, dataset=info) for case in found.cases]
     return _Found(cases, [*found.notes, *unused, *notes, *about_labels])
 
@@ -229,11 +230,14 @@ def _joined_channels(name: str, files: Mapping[int, list[Path]], stated: int) ->
     first, count = paths[0], stated or max(files) + 1
     joined, extension = joined_path(first), first.name[-len(extension_of(first)) :]
     if missing := [f"{name}_{number:04d}{extension}" for number in range(count) if number not in files]:
-        return first, f"{first.parent} lacks {listing(missing)}. Each case needs a file for each of {count} channel(s)."
+        return (
+            first,
+            f"{first.parent} lacks {list_text(missing)}. Each case needs a file for each of {count} channel(s).",
+        )
     if len(files) > count:
         return first, f"{files[max(files)][0]} is past the {count} channel(s) that {DATASET_JSON} names."
     if channel_files(joined) != paths:
-        return first, f"{listing(list(map(str, paths)))} must be one file for each channel, with one extension."
+        return first, f"{list_text(list(map(str, paths)))} must be one file for each channel, with one extension."
     return first if count == 1 else joined, ""
 
 
@@ -259,12 +263,12 @@ def _search_case_folders(folder: Path) -> _Found:
         else:
             likely = _likeliest_scans({scan.path: scan.name for scan in scans.scans if not _is_label(scan)}, name)
             left_out += [("a second volume of a case", scan.path) for scan in scans.scans if scan.path not in likely]
-            fault = f"{home} has several scans: {listing([path.name for path in likely])}. Move all but one away."
+            fault = f"{home} has several scans: {list_text([path.name for path in likely])}. Move all but one away."
             found.cases.append(Case(name, likely[0], home / _STRUCTURES, fault=fault if len(likely) > 1 else ""))
             structures |= {name_key(stem): stem for stem, _ in map(split_name, files) if is_anatomy(stem)}
     names = dict(enumerate((structures[key] for key in sorted(structures)), start=1))
     info = DatasetInfo(folder, names, has_values=False)
-    return _Found([replace(case, dataset=info) for case in found.cases], found.notes + sentences_on(left_out))
+    return _Found([replace(case, dataset=info) for case in found.cases], found.notes + left_out_messages(left_out))
 
 
 def _is_label(found: FoundScan) -> bool:
@@ -336,4 +340,4 @@ def _labels_in(folder: Path) -> tuple[_ByName, list[str]]:
         labels.setdefault(scan_name(path.name) if path.is_dir() else split_name(path)[0], []).append(path)
     rest = [path for path in others if path not in found]
     rest += [path for path in tree.volumes if path not in found and path.parent not in found]
-    return labels, sentences_on(("a file that is no label", path) for path in rest)
+    return labels, left_out_messages(("a file that is no label", path) for path in rest)

@@ -8,7 +8,8 @@ from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.labels import class_named, is_anatomy, listing
+from lowmem.utils.text import list_text
+from lowmem.volumes.labels import class_named, is_anatomy
 
 DATASET_JSON = "dataset.json"
 _IGNORE = "ignore"
@@ -66,24 +67,24 @@ class DatasetInfo:
         if renamed:
             notes.append(
                 f"{self.source} and the model have other names for the same values, so the model takes "
-                f"{listing(renamed)}. If they are not the same structures, use the data set's names in 'labels'."
+                f"{list_text(renamed)}. If they are not the same structures, use the data set's names in 'labels'."
             )
         values = (0, *labels.values())
         declared = {value: values[class_named(name, labels)] for value, name in self.names.items() if self.has_values}
         moved = [f"{names[value]} is {value}, not {ours}" for value, ours in declared.items() if ours not in (0, value)]
         if moved:
             notes.append(
-                f"In {self.source}, {listing(moved)} as in the model. The label files are read by its names, "
+                f"In {self.source}, {list_text(moved)} as in the model. The label files are read by its names, "
                 "and the model's masks keep the model's values."
             )
         if unused := [name for name in names.values() if not class_named(name, labels)]:
-            notes.append(f"{self.source} has structures for which the model has no label: {listing(unused)}.")
+            notes.append(f"{self.source} has structures for which the model has no label: {list_text(unused)}.")
         return notes
 
     def _refuse_regions(self, regions: tuple[str, ...]) -> None:
         if regions:
             raise LowmemError(
-                f"{self.source} has region-based labels ({listing(regions)}), which overlap and cannot be trained. "
+                f"{self.source} has region-based labels ({list_text(regions)}), which overlap and cannot be trained. "
                 "Give each value of its label files a name that no region has, as in labels=edema:1,necrosis:2."
             )
 

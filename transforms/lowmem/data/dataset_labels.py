@@ -9,7 +9,7 @@ from lowmem.models.model import Model
 from lowmem.settings.layers import parse_layer
 from lowmem.settings.schema import AUTO, AUTOMATIC
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.labels import listing
+from lowmem.utils.text import list_text
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def dataset_labels(cases: Sequence[Case]) -> dict[str, int]:
     return per_set[0] if len(per_set) == 1 else {name: value for value, name in enumerate(names.values(), start=1)}
 
 
-def with_labels_of(cases: Sequence[Case], model: Model) -> Model:
+def with_dataset_labels(cases: Sequence[Case], model: Model) -> Model:
     """Return the model as if a model file listed just the data set's labels, so that Train chooses the rest.
 
     A model stays as it is if it has a file, states its labels, or has weights with other labels.
@@ -34,7 +34,7 @@ def with_labels_of(cases: Sequence[Case], model: Model) -> Model:
     if not (labels := dataset_labels(cases)) or (known and list(known) != list(labels)):
         return model
     source = datasets_of(cases)[0].source
-    logger.info("The labels are those of %s: %s", source, listing(labels))
+    logger.info("The labels are those of %s: %s", source, list_text(labels))
     inherited, settings = model.inherited | parse_layer({"labels": labels}, str(source), source), model.configured
     if model.stated.get("network", AUTO) == AUTO and settings.can_be_automatic:
         inherited |= dict.fromkeys(AUTOMATIC, AUTO)

@@ -13,9 +13,11 @@ from lowmem.data.dataset_info import DatasetInfo
 from lowmem.data.submissions import CHECKSUM, RECORDS, Submission, names_by_position, stored_submission, submitted_names
 from lowmem.errors import DiskError, LowmemError
 from lowmem.settings.values import MOST_LABELS
+from lowmem.utils.text import list_text
 from lowmem.volumes.alignment import shares_grid
-from lowmem.volumes.files import list_volumes, open_label, split_name
-from lowmem.volumes.labels import class_named, classes_by_code, is_anatomy, is_unnamed, listing, value_listing
+from lowmem.volumes.files import list_volumes, open_label
+from lowmem.volumes.labels import class_named, classes_by_code, is_anatomy, is_unnamed, value_list_text
+from lowmem.volumes.names import split_name
 from lowmem.volumes.volume import Volume
 
 IGNORED = 255  # the class, in a training patch, of the voxels that nobody has labelled
@@ -69,7 +71,7 @@ def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, tak
             file, names, about_names = _names_from_dataset(case.dataset, file, labels, ignored, takes_any)
         else:
             names, about_names = _names_from_submit(case, file, label, labels)
-        class_of, notes = classes_by_code(file, label.census, names, labels, takes_any)
+        class_of, notes = classes_by_code(file, label.label_counts, names, labels, takes_any)
         notes += about_names
     elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
         found = "several channels" if file.channels > 1 else f"the value {largest}"
@@ -91,17 +93,17 @@ def _wanted_files(case: Case, labels: Mapping[str, int], takes_any: bool) -> tup
     classes = {stem: class_named(stem, labels) for stem, _ in map(split_name, list_volumes(case.label))}
     if not (wanted := [stem for stem, number in classes.items() if number]):
         raise LowmemError(
-            f"{case.label} has a file for none of the model's labels ({listing(labels)}). "
-            f"Name some of its own in 'labels': {listing(classes)}."
+            f"{case.label} has a file for none of the model's labels ({list_text(labels)}). "
+            f"Name some of its own in 'labels': {list_text(classes)}."
         )
     expected = case.dataset.names.values() if case.dataset else labels
     missing = [name for name in expected if class_named(name, labels) not in (0, *classes.values())]
-    return wanted, [f"{case.label} has no file for {listing(missing)}, which counts as absent."] if missing else []
+    return wanted, [f"{case.label} has no file for {list_text(missing)}, which counts as absent."] if missing else []
 
 
 def _ignored_code(case: Case, file: Volume, label: Entry, labels: Mapping[str, int]) -> int | None:
     value = case.dataset.ignored_for(labels) if case.dataset and labels and not case.names else None
-    if value is None or all(present != value for _, present in label.census.part_sizes()):
+    if value is None or all(present != value for _, present in label.label_counts.segment_sizes()):
         return None
     if file.channels > 1 or len(labels) >= IGNORED:
         raise LowmemError(
@@ -130,7 +132,7 @@ def _names_from_dataset(
     if dataset.names and file.channels == 1 and not known:
         if other := {value: name for (_, value), name in stored.items() if is_anatomy(name) and not is_unnamed(name)}:
             notes.append(
-                f"{file.path} has names that neither the model nor {dataset.source} has ({value_listing(other)}). "
+                f"{file.path} has names that neither the model nor {dataset.source} has ({value_list_text(other)}). "
                 "Its values are read as the data set names them."
             )
         stored = {}
@@ -149,14 +151,14 @@ def _names_from_submit(
     info, key = case.record.get("info", {}), key_of(label.folder)
     if file.segment_names or not case.studies or case.names != submitted_names(info):  # a caller gave those names
         return case.names, []
-    checksum, values = str(info.get(CHECKSUM, "")), {value for _, value in label.census.part_sizes()}
+    checksum, values = str(info.get(CHECKSUM, "")), {value for _, value in label.label_counts.segment_sizes()}
     if checksum.startswith(key):
         positions = names_by_position(info)
         differs = positions and positions != case.names
         if differs and stored_submission(case.studies, key) == Submission(positions, None):
             return positions, [
-                f"{case.label} keeps the names that it was stored with ({value_listing(positions)}), although the idx "
-                f"of its Submit say otherwise ({value_listing(case.names)}). Submit it again to have those count."
+                f"{case.label} keeps the names that it was stored with ({value_list_text(positions)}), although the "
+                f"idx of its Submit say otherwise ({value_list_text(case.names)}). Submit it again to have those count."
             ]
     elif stored := stored_submission(case.studies, key):
         return stored.names_of(values, case.label), []
@@ -172,20 +174,20 @@ def _replaced_label_names(case: Case, values: set[int], labels: Mapping[str, int
         return case.names if values <= case.names.keys() else {}
     raise LowmemError(
         f"{case.label} has changed since it was submitted, so its values may be those of the Submit "
-        f"({value_listing(case.names)}) or the model's own. Submit it again "
+        f"({value_list_text(case.names)}) or the model's own. Submit it again "
         f"from Slicer; or, for the model's values, remove its label_info from {RECORDS}."
     )
 
 
 def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[str, int], cache: Cache) -> GroundTruth:
     """Resample a label onto its scan's grid, and warn of what that loses."""
-    label_grid, scan_grid = file.as_shown.in_ras_order(), scan.as_shown.in_ras_order()
+    label_grid, scan_grid = file.slicer_geometry.in_ras_order(), scan.slicer_geometry.in_ras_order()
     label = cache.resampled(truth.label, label_grid, scan_grid)
     class_of = {code: number for code, number in truth.class_of.items() if code in label.voxel_counts}
     if truth.class_of and not class_of:
         raise LowmemError(
-            f"The label does not overlap its scan: nothing that is labelled in {file.path} ({file.as_shown}) lies in "
-            f"{scan.path} ({scan.as_shown}). Export the label with the scan as its reference volume."
+            f"The label does not overlap its scan: nothing that is labelled in {file.path} ({file.slicer_geometry}) "
+            f"lies in {scan.path} ({scan.slicer_geometry}). Export the label with the scan as its reference volume."
         )
 
     to_scan, notes = label_grid.to_voxels_of(scan_grid)[:3], list(truth.notes)
@@ -200,11 +202,11 @@ def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[s
         f"{outside[number] / whole[number]:.0%} of {names.get(number, number)}"
         for number in np.flatnonzero(outside > _NOTABLE_SHARE * whole).tolist()
     ]:
-        notes.append(f"Part of {file.path} lies outside its scan, or between its voxels: {listing(lost)}.")
+        notes.append(f"Part of {file.path} lies outside its scan, or between its voxels: {list_text(lost)}.")
     if not _is_crop(to_scan) or label_grid.shape == scan_grid.shape:
         notes.append(
-            f"{file.path} ({file.as_shown}) is not on the grid of its scan ({scan.as_shown}), and is resampled by its "
-            "position. Check in Slicer that it lies on the anatomy."
+            f"{file.path} ({file.slicer_geometry}) is not on the grid of its scan ({scan.slicer_geometry}), and is "
+            "resampled by its position. Check in Slicer that it lies on the anatomy."
         )
     return GroundTruth(label, class_of, notes, truth.ignored)
 

@@ -36,7 +36,7 @@ def _voxel_digest(scan: Entry) -> str:
                 digest.update(isal_zlib.crc32(values.data).to_bytes(4, "little"))
         return digest.hexdigest()[:_DIGITS]
 
-    return str(scan.remember("voxel digest", compute))
+    return str(scan.load_or_compute("voxel digest", compute))
 
 
 def scan_digests(cases: Sequence[CachedCase]) -> list[str]:

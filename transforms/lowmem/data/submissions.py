@@ -18,7 +18,7 @@ from filelock import FileLock
 from lowmem.cache.keys import KEY_LENGTH, file_signature
 from lowmem.errors import LowmemError
 from lowmem.utils.atomic import write_json
-from lowmem.volumes.labels import is_anatomy, value_listing
+from lowmem.volumes.labels import is_anatomy, value_list_text
 from lowmem.volumes.names import scan_name
 
 RECORDS = "datastore_v2.json"
@@ -47,7 +47,7 @@ class Submission:
         if max(values) <= len(self.names):
             raise LowmemError(
                 f"{path} holds the value {min(values - self.names.keys())}, which is no idx of its Submit "
-                f"({value_listing(self.names)}). Submit it again, with each idx equal to its segment's voxel value."
+                f"({value_list_text(self.names)}). Submit it again, with each idx equal to its segment's voxel value."
             )
         return self.names
 
@@ -71,10 +71,10 @@ def idx_warnings(info: Mapping[str, Any]) -> list[str]:
     if _may_be_from_slicer(info) or not any("idx" in segment for segment in _segments(info)):
         return []
     if by_idx := _by_idx(info):
-        return [f"The idx in label_info are not in Slicer's order, so they count as values: {value_listing(by_idx)}."]
+        return [f"The idx in label_info are not in Slicer's order, so they count as values: {value_list_text(by_idx)}."]
     return [
         "The idx in label_info are not distinct numbers from 1, so the values follow the order of the list: "
-        f"{value_listing(names_by_position(info))}."
+        f"{value_list_text(names_by_position(info))}."
     ]
 
 

@@ -13,9 +13,9 @@ from lowmem.errors import LowmemError
 from lowmem.inference.scan_checks import check_scan
 from lowmem.networks.build import takes_channels
 from lowmem.settings.schema import RunSettings, TrainSettings
+from lowmem.utils.text import list_text
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
-from lowmem.volumes.labels import listing
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
@@ -93,5 +93,5 @@ def usable_geometries(cases: Sequence[Case], settings: RunSettings | None) -> li
 def nothing_usable(faults: Mapping[str, str]) -> LowmemError:
     """Return the error for cases that all have a fault. `faults` maps each case's name to its fault."""
     reasons, others = list(faults.values())[:3] or ["Submit a label first."], list(faults)[3:]
-    rest = f" Also unusable: {listing(others)}." if others else ""
+    rest = f" Also unusable: {list_text(others)}." if others else ""
     return NothingUsableError(f"There is no usable labelled scan. {' '.join(reasons)}{rest}")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from lowmem.devices.out_of_memory import is_out_of_memory
-from lowmem.devices.torch_builds import ask_driver, drives
+from lowmem.devices.torch_builds import ask_driver, supports_gpu
 from lowmem.errors import LowmemError
 from lowmem.utils.units import MIB
 
@@ -144,7 +144,7 @@ def _gpu_named(name: str) -> Gpu:
         )
     properties = driver.get_device_properties(index)
     capability = (properties.major, properties.minor)
-    if not torch.version.hip and not drives(driver.get_arch_list(), capability):
+    if not torch.version.hip and not supports_gpu(driver.get_arch_list(), capability):
         raise NoGpuError(
             f"torch {torch.__version__} has no code for the {properties.name}. "
             "'lowmem doctor' prints the command that mends this. Until then, set 'device' to cpu."

@@ -15,7 +15,7 @@ class Placement:
     precision: str = "fp32"
     checkpointing: bool = False
 
-    def lower(self, may_checkpoint: bool = False) -> "Placement | None":
+    def step_down(self, may_checkpoint: bool = False) -> "Placement | None":
         """Return the next step down, which takes less of the GPU. Plans and fallbacks take the same steps."""
         if may_checkpoint and not self.checkpointing:
             return replace(self, checkpointing=True)

@@ -57,7 +57,7 @@ def installed_gpus() -> list[InstalledGpu]:
     return [InstalledGpu(name, None, int(driver)) for name, driver in rows]
 
 
-def drives(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
+def supports_gpu(architectures: Iterable[str], capability: tuple[int, int]) -> bool:
     """Return whether a build suits a GPU. `sm_` code runs on later GPUs of its generation, `compute_` on any later."""
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
         if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
@@ -69,7 +69,7 @@ def suitable_build(gpus: list[InstalledGpu]) -> Build | None:
     """Return the build that supports the most of `gpus`, if need be after an update of the driver."""
 
     def merit(build: Build) -> tuple[int, int]:
-        driven = [gpu for gpu in gpus if not gpu.capability or drives(build.architectures, gpu.capability)]
+        driven = [gpu for gpu in gpus if not gpu.capability or supports_gpu(build.architectures, gpu.capability)]
         return len(driven), min([0, *(gpu.driver - build.oldest_driver for gpu in driven)])
 
     best = max(BUILDS, key=merit)

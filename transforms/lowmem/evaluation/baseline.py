@@ -9,7 +9,7 @@ import torch
 
 from lowmem.data.cached_cases import CachedCase
 from lowmem.devices.process_group import LostRankError, ProcessGroup
-from lowmem.errors import DiskError, LowmemError, OutOfRoomError
+from lowmem.errors import DiskError, LowmemError, OutOfGpuMemoryError
 from lowmem.evaluation.validation import Scores
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.predict import load_network
@@ -49,7 +49,7 @@ def served_baseline(
         if any(getattr(served.settings, name) != getattr(settings, name) for name in INPUT_MODE):
             cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
         scores = score(cases, load_network(served), served.settings)
-    except (OutOfRoomError, DiskError, LostRankError):  # these are no reason to replace the weights
+    except (OutOfGpuMemoryError, DiskError, LostRankError):  # these are no reason to replace the weights
         raise
     except LowmemError as error:
         _warn(error)

@@ -12,7 +12,7 @@ import torch
 
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import CachedCase, cache_cases
-from lowmem.data.cases import Cases, as_cases, notes_on
+from lowmem.data.cases import Cases, as_cases, dataset_notes
 from lowmem.data.provenance import training_case_names
 from lowmem.data.survey import survey_cases, usable_geometries
 from lowmem.errors import LowmemError
@@ -26,9 +26,9 @@ from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
 from lowmem.postprocessing.restore import Block
 from lowmem.utils.progress import with_progress
+from lowmem.utils.text import list_text
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry, tiles
-from lowmem.volumes.labels import listing
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
         raise LowmemError(f"The tolerance cannot be {tolerance_mm}: give millimetres above 0.")
     served = model.served()
     settings, cases = served.settings, survey_cases(as_cases(cases))
-    for note in (*served.notes, *notes_on(cases, settings.labels)):
+    for note in (*served.notes, *dataset_notes(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
     with start_run(settings, usable_geometries(cases, settings), lasting=True) as (cache, job):
@@ -74,7 +74,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
         return scores
     if seen:
         message = "The weights were trained on %d of these %d cases, which flatter the score: %s."
-        logger.warning(message, len(seen), len(dice), listing(sorted(seen)))
+        logger.warning(message, len(seen), len(dice), list_text(sorted(seen)))
     return replace(scores, trained_on=scores_for(seen), held_out=scores_for(dice.keys() - seen))
 
 

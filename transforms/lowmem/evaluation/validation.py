@@ -19,7 +19,7 @@ from lowmem.inference.predict import predict
 from lowmem.memory.fallback import OomFallback
 from lowmem.postprocessing.restore import Block
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
-from lowmem.reporting.overlays import middle_of
+from lowmem.reporting.overlays import central_voxel
 from lowmem.reporting.worst_cases import WorstCases
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.progress import with_progress
@@ -88,7 +88,9 @@ def _middle_clicks(case: CachedCase, settings: RunSettings) -> list[tuple[int, C
     return [
         (
             number,
-            Clicks(np.array([1 if settings.is_class_agnostic else number]), middle_of(case.points_of(number))[None]),
+            Clicks(
+                np.array([1 if settings.is_class_agnostic else number]), central_voxel(case.sample_voxels(number))[None]
+            ),
         )
         for number in sorted(set(case.class_of.values()) - {0})
     ]
@@ -146,10 +148,10 @@ def score(
                 continue
             with closing(predict(case.image.scan, network, settings, fallback)) as blocks:
                 by_case[case.name] = dice_of(
-                    case, worst_cases.watching(case, blocks) if worst_cases else blocks, settings
+                    case, worst_cases.capture_planes(case, blocks) if worst_cases else blocks, settings
                 )
             if worst_cases:
-                worst_cases.scored(by_case[case.name])
+                worst_cases.add_scores(by_case[case.name])
     except LowmemError as error:
         if group.size == 1:
             raise

@@ -12,7 +12,8 @@ from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.preprocessing.orientation import Orientation
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.labels import class_named, listing
+from lowmem.utils.text import list_text
+from lowmem.volumes.labels import class_named
 from lowmem.volumes.volume import Volume
 
 BACKGROUND = "background"
@@ -73,7 +74,7 @@ def _one_object(mode: ObjectCrop, named: NamedClicks, model: str) -> Prompt:
     _require_foreground(named, model)
     name, *others = _foreground(named)
     if others:
-        raise LowmemError(f"Model {model!r} segments one object at a time, not {listing([name, *others])}.")
+        raise LowmemError(f"Model {model!r} segments one object at a time, not {list_text([name, *others])}.")
     value = [1, *mode.settings.labels.values()][class_named(name, mode.settings.labels)]
     return Prompt(_joined(named, {name: 1}), {name: value}, [0, 1])
 
@@ -91,7 +92,7 @@ def _classes(named: NamedClicks, settings: RunSettings, model: str) -> dict[str,
     classes = {name: class_named(name, settings.labels) for name in _foreground(named)}
     if unknown := [name for name, number in classes.items() if len(named[name]) and not number]:
         raise LowmemError(
-            f"Model {model!r} has no label {listing(unknown)}. Click on one of: {listing(settings.labels, 30)}."
+            f"Model {model!r} has no label {list_text(unknown)}. Click on one of: {list_text(settings.labels, 30)}."
         )
     return classes
 

@@ -10,7 +10,7 @@ _AIR_HU = -800  # This lies above the noise of air, and below the vessels of a l
 _LOWEST_OF_A_CT = -900
 
 
-def overlap_of(settings: RunSettings) -> float:
+def effective_overlap(settings: RunSettings) -> float:
     return min(settings.overlap, _FAST_OVERLAP) if settings.speed == "fast" else settings.overlap
 
 

@@ -18,7 +18,7 @@ from lowmem.memory.plan import Plan
 from lowmem.postprocessing.components import largest_components
 from lowmem.postprocessing.decoders import Decoder
 from lowmem.postprocessing.nearest import BLOCK_SIDE, NearestVoxels
-from lowmem.postprocessing.restore import Block, cells_of, decode, restore, restored_box
+from lowmem.postprocessing.restore import Block, cut_into_cells, decode, restore, restored_box
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.clicks import Clicks
 from lowmem.preprocessing.grid import ModelGrid
@@ -65,14 +65,14 @@ class MemoisedGrid(Grid):
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
         missing = []
         for index in self.windows:
-            if (classes := self.memo.recall(self._key(index))) is None:
+            if (classes := self.memo.load(self._key(index))) is None:
                 missing.append(index)
             else:
                 yield Block(restored_box(self.windows.cell_box(index), self.grid), classes)
         rest = SpacingGrid(replace(self.source, plan=replace(self.windows, chosen=missing)), self.grid)
         with closing(rest.blocks(loop, decoder)) as blocks:
             for index, block in zip(missing, blocks, strict=True):
-                self.memo.keep(self._key(index), block.classes)
+                self.memo.save(self._key(index), block.classes)
                 yield block
 
     def _key(self, index: Index) -> str:
@@ -133,7 +133,7 @@ class ResizedGrid(Grid):
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
         (in_ram,) = loop.run(self.source, self._shrink)
         piece = tuple(max(BLOCK_SIDE * own // size, 1) for own, size in zip(self.shape, self.scan_shape, strict=True))
-        for box in cells_of(self.shape, piece):
+        for box in cut_into_cells(self.shape, piece):
             yield loop.fallback.attempt("while restoring the mask", partial(self._restore, in_ram, box, decoder))
 
     def _shrink(self, cell: Cell) -> Cell:

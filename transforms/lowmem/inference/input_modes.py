@@ -15,7 +15,7 @@ from monai.data.utils import compute_importance_map
 
 from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
-from lowmem.inference.fast_mode import air_level, overlap_of
+from lowmem.inference.fast_mode import air_level, effective_overlap
 from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SpacingGrid
 from lowmem.postprocessing.nearest import NearestVoxels
 from lowmem.postprocessing.restore import region_for
@@ -90,7 +90,7 @@ class Patches(InputMode):
         return [SpacingGrid(source, grid)]
 
     def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
-        settings, overlap = self.settings, overlap_of(self.settings)
+        settings, overlap = self.settings, effective_overlap(self.settings)
         if settings.blending == "none":
             if min(settings.roi_size) == 1:
                 raise LowmemError("Patches that are one voxel thick need blending. Set blending=constant.")

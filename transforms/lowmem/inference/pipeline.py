@@ -15,7 +15,7 @@ from lowmem.inference.run import Request, Segmentation, run_model
 from lowmem.inference.stage_mask import StageMask
 from lowmem.models.pipeline import Pipeline
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.geometry import common_part
+from lowmem.volumes.geometry import intersection
 from lowmem.volumes.labels import class_named
 from lowmem.volumes.volume import Volume
 
@@ -55,7 +55,7 @@ def _next_request(mode: InputMode, before: StageMask, request: Request, volume: 
         return None
     box = grown(bounds, _MARGIN * max(mode.settings.spacing), volume.geometry.in_ras_order())
     clicks = request.clicks if mode.settings.click_channels else {}
-    return replace(request, box=common_part(box, request.box or box), clicks=clicks)
+    return replace(request, box=intersection(box, request.box or box), clicks=clicks)
 
 
 @_next_request.register

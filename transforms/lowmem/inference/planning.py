@@ -8,16 +8,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lowmem.cache.arrays import fill_bytes
+from lowmem.cache.arrays import caching_peak_bytes
 from lowmem.devices.placement import CPU, Placement
 from lowmem.inference.input_modes import input_mode
 from lowmem.memory.budget import Budget
 from lowmem.memory.estimate import profile_of
-from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, with_activations, with_overhead
+from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, split_gpu_peak, with_overhead
 from lowmem.postprocessing.components import component_bytes, component_scratch_bytes
 from lowmem.postprocessing.restore import RestoreLimits
 from lowmem.postprocessing.slabs import slab_bytes
-from lowmem.preprocessing.grid import ModelGrid, layout_of
+from lowmem.preprocessing.grid import ModelGrid, oriented_scan
 from lowmem.preprocessing.model_input import read_bytes
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.predictors import TorchPredictor
@@ -67,7 +67,7 @@ class RunPlanner(Planner):
         self, settings: RunSettings, scans: Sequence[Geometry], budget: Budget, pipeline_cc: bool = False
     ) -> None:
         super().__init__(settings, budget)
-        layouts = [layout_of(scan, settings) for scan in scans]
+        layouts = [oriented_scan(scan, settings) for scan in scans]
         # The overlap that waits spans a scan's two shorter axes.
         shape = ModelGrid.over(*max(layouts, key=lambda layout: math.prod(_sides(*layout)[:2]))).shape
         self.mode = mode = input_mode(settings)
@@ -85,7 +85,7 @@ class RunPlanner(Planner):
         self._slab_bytes = max(slab_bytes(scan) + self.cleans_the_mask * component_bytes(scan.shape) for scan in scans)
         self._slab_bytes += self._cleans_the_grid * (slab_bytes(self._cleaned) + component_bytes(self._cleaned.shape))
         self.steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
-        self.caching_bytes = max(*map(fill_bytes, scans), read_bytes(self.steps))
+        self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self.steps))
 
     def reading_bytes(self, size: Size) -> int:
         """Bound the memory of reading one channel of an input of `size`, not counting a resized result."""
@@ -145,7 +145,7 @@ class RunPlanner(Planner):
             busiest = max(peak.on_cpu - weights, outputs + restoring)
             ram |= {"logits": outputs, "activations": busiest - outputs, "blending": blender}
         elif placement.work == CPU:
-            gpu = with_activations(peak.on_gpu, weights=weights, data=images, logits=outputs)
+            gpu = split_gpu_peak(peak.on_gpu, weights=weights, data=images, logits=outputs)
             ram |= {"logits": outputs, "blending": blender + restoring}
             ram["data"] += self.settings.workers * reading
         else:
@@ -158,7 +158,7 @@ class RunPlanner(Planner):
             between, gpu_spill = self._windows.spilled_bytes(self._channels, min(room, SPILL_BYTES))
             most = max(between_windows, within_a_window) + between  # `blender` counts what a window adds to the spill
             data, blending = images + last_image, gaussian + between
-            gpu = with_activations(most, weights=weights, data=data, logits=outputs, blending=blending)
+            gpu = split_gpu_peak(most, weights=weights, data=data, logits=outputs, blending=blending)
             ram["blending"] = blender
 
         # The spill buffers get what is left, in proportion to what they could use.

@@ -31,10 +31,10 @@ def served_now(model: Model) -> Served:
     return model.served()
 
 
-def network_of(served: Served) -> torch.nn.Module:
+def loaded_network(served: Served) -> torch.nn.Module:
     """Return the network on the CPU. It may be shared, so it must not be altered."""
     checkpoint, settings = served.checkpoint, served.settings
-    if (kept := _kept.get(checkpoint.path)) and identity_of(kept.served) == identity_of(served):
+    if (kept := _kept.get(checkpoint.path)) and weights_identity(kept.served) == weights_identity(served):
         return kept.network
     _kept.pop(checkpoint.path, None)
     network = load_network(served)
@@ -43,7 +43,7 @@ def network_of(served: Served) -> torch.nn.Module:
     return network
 
 
-def identity_of(served: Served, *also: str) -> str:
+def weights_identity(served: Served, *also: str) -> str:
     """Return a text that changes with the weights, with what gives them their meaning, and with the settings `also`."""
     settings = served.settings.model_dump_json(include={*TRAINED, *INPUT_MODE, *also})
     return f"{served.checkpoint.path} {served.checkpoint.version} {settings}"

@@ -10,7 +10,7 @@ from lowmem.volumes.geometry import Box, Geometry
 from lowmem.volumes.volume import Volume
 
 
-def box_of(roi: Sequence[float], scan: Volume) -> Box:
+def roi_box(roi: Sequence[float], scan: Volume) -> Box:
     """Turn `[i0, i1, j0, j1, k0, k1]` into the box of the scan's voxels that it holds, in RAS order.
 
     As in MONAI Label, a pair may descend, and its larger index is the first that lies outside.

@@ -20,7 +20,7 @@ from lowmem.inference.clicks import NamedClicks, Prompt, make_prompt
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import RunPlanner
 from lowmem.inference.predict import predict
-from lowmem.inference.resident import identity_of, network_of, served_now
+from lowmem.inference.resident import loaded_network, served_now, weights_identity
 from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.job import Job, start_job
 from lowmem.models.model import Model, Served
@@ -72,7 +72,7 @@ def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
 
     with start_run(settings, [geometry], pipeline_cc=request.pipeline_cc) as (cache, job):
-        network, scan = network_of(served), cache.scan_of(volume)
+        network, scan = loaded_network(served), cache.scan_of(volume)
         notes = [*served.notes, *_notes_on_output(volume, request, prompt), *scan.notes, *served.notes_on(scan)]
         for note in notes:
             logger.warning("%s", note)
@@ -143,7 +143,7 @@ def _memo(scan: Entry, model: Model, served: Served) -> Memo | None:
     """Return a store for the windows' masks, if the model's next Run is likely to differ only by a click."""
     if not served.settings.click_channels:
         return None
-    identity = identity_of(served, "overlap", "padding", "speed", "precision")
+    identity = weights_identity(served, "overlap", "padding", "speed", "precision")
     return Memo(scan, f"windows of {model.published_path}", f"{identity} {version('radiology-lowmem')}")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import input_mode
-from lowmem.preprocessing.grid import checked_shape, layout_of
+from lowmem.preprocessing.grid import checked_shape, oriented_scan
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RunSettings
 from lowmem.volumes.geometry import Geometry
@@ -26,7 +26,7 @@ def check_scan(scan: Volume, settings: RunSettings) -> None:
 
 
 def check_grid(path: Path, file: Geometry, settings: RunSettings) -> None:
-    geometry, spacing = layout_of(file, settings)
+    geometry, spacing = oriented_scan(file, settings)
     shape = checked_shape(path, geometry, spacing)
     if np.min(spacing / geometry.spacing_mm) > _FINEST_RATIO:
         raise LowmemError(

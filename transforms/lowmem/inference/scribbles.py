@@ -14,7 +14,7 @@ from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import MASK_SPILL_BYTES
 from lowmem.inference.roi import grown
-from lowmem.postprocessing.restore import Block, cells_of, region_for, restore
+from lowmem.postprocessing.restore import Block, cut_into_cells, region_for, restore
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.grid import ModelGrid, checked_shape
 from lowmem.preprocessing.resample import read_linear
@@ -30,7 +30,7 @@ _TILE, _PIECE = (128, 128, 128), (32, 32, 32)
 
 
 @dataclass(frozen=True)
-class Scribbled:
+class ScribbleInput:
     """This is a scan with the scribbles on it. Arrays and boxes are in RAS order."""
 
     scan: Entry
@@ -43,7 +43,7 @@ class Scribbled:
     @classmethod
     def of(
         cls, scan: Entry, label: Entry, marks: dict[int, int], box: Box | None, spacing_mm: tuple[float, ...]
-    ) -> "Scribbled":
+    ) -> "ScribbleInput":
         checked_shape(scan.source, scan.geometry, spacing_mm)
         marks = {code: mark for code, mark in marks.items() if code in label.voxel_counts}
         if box is None and set(marks.values()) != {BACKGROUND, FOREGROUND}:
@@ -91,7 +91,7 @@ class Scribbled:
 
     def _blocks(self, mask: torch.Tensor) -> Iterator[Block]:
         region, shape = self.region, tuple(mask.shape)
-        for own in cells_of(shape, _PIECE):
+        for own in cut_into_cells(shape, _PIECE):
             piece, box = mask[slices(own)], tuple(outer[part] for outer, part in zip(region, slices(own), strict=True))
             block = restore(Cell(box, torch.stack([1 - piece, piece])), self.grid, _PIECE).cropped(self.box)
             if block.classes.size:

@@ -8,7 +8,7 @@ from lowmem.errors import LowmemError
 from lowmem.inference.clicks import named_clicks
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.pipeline import run_pipeline
-from lowmem.inference.roi import box_of
+from lowmem.inference.roi import roi_box
 from lowmem.inference.run import Request, run_model
 from lowmem.inference.run import Segmentation as Segmentation
 from lowmem.inference.scan_checks import check_scan
@@ -45,7 +45,7 @@ def segment(
     written_extension(output)
     if output.exists() and any(map(output.samefile, volume.files)):
         raise LowmemError(f"The mask would overwrite the scan {scan}. Choose another output.")
-    box = None if roi is None else box_of(roi, volume)
+    box = None if roi is None else roi_box(roi, volume)
     request = Request(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
     return run_pipeline(volume, model, request) if isinstance(model, Pipeline) else run_model(volume, model, request)
 

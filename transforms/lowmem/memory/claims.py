@@ -33,7 +33,7 @@ class Claims:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
-    def turn(self) -> Iterator[list[Claim]]:
+    def locked(self) -> Iterator[list[Claim]]:
         """Wait a while for Runs to end, and yield the claims that remain. No other job claims until the block ends."""
         with FileLock(self._folder / "turn.lock"):
             deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -47,7 +47,7 @@ class Claims:
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
-        """Hold `claim` until the block ends. Enter it during a `turn`."""
+        """Hold `claim` until the block ends. Enter it during a `locked`."""
         path = self._folder / f"{claim.lasting:d}_{claim.share_bytes}_{claim.left_bytes}_{uuid.uuid4().hex}.claim"
         with FileLock(path):
             yield

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lowmem.devices.onednn import has_onednn
 from lowmem.devices.placement import CPU, Placement
 from lowmem.memory.tensor_counter import LiveBytes, block_bytes
-from lowmem.networks.activation_checkpointing import chains_of
+from lowmem.networks.activation_checkpointing import recomputed_chains
 from lowmem.networks.build import build_network, meta_network, needs_values, output_of
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.head import Head, find_head
@@ -45,7 +45,7 @@ class NetworkProfile:
         self._peaks: dict[tuple[str, Placement], Peak] = {}
         self._settings = settings
         self._meta_network = network = meta_network(settings)
-        self.can_checkpoint = bool(chains_of(network))
+        self.can_checkpoint = bool(recomputed_chains(network))
         self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in network.modules())
         self.tensor_count = len(network.state_dict())
         self.trainable_bytes = sum(block_bytes(each.nbytes) for each in network.parameters() if each.requires_grad)
@@ -71,7 +71,7 @@ class NetworkProfile:
         return self._dry_run(count)
 
     def channels_before(self, head: str | None) -> int:
-        return self._settings.classes if head is None else Head.of(self._meta_network, head).weight.shape[1]
+        return self._settings.classes if head is None else Head.from_network(self._meta_network, head).weight.shape[1]
 
     def peak(self, name: str, work: Work, placement: Placement) -> Peak:
         """Return the most bytes that `work` holds at once. The answer is cached under `name` and `placement`."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 from lowmem.devices.gpu import release_cache
 from lowmem.devices.out_of_memory import calls_for_step_down, drop_locals, is_out_of_memory, original_message
 from lowmem.devices.placement import CPU
-from lowmem.errors import NotFiniteError, OutOfRoomError
+from lowmem.errors import NotFiniteError, OutOfGpuMemoryError
 from lowmem.memory.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class OomFallback:
                 # A cuDNN that lacks an algorithm for half precision often has one for fp32.
                 below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
             if below is None:
-                raise OutOfRoomError(f"{reason}, and the work cannot move to the CPU. {remedy}") from error
+                raise OutOfGpuMemoryError(f"{reason}, and the work cannot move to the CPU. {remedy}") from error
             self._step(below, reason, error, advice)
 
     def return_to_gpu(self) -> None:

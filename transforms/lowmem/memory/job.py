@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -88,11 +88,12 @@ class Job(Generic[P]):
 @contextmanager
 def _locked_budget(settings: ResourceSettings, scratch: Path) -> Iterator[Budget]:
     """Yield what a job may take now. No other job claims a share of the GPU until the block ends."""
-    gpu = find_gpu(settings.device)
-    with Claims(scratch / "claims", gpu).turn() if gpu else nullcontext([]) as others:
-        if gpu:
-            release_cache()
-        yield find_budget(settings, gpu, gpu.free_bytes() if gpu else 0, others)
+    if (gpu := find_gpu(settings.device)) is None:
+        yield find_budget(settings, None, 0)
+        return
+    with Claims(scratch / "claims", gpu).locked() as others:
+        release_cache()
+        yield find_budget(settings, gpu, gpu.free_bytes(), others)
 
 
 def budget_now(settings: ResourceSettings, scratch: Path) -> Budget:

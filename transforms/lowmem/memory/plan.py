@@ -65,7 +65,7 @@ class NoFitError(LowmemError):
         return type(self), (str(self), self.smallest)
 
 
-def with_activations(peak: float, **stages: float) -> dict[str, int]:
+def split_gpu_peak(peak: float, **stages: float) -> dict[str, int]:
     """Divide the `peak` bytes on a GPU among `stages`, and count the rest as activations."""
     left, shares = math.ceil(SLACK * peak), {}
     for stage, size in stages.items():
@@ -110,7 +110,7 @@ class Planner(ABC):
 
     def below(self, plan: Plan) -> Plan | None:
         """Return the next step down from `plan` that fits the RAM, if there is one."""
-        plans = map(self.size, self._steps_from(plan.placement.lower(self.may_checkpoint)))
+        plans = map(self.size, self._steps_from(plan.placement.step_down(self.may_checkpoint)))
         return next((lower for lower in plans if lower.ram_bytes <= self.budget.ram_bytes), None)
 
     def stages(self, placement: Placement) -> dict[str, str]:
@@ -126,7 +126,7 @@ class Planner(ABC):
     def _steps_from(self, placement: Placement | None) -> Iterator[Placement]:
         while placement:
             yield placement
-            placement = placement.lower(self.may_checkpoint)
+            placement = placement.step_down(self.may_checkpoint)
 
     def _on_one_device(self, fastest: Placement) -> list[Placement]:
         return [placement for placement in self._steps_from(fastest) if placement.network == fastest.network]

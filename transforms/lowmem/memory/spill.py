@@ -13,7 +13,7 @@ import torch
 
 from lowmem.devices.placement import CPU
 from lowmem.errors import DiskError
-from lowmem.utils.disk import MORE_DISK
+from lowmem.utils.disk import DISK_ADVICE
 
 
 @dataclass(frozen=True)
@@ -141,4 +141,4 @@ class SpillBuffer:
             self._file.write(tensor.numpy().data)
             self._file.flush()
         except OSError as error:
-            raise DiskError(f"Cannot write scratch data to {self._folder} ({error}). {MORE_DISK}") from error
+            raise DiskError(f"Cannot write scratch data to {self._folder} ({error}). {DISK_ADVICE}") from error

@@ -42,17 +42,17 @@ class Checkpoint:
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
 
-    def misfits(self, network: torch.nn.Module) -> list[str]:
+    def mismatched_tensors(self, network: torch.nn.Module) -> list[str]:
         """Name the tensors that differ in shape, or that only this checkpoint or only `network` has."""
         ours = {name: tensor.shape for name, tensor in self.state.items()}
         theirs = {name: tensor.shape for name, tensor in network.state_dict().items()}
         return [name for name in theirs | ours if ours.get(name) != theirs.get(name) and not _UNUSED.match(name)]
 
     def require_fit(self, network: torch.nn.Module) -> None:
-        if misfits := self.misfits(network):
+        if wrong := self.mismatched_tensors(network):
             raise LowmemError(
-                f"{self.path} does not fit the network: {len(misfits)} tensors are missing, extra or of another "
-                f"shape, such as {misfits[0]}. Set 'network' and 'labels' to what these weights were trained with."
+                f"{self.path} does not fit the network: {len(wrong)} tensors are missing, extra or of another "
+                f"shape, such as {wrong[0]}. Set 'network' and 'labels' to what these weights were trained with."
             )
 
     def load_into(self, network: torch.nn.Module) -> None:

@@ -245,7 +245,7 @@ class Model:
         if weights and not stored and self.stated.get("clicks") == "labels":
             without_clicks = resolve(layer | {"clicks": "none"})
             with suppress(LowmemError):
-                if not weights.misfits(meta_network(without_clicks)):
+                if not weights.mismatched_tensors(meta_network(without_clicks)):
                     return without_clicks
         return resolve(layer, _TRAINING_PADDING if stored else {})
 

@@ -47,7 +47,7 @@ class TrainingRanges(BaseModel):
     modalities: tuple[str, ...] = ()  # DICOM's codes, or none unless every scan has stated its own
 
     @classmethod
-    def of(cls, scans: Sequence[Entry]) -> "TrainingRanges":
+    def from_scans(cls, scans: Sequence[Entry]) -> "TrainingRanges":
         def bounds(values: np.ndarray) -> Bounds:
             return float(values.min()), float(values.max())
 

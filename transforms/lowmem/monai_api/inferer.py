@@ -25,7 +25,7 @@ from lowmem.sliding_window.blending import BlendedWindows
 from lowmem.sliding_window.cells import Cell
 from lowmem.sliding_window.loop import SlidingWindow, WindowSource
 from lowmem.sliding_window.predictors import TorchPredictor
-from lowmem.volumes.geometry import Box, Size, common_part, slices, whole
+from lowmem.volumes.geometry import Box, Size, intersection, slices, whole
 
 _OUTPUTS = ("logits", "mask", "restored")
 
@@ -126,7 +126,7 @@ class StreamingInferer(Inferer):
         placement = Placement(sw_device, device, self.sw_batch_size)
 
         def below(plan: Plan) -> Plan | None:
-            lower = plan.placement.lower()
+            lower = plan.placement.step_down()
             if lower is None or not (can_move or lower.network == placement.network):
                 return None
             return replace(plan, placement=lower, gpu_spill_bytes=0)
@@ -134,7 +134,7 @@ class StreamingInferer(Inferer):
         return OomFallback(Plan(placement, spill_bytes=SPILL_BYTES, gpu_spill_bytes=SPILL_BYTES), below)
 
     def _read(self, voxels: torch.Tensor, box: Box, device: torch.device) -> torch.Tensor:
-        inside = common_part(box, whole(voxels.shape[1:]))
+        inside = intersection(box, whole(voxels.shape[1:]))
         window = voxels[(slice(None), *slices(inside))].to(device)
         if inside == box:
             return window
@@ -184,5 +184,5 @@ def _narrow_head(adapted: _Adapted, shape: Size) -> str | None:
         return None
     if head is None:
         return None
-    classes, features = Head.of(blank, head).weight.shape
+    classes, features = Head.from_network(blank, head).weight.shape
     return head if features < classes else None

@@ -14,7 +14,7 @@ from monai.utils import ImageMetaKey, MetaKeys
 from lowmem.cache.keys import file_signature
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import CachedCase, cache_case
-from lowmem.data.cases import Case, find_cases, notes_on
+from lowmem.data.cases import Case, dataset_notes, find_cases
 from lowmem.data.dataset_labels import dataset_labels
 from lowmem.data.patches import PatchSampler, patch_around, read_patch
 from lowmem.data.survey import checked_header
@@ -172,7 +172,7 @@ class CachedPatchDataset(Dataset):
 def _check_labels(cases: list[Case], labels: Mapping[str, int]) -> None:
     """Log how `labels` fit the cases' data sets. Without labels, refuse cases that number their structures apart."""
     if labels:
-        for note in notes_on(cases, labels):
+        for note in dataset_notes(cases, labels):
             logger.warning("%s", note)
         return
     first_seen: dict[int | str, tuple[int, str, str]] = {}  # by number, and also by name

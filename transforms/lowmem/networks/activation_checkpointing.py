@@ -29,7 +29,7 @@ _BLOCKS = (
 )
 
 
-def chains_of(module: Any) -> list[Chain]:
+def recomputed_chains(module: Any) -> list[Chain]:
     """List, once each, the outermost chains in `module` whose activations can be recomputed."""
     if isinstance(module, _BLOCKS) or (isinstance(module, blocks.Convolution) and len(module) > 1):
         return [(module,)]
@@ -37,14 +37,14 @@ def chains_of(module: Any) -> list[Chain]:
         # With the stem, the first layer keeps one channel at full size instead of `init_filters`.
         first, *others = module.down_layers
         stem = (module.convInit,) if module.dropout_prob is None else (module.convInit, module.dropout)
-        return [(*stem, first), *((layer,) for layer in others), *chains_of(module.up_layers)]
-    return list(dict.fromkeys(chain for child in module.children() for chain in chains_of(child)))
+        return [(*stem, first), *((layer,) for layer in others), *recomputed_chains(module.up_layers)]
+    return list(dict.fromkeys(chain for child in module.children() for chain in recomputed_chains(child)))
 
 
 def _inner_chains(module: Any) -> list[Chain]:
     """List the chains within a block that are recomputed in turn, since the block's own activations are too large."""
     if isinstance(module, swin_unetr.BasicLayer):
-        return chains_of(module.blocks)
+        return recomputed_chains(module.blocks)
     if isinstance(module, basic_unet.TwoConv):
         return [(module[0],)]
     if isinstance(module, blocks.UnetResBlock) and module.downsample:
@@ -82,14 +82,14 @@ def _checkpointed(chain: Chain, casts: Casts) -> Callable[..., Any]:
 
     @contextmanager
     def second_time() -> Iterator[None]:
-        with casts(), trial_statistics(torch.nn.ModuleList(chain)):
+        with casts(), undoing_batch_norm_updates(torch.nn.ModuleList(chain)):
             yield
 
     return partial(checkpoint, forward, use_reentrant=False, context_fn=lambda: (nullcontext(), second_time()))
 
 
 @contextmanager
-def trial_statistics(network: torch.nn.Module) -> Iterator[Callable[[], None]]:
+def undoing_batch_norm_updates(network: torch.nn.Module) -> Iterator[Callable[[], None]]:
     """Undo changes to the running statistics of batch norms, unless the function that this yields is called."""
     originals = [
         (module, name, buffer)

@@ -19,7 +19,7 @@ class Head:
     bias: torch.Tensor  # (classes, 1)
 
     @classmethod
-    def of(cls, network: torch.nn.Module, name: str) -> "Head":
+    def from_network(cls, network: torch.nn.Module, name: str) -> "Head":
         convolution: Any = network.get_submodule(name)
         weight, bias = convolution.weight.flatten(1), convolution.bias
         return cls(weight, weight.new_zeros((len(weight), 1)) if bias is None else bias[:, None])

@@ -9,7 +9,7 @@ import torch
 from lowmem.data.batch import Batch
 from lowmem.devices.placement import Placement
 from lowmem.devices.precision import autocast
-from lowmem.networks.activation_checkpointing import chains_of, recomputing, trial_statistics
+from lowmem.networks.activation_checkpointing import recomputed_chains, recomputing, undoing_batch_norm_updates
 from lowmem.networks.build import output_of
 from lowmem.networks.head import Head, headless
 from lowmem.optimization.loss import class_sums, loss_of
@@ -35,17 +35,17 @@ def backpropagate(
 
     def sums_of(start: int) -> torch.Tensor:
         images, truth = batch.part(slice(start, start + placement.batch), placement, settings)
-        last = None if head is None else Head.of(network, head)
+        last = None if head is None else Head.from_network(network, head)
         with ExitStack() as stack:
             if placement.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(recomputing(chains_of(network), casts))
+                stack.enter_context(recomputing(recomputed_chains(network), casts))
             for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
                 stack.enter_context(context)
             output = output_of(network, images, last.weight.shape[1] if last else settings.classes)
         return class_sums(output, truth, last)
 
     starts = range(0, len(batch.images), placement.batch)
-    with torch.no_grad(), trial_statistics(network):
+    with torch.no_grad(), undoing_batch_norm_updates(network):
         sums = {start: sums_of(start) for start in starts[1:]}
     for start in starts:
         sums[start] = sums_of(start)

@@ -11,9 +11,9 @@ from lowmem.data.simulated_clicks import corrected
 from lowmem.devices.out_of_memory import calls_for_step_down, original_message
 from lowmem.devices.placement import CPU, Placement
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
-from lowmem.errors import NotFiniteError, OutOfRoomError
+from lowmem.errors import NotFiniteError, OutOfGpuMemoryError
 from lowmem.memory.estimate import profile_of
-from lowmem.networks.activation_checkpointing import trial_statistics
+from lowmem.networks.activation_checkpointing import undoing_batch_norm_updates
 from lowmem.networks.copies import copy_to
 from lowmem.optimization.ddp import Replica
 from lowmem.optimization.gradients import backpropagate
@@ -84,7 +84,7 @@ class Learner:
         network, settings, scaled = self.network, self._settings, placement.precision == "fp16"
         scale = self._loss_scale if scaled else 1.0
         try:
-            with trial_statistics(network) as keep_statistics:
+            with undoing_batch_norm_updates(network) as keep_statistics:
                 loss = backpropagate(network, self._head, settings, batch, placement, scale, self._exchange)
                 gradients = [each.grad for each in network.parameters() if each.grad is not None]
                 for gradient in gradients if scaled else ():
@@ -113,7 +113,7 @@ class Learner:
             self._optimizer.step(learning_rate)
         except RuntimeError as error:
             if self._replica and calls_for_step_down(error):  # the other ranks have gone on, so there is no second try
-                raise OutOfRoomError(
+                raise OutOfGpuMemoryError(
                     f"The GPU could not finish the update ({original_message(error)}). Train again to resume."
                 ) from error
             raise

@@ -15,9 +15,9 @@ from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import Patches
 from lowmem.inference.planning import RunPlanner
 from lowmem.memory.budget import Budget
-from lowmem.memory.plan import MARGIN, Plan, Planner, with_activations, with_overhead
+from lowmem.memory.plan import MARGIN, Plan, Planner, split_gpu_peak, with_overhead
 from lowmem.memory.tensor_counter import BLOCK_BYTES
-from lowmem.networks.activation_checkpointing import trial_statistics
+from lowmem.networks.activation_checkpointing import undoing_batch_norm_updates
 from lowmem.optimization.gradients import backpropagate
 from lowmem.optimization.optimizer import muon_kernels, muon_update
 from lowmem.preprocessing.clicks import NO_CLICKS
@@ -104,9 +104,9 @@ class TrainPlanner(Planner):
         data = max(self._run.caching_bytes, readers + 2 * settings.batch_size * patch)
         data += (4 * settings.click_channels + _CLICKING_BYTES) * voxels if settings.click_channels else 0
         if placement.network == CPU:
-            gpu, ram = {}, with_activations(peak.on_cpu + self._state_bytes, **stages)
+            gpu, ram = {}, split_gpu_peak(peak.on_cpu + self._state_bytes, **stages)
         else:
-            gpu = with_activations(peak.on_gpu + self._state_bytes + scalars, **stages)
+            gpu = split_gpu_peak(peak.on_gpu + self._state_bytes + scalars, **stages)
             ram = {"weights": weights, "optimizer": self._state_bytes}  # on their way to the GPU
         ram |= {"weights": ram["weights"] + 2 * weights, "data": data}  # with the served and the saved ones
 
@@ -192,7 +192,7 @@ class TrainPlanner(Planner):
         classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
         draws = torch.zeros((DRAWS, count)) if placement.work != CPU and self.settings.augment else None
         batch = Batch(images, classes, draws, seed=0, clicks=(NO_CLICKS,) * count)
-        with trial_statistics(network):
+        with undoing_batch_norm_updates(network):
             backpropagate(network.train(), self.profile.training_head, self.settings, batch, placement)
         if kernels := muon_kernels(network):
             largest = max(kernels, key=torch.numel).detach()

@@ -15,7 +15,7 @@ import torch
 
 from lowmem.postprocessing.decoders import Decoder, argmax
 from lowmem.sliding_window.cells import Cell
-from lowmem.volumes.geometry import Box, Size, common_part, slices_within, spans, tiles
+from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, tiles
 
 _BORDER = -1
 _VOXELS_AT_ONCE = 2**20  # These are voxels of the scan, of which a cell can cover any number.
@@ -40,7 +40,7 @@ class Block:
     classes: np.ndarray  # uint8, with the shape of `box`
 
     def cropped(self, box: Box) -> "Block":
-        inside = common_part(self.box, box)
+        inside = intersection(self.box, box)
         return Block(inside, self.classes[slices_within(inside, self.box)])
 
 
@@ -137,7 +137,7 @@ def restored_box(cell: Box, grid: Coordinates) -> Box:
     return tuple(_span(_lower_planes(grid, axis), planes, grid.shape[axis]) for axis, planes in enumerate(cell))
 
 
-def cells_of(shape: Size, piece: Size) -> Iterator[Box]:
+def cut_into_cells(shape: Size, piece: Size) -> Iterator[Box]:
     """Cut a grid into cells, for logits that are held whole but whose block would be too large."""
     return (tuple(range(max(span.start - 1, 0), span.stop) for span in tile) for tile in tiles(shape, piece))
 

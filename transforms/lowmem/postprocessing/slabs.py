@@ -10,7 +10,7 @@ import torch
 
 from lowmem.memory.spill import SpillBuffer
 from lowmem.postprocessing.restore import Block
-from lowmem.volumes.geometry import Box, Geometry, common_part, slices, spans, whole, with_span
+from lowmem.volumes.geometry import Box, Geometry, intersection, slices, spans, whole, with_span
 from lowmem.volumes.limits import slices_at_once
 
 _SLICES = 16
@@ -41,7 +41,7 @@ def file_slabs(
     due = list(range(len(layers)))[:: 1 if geometry.slabs_descend else -1]  # The next one is last.
     pieces: dict[int, list[tuple[int, Box]]] = defaultdict(list)
     scan = whole(geometry.in_ras_order().shape)
-    inside = (common_part(box or scan, with_span(scan, axis, layer)) for layer in layers)
+    inside = (intersection(box or scan, with_span(scan, axis, layer)) for layer in layers)
     missing = [math.prod(map(len, part)) for part in inside]
 
     def slab_of(number: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import torch
 from monai.networks.layers import gaussian_1d
 
 from lowmem.settings.schema import ModelSettings
-from lowmem.volumes.geometry import Box, Size, common_part, slices, slices_within, whole
+from lowmem.volumes.geometry import Box, Size, intersection, slices, slices_within, whole
 
 BALL_LEVEL = 0.1  # A ball is where a Gaussian is above this share of its peak.
 _WIDENING = 0.1  # A centre's sigma grows by this from one label to the next, which tells the network the label.
@@ -71,5 +71,5 @@ def click_channels(clicks: Clicks, size: Size, settings: ModelSettings) -> torch
 def _add_gaussian(channel: torch.Tensor, voxel: list[int], sigmas: np.ndarray, total: float) -> None:
     first, second, third = kernels = [gaussian_1d(torch.tensor(float(sigma))) for sigma in sigmas]
     box = tuple(range(at - len(each) // 2, at + len(each) // 2 + 1) for at, each in zip(voxel, kernels, strict=True))
-    inside = common_part(box, whole(channel.shape))
+    inside = intersection(box, whole(channel.shape))
     channel[slices(inside)] += (total * first[:, None, None] * second[:, None] * third)[slices_within(inside, box)]

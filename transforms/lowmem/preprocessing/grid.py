@@ -18,7 +18,7 @@ from lowmem.volumes.limits import LONGEST_SIDE, MOST_VOXELS
 _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
 
 
-def layout_of(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
+def oriented_scan(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
     """Return the scan with its axes in the model's order, and the spacing of the model's grid along them."""
     scan = Orientation.of(file, settings.axes).geometry(file.in_ras_order())
     kept = 3 if settings.resize else settings.axes == "slices"

@@ -12,7 +12,7 @@ import torch
 from lowmem.cache.entry import Entry
 from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
-from lowmem.preprocessing.grid import ModelGrid, checked_shape, layout_of
+from lowmem.preprocessing.grid import ModelGrid, checked_shape, oriented_scan
 from lowmem.preprocessing.intensity import Intensity, fit_intensity
 from lowmem.preprocessing.orientation import Orientation, Reoriented
 from lowmem.preprocessing.resample import read_linear, read_linear_bytes
@@ -37,7 +37,7 @@ class ModelInput:
     def of(cls, scan: Entry, settings: ModelSettings, device: torch.device = CPU) -> "ModelInput":
         """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
         assert scan.file, "only a scan that was found by its file has the file's axes"
-        geometry, spacing = layout_of(scan.file, settings)
+        geometry, spacing = oriented_scan(scan.file, settings)
         checked_shape(scan.source, geometry, spacing)
         plain = cls(scan, orientation := Orientation.of(scan.file, settings.axes), spacing, ())
 
@@ -60,7 +60,7 @@ class ModelInput:
             return fitted
 
         along = "" if orientation.changes_nothing else f" along {orientation.axes}"
-        numbers = scan.remember(f"intensity {settings.intensity} at {spacing} mm{along}", fit)
+        numbers = scan.load_or_compute(f"intensity {settings.intensity} at {spacing} mm{along}", fit)
         return replace(plain, intensities=tuple(Intensity(**each) for each in numbers))
 
     @property

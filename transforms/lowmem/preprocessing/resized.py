@@ -66,7 +66,7 @@ class Resized:
         if self.crop != whole(self.image.grid.shape):
             return self._resized(device)
         memo, key = Memo(self.image.scan, "resized"), f"{self._key} {self.image.intensities}"
-        return torch.from_numpy(memo.remember(key, lambda: self._resized(device).cpu().numpy())).to(device)
+        return torch.from_numpy(memo.load_or_compute(key, lambda: self._resized(device).cpu().numpy())).to(device)
 
     def read_label(self, label: Entry) -> np.ndarray:
         """Return the label's stored value at the centre of each voxel."""
@@ -80,7 +80,7 @@ class Resized:
         def read() -> np.ndarray:
             return read_nearest(Reoriented(label, self.image.orientation), own, whole(self.shape))
 
-        return Memo(label, "resized").remember(self._key, read) if self.crop == whole(grid.shape) else read()
+        return Memo(label, "resized").load_or_compute(self._key, read) if self.crop == whole(grid.shape) else read()
 
     @property
     def _key(self) -> str:

@@ -11,7 +11,7 @@ from lowmem.preprocessing.clicks import BALL_LEVEL, Clicks
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.preprocessing.resample import read_linear
 from lowmem.settings.schema import ModelSettings
-from lowmem.volumes.geometry import Box, common_part, slices_within, whole
+from lowmem.volumes.geometry import Box, intersection, slices_within, whole
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ScanBalls:
 
     def added_to(self, window: torch.Tensor, box: Box) -> torch.Tensor:
         """Append the click channels to the (C, R, A, S) window at `box` of the model's grid."""
-        channels, inside = torch.zeros((self.channels, *window.shape[1:])), common_part(box, whole(self.grid.shape))
+        channels, inside = torch.zeros((self.channels, *window.shape[1:])), intersection(box, whole(self.grid.shape))
         for number in self.filled:
             channels[number - 1][slices_within(inside, box)] = read_linear(self, self.grid, inside, CPU, number)
         for number, *voxel in self.centres.within(box).distinct():

@@ -26,7 +26,7 @@ def class_colour(number: int) -> tuple[int, int, int]:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def middle_of(points: np.ndarray) -> np.ndarray:
+def central_voxel(points: np.ndarray) -> np.ndarray:
     """Return the one of these (N, 3) voxels that is nearest to their centre, which may lie outside a bent organ."""
     return points[np.square(points - points.mean(axis=0)).sum(axis=1).argmin()]
 

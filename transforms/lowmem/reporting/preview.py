@@ -7,10 +7,10 @@ import numpy as np
 
 from lowmem.cache.store import Cache
 from lowmem.inference.segment import Segmentation
-from lowmem.reporting.overlays import Planes, draw, middle_of
+from lowmem.reporting.overlays import Planes, central_voxel, draw
 from lowmem.settings.schema import ResourceSettings
 from lowmem.utils.atomic import atomic_write
-from lowmem.volumes.files import split_name
+from lowmem.volumes.names import split_name
 
 
 def preview_path(mask: Path) -> Path:
@@ -22,7 +22,7 @@ def write_preview(scan: Path, result: Segmentation, settings: ResourceSettings) 
     with Cache(settings.cache_dir, settings.cache_limit) as cache, tempfile.TemporaryDirectory() as folder:
         image, mask = cache.scan(scan), Cache(Path(folder)).label(result.path)
         largest = max(mask.voxel_counts, key=mask.voxel_counts.__getitem__, default=None)
-        point = np.array(image.geometry.shape) // 2 if largest is None else middle_of(mask.points(largest))
+        point = np.array(image.geometry.shape) // 2 if largest is None else central_voxel(mask.points(largest))
         classes = np.zeros(max(result.labels.values()) + 1, np.uint8)
         classes[list(result.labels.values())] = range(1, len(result.labels) + 1)
         views = [classes[view] for view in Planes.read(mask, point).views()]

@@ -14,7 +14,7 @@ from lowmem.reporting.overlays import class_colour
 from lowmem.reporting.stats import RunRecord
 from lowmem.settings.schema import ModelSettings
 from lowmem.utils.atomic import atomic_write
-from lowmem.utils.progress import clock
+from lowmem.utils.progress import duration_text
 from lowmem.utils.units import size_text
 
 _WIDTH, _HEIGHT = 400, 180  # the size of a chart's plotting area, in pixels
@@ -81,7 +81,7 @@ def _template() -> jinja2.Template:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {
         "size": size_text,
-        "clock": clock,
+        "clock": duration_text,
         "base64": lambda content: base64.b64encode(content).decode(),
         "dice": lambda value: f"{value:.3f}",
     }

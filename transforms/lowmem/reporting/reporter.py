@@ -13,7 +13,7 @@ from lowmem.reporting.report import write_report
 from lowmem.reporting.stats import RunRecord
 from lowmem.reporting.tracking import MLflow, TensorBoard
 from lowmem.settings.schema import TrainSettings
-from lowmem.utils.progress import clock
+from lowmem.utils.progress import duration_text
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Reporter:
         epoch, wait = epochs[-1], record.history.data_wait_share
         if record.report:
             message = "Epoch %d of %d: loss %.4f, %.0f%% waiting for data, %s left"
-            logger.info(message, len(epochs), total_epochs, epoch.loss, 100 * wait, clock(seconds_left))
+            logger.info(message, len(epochs), total_epochs, epoch.loss, 100 * wait, duration_text(seconds_left))
         record.total_epochs, record.seconds_left = total_epochs, round(seconds_left)
         record.write()
         self._log({"train/loss": epoch.loss, "train/learning_rate": epoch.learning_rate, "train/data_wait_share": wait})

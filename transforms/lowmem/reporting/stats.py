@@ -74,9 +74,6 @@ def start_record(model: Model, total_epochs: int, is_written: bool = True) -> Ru
     return record
 
 
-Stats = start_record
-
-
 def read_stats(model: Model) -> dict[str, Any]:
     """Return the stats of the latest run. A killed trainer could not say so, and gets the stage `interrupted`."""
     try:

@@ -12,7 +12,7 @@ from lowmem.data.cached_cases import CachedCase
 from lowmem.devices.process_group import ProcessGroup
 from lowmem.postprocessing.restore import Block
 from lowmem.reporting.history import Overlay
-from lowmem.reporting.overlays import Planes, draw, middle_of
+from lowmem.reporting.overlays import Planes, central_voxel, draw
 from lowmem.settings.schema import ModelSettings
 
 _SHOWN = 3
@@ -38,20 +38,20 @@ class WorstCases:
     _current: _CasePlanes | None = None
     _worst: list[tuple[float, _CasePlanes]] = field(default_factory=list)
 
-    def watching(self, case: CachedCase, blocks: Iterable[Block]) -> Iterator[Block]:
+    def capture_planes(self, case: CachedCase, blocks: Iterable[Block]) -> Iterator[Block]:
         """Pass on the predicted `blocks` of a case, and keep the pixels that lie on its planes."""
         names, counts, self._current = ["", *self.settings.labels], case.label.voxel_counts, None
         if codes := [code for code, number in case.class_of.items() if number]:
             known = [code for code in codes if names[case.class_of[code]] == self._worst_labels.get(case.name)]
             code = max(known, key=counts.__getitem__) if known else min(codes, key=counts.__getitem__)
-            point = middle_of(case.label.points(code))
+            point = central_voxel(case.label.points(code))
             self._current = _CasePlanes(case, names[case.class_of[code]], point, Planes(case.label.geometry, point))
         for block in blocks:
             if self._current:
                 self._current.predicted.add(block.box, block.classes)
             yield block
 
-    def scored(self, dice: Mapping[str, float]) -> None:
+    def add_scores(self, dice: Mapping[str, float]) -> None:
         """Take the Dice per label of the case that was watched last, and keep the case if it is among the worst."""
         if self._current and dice:
             self._worst_labels[self._current.case.name] = min(dice, key=dice.__getitem__)

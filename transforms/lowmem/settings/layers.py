@@ -1,7 +1,7 @@
 """Parse the settings that one source states into a layer, and merge layers into `Settings`."""
 
 import difflib
-from collections.abc import Collection, Mapping, MappingView
+from collections.abc import Collection, ItemsView, KeysView, Mapping, ValuesView
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +72,8 @@ def _plain(value: Any) -> Any:
     """Turn NumPy's and torch's arrays and numbers, and any mapping or view of one, into Python's plain types."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | MappingView):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))  # type: ignore[call-overload]
+    if isinstance(value, list | tuple | KeysView | ValuesView | ItemsView):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     # No setting is a larger array than a list of labels, and a weights file could hold one of any size.
     return value.tolist() if getattr(value, "ndim", 2) < 2 and sum(value.shape) <= MOST_LABELS + 1 else value
 

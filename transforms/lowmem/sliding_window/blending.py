@@ -19,7 +19,7 @@ from lowmem.memory.spill import SpillBuffer
 from lowmem.memory.tensor_counter import block_bytes
 from lowmem.sliding_window.cells import Cell, view_of
 from lowmem.sliding_window.window_plans import Aggregator, Index, WindowPlan, axis_order, window_starts
-from lowmem.volumes.geometry import Box, Size, common_part, slices_within, whole, with_span
+from lowmem.volumes.geometry import Box, Size, intersection, slices_within, whole, with_span
 
 ImportanceMap = Callable[[Size], torch.Tensor]  # It gives the (R, A, S) weights of the voxels of a window of that size.
 
@@ -123,7 +123,7 @@ class Blender:
                     box, rest = (with_span(rest, cut.axis, part) for part in (span[cut.step :], span[: cut.step + 1]))
                     place = self.spill.filling(cut.passed_on, (depth, *map(len, box)), torch.float32, device)
                     parts.append((number, box, stack.enter_context(place)))
-            rest = common_part(rest, self.plan.region)
+            rest = intersection(rest, self.plan.region)
             cell = self.weights.new_empty((depth, *map(len, rest)))
             parts.append((len(cuts), rest, cell))
             for _, box, sums in parts:
@@ -143,7 +143,7 @@ class Blender:
         for axis, (span, own) in enumerate(zip(box, window, strict=True)):
             if span and span.start < own.start:
                 sums.select(axis + 1, 0).zero_()
-        inside = common_part(box, window)
+        inside = intersection(box, window)
         weights, sums = self.weights[slices_within(inside, window)], view_of(sums, box, inside)
         torch.mul(view_of(logits, window, inside), weights, out=sums[:-1])
         sums[-1] = weights
@@ -152,5 +152,5 @@ class Blender:
 def _add_overlap(overlap: torch.Tensor, corner: list[int], parts: list[tuple[Box, torch.Tensor]]) -> None:
     covered = tuple(range(start, start + size) for start, size in zip(corner, overlap.shape[1:], strict=True))
     for box, sums in parts:
-        if all(shared := common_part(box, covered)):
+        if all(shared := intersection(box, covered)):
             view_of(sums, box, shared).add_(view_of(overlap, covered, shared))

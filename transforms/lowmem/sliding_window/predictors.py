@@ -35,7 +35,7 @@ class TorchPredictor:
         self._network = with_channels_last(network) if placement.network == CPU else network
         self._placement = placement
         self._head_name = head
-        self.head = None if head is None else Head.of(network, head).to(placement.work)
+        self.head = None if head is None else Head.from_network(network, head).to(placement.work)
         self._channels = self.head.weight.shape[1] if self.head else classes
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:

@@ -42,8 +42,8 @@ def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
                 break
     if settings.click_channels:
         checkpoint = _reorder_clicks(checkpoint, possible, settings, state)
-    misfits = set(checkpoint.misfits(network))
-    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in misfits}
+    mismatched_tensors = set(checkpoint.mismatched_tensors(network))
+    fitting = {name: tensor for name, tensor in checkpoint.state.items() if name not in mismatched_tensors}
     network.load_state_dict(fitting, strict=False)
     logger.info("Starting from %s: %d of the network's %d tensors.", path, len(fitting), len(state))
     return network

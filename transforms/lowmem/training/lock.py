@@ -19,7 +19,7 @@ def training_lock(model: Model) -> Iterator[None]:
     try:
         lock = _lock(model).acquire(timeout=_WAIT_SECONDS)
     except Timeout as error:
-        raise in_training(model) from error
+        raise already_training_error(model) from error
     with lock:
         # Stop kills the trainer, perhaps in the middle of a write.
         remove_abandoned(model.weights_dir, model.run_dir, model.earlier_dir, *model.runs_dir.glob("*"))
@@ -39,7 +39,7 @@ def is_in_training(model: Model) -> bool:
     return False
 
 
-def in_training(model: Model) -> LowmemError:
+def already_training_error(model: Model) -> LowmemError:
     return LowmemError(f"Model {model.name!r} is being trained already. Stop that run, or wait for it.")
 
 

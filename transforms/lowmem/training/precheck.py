@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 3
 _MOST_CASES = 50
 
 
-def sample_of(cases: Sequence[T]) -> Sequence[T]:
+def sample_cases(cases: Sequence[T]) -> Sequence[T]:
     """Return as many of `cases` as the check opens, spread evenly."""
     count = min(len(cases), _MOST_CASES)
     return [cases[number * len(cases) // count] for number in range(count)]
@@ -36,7 +36,7 @@ def check_training(model: Model, cases: Sequence[Case], starts_now: bool, are_al
     Only a sample of the cases is opened, so the cost does not grow with the folder. The trainer reports the faults of
     the others. Pass `are_all=False` if `cases` are such a sample already.
     """
-    sample = _survey_until_deadline(sample_of(cases))
+    sample = _survey_until_deadline(sample_cases(cases))
     try:
         settings = draft_setup(model, sample, may_resume=False).settings
         gpu, scans = find_gpu(settings.device), usable_geometries(sample, settings)

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from lowmem.autoconfig.choose import choose_settings, described, mismatch_notes, with_placeholders
+from lowmem.autoconfig.choose import choose_settings, mismatch_notes, settings_as_text, with_placeholders
 from lowmem.autoconfig.fingerprint import Fingerprint
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import CachedCase
-from lowmem.data.cases import Case, notes_on
+from lowmem.data.cases import Case, dataset_notes
 from lowmem.data.split import FEWEST_TO_HOLD_OUT, held_out_names, split_path
 from lowmem.data.survey import usable_geometries, with_input_channels
 from lowmem.devices.gpu import find_gpu
@@ -82,7 +82,7 @@ def complete_setup(
         fingerprint = group.broadcast(lambda: Fingerprint.from_cases(cached, draft.settings)) if cached else None
         scans = [case.image.scan.geometry for case in cached]
         settings = choose_settings(settings, draft.to_choose, fingerprint, scans, budget, group)
-    if automatic := described(settings, [name for name in model.automatic if name != "workers"]):
+    if automatic := settings_as_text(settings, [name for name in model.automatic if name != "workers"]):
         kept = "Kept, until a Train without 'pretrained' chooses anew"
         lines = "".join(f"\n  {name}: {text}" for name, text in automatic.items())
         logger.info("%s:%s", "Chosen from the data and the machine" if draft.needs_voxels else kept, lines)
@@ -131,7 +131,7 @@ def split_cases(
     training = [case for case in cached if case.name not in chosen]
     held_out = [case for case in cached if case.name in chosen]
     logger.info("%d scan(s) to train on, %d held out.", len(training), len(held_out))
-    notes = _absent_label_notes(training, held_out, settings) + notes_on(cases, settings.labels)
+    notes = _absent_label_notes(training, held_out, settings) + dataset_notes(cases, settings.labels)
     if not held_out:
         notes.append(f"There is no held-out score until {FEWEST_TO_HOLD_OUT} scans are labelled.")
     elif chosen <= empty:

@@ -23,7 +23,7 @@ def is_served(model: Model, path: Path) -> bool:
     return served is not None and filecmp.cmp(served, path, shallow=False)
 
 
-def restore(model: Model, source: Path | None = None) -> Path:
+def serve_earlier_weights(model: Model, source: Path | None = None) -> Path:
     """Serve the weights in `source`, or else those from before the last change, and return their file."""
     with training_lock(model):
         source = source or next((path for path in kept_weights(model) if not is_served(model, path)), None)

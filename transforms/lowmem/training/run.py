@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lowmem.autoconfig.choose import described
+from lowmem.autoconfig.choose import settings_as_text
 from lowmem.cache.keys import digest
 from lowmem.cache.store import Cache
 from lowmem.data.batches import batches
@@ -78,7 +78,7 @@ class TrainingRun:
         record, split = self._record, self._split
         record.train_cases, record.val_cases, record.ranks = len(split.training), len(split.held_out), self._group.size
         record.warnings, record.memory, record.resumed_at = split.notes, self._job.report(), self._history.steps or None
-        record.settings, record.automatic = described(self._settings, RECORDED), self._model.automatic
+        record.settings, record.automatic = settings_as_text(self._settings, RECORDED), self._model.automatic
         record.write("training")
 
     def _score_served_weights(self) -> Baseline:

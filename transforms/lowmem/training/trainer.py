@@ -12,7 +12,7 @@ from typing import Any
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import cache_cases
 from lowmem.data.cases import Case, Cases, as_cases, datasets_of
-from lowmem.data.dataset_labels import with_labels_of
+from lowmem.data.dataset_labels import with_dataset_labels
 from lowmem.data.survey import survey_cases
 from lowmem.devices.process_group import ProcessGroup, joined_group
 from lowmem.models.model import Model
@@ -24,7 +24,7 @@ from lowmem.training.lock import training_lock
 from lowmem.training.preparation import check_weights, complete_setup, draft_setup, plan_memory, split_cases
 from lowmem.training.resuming import resume_path
 from lowmem.training.run import TrainingRun
-from lowmem.utils.progress import clock
+from lowmem.utils.progress import duration_text
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def train(model: Model, cases: Cases) -> Training:
     A run that was cut short is resumed. Under `torchrun`, every rank calls this and gets the same result.
     """
     refuse_pipeline(model)
-    model = with_labels_of(cases := as_cases(cases), model)
+    model = with_dataset_labels(cases := as_cases(cases), model)
     for dataset in datasets_of(cases):  # what is wrong for every case is refused before any is cached
         dataset.names_for(model.training_settings().labels)
     if (gpus := gpus_to_use(model.configured)) > 1:
@@ -99,7 +99,7 @@ def _locked_and_reported(model: Model, group: ProcessGroup) -> Iterator[Reporter
                 record.error = str(error) or type(error).__name__
                 record.write("failed")
                 raise
-            record.total_time = clock(time.monotonic() - start)
+            record.total_time = duration_text(time.monotonic() - start)
             record.write("done")
             if group.is_leader:
                 resume_path(model).unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from lowmem.errors import DiskError
 from lowmem.utils.units import MIB, size_text
 
-MORE_DISK = "Free some space, or set 'cache_dir'."
+DISK_ADVICE = "Free some space, or set 'cache_dir'."
 _RESERVE_BYTES = 16 * MIB  # so that a label can still be submitted
 
 

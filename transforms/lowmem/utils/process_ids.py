@@ -28,7 +28,7 @@ def this_process() -> str:
     return f"{_machine_id()}p{os.getpid()}"
 
 
-def end_with(ancestor: int) -> None:
+def exit_with_ancestor(ancestor: int) -> None:
     """Kill this process and its descendants as soon as the process numbered `ancestor` is no longer above it.
 
     A process that inherits the number is no ancestor, so it is not mistaken for the one that has ended.

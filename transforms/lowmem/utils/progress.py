@@ -39,7 +39,7 @@ def _check_cancelled() -> None:
         raise CancelledError
 
 
-def clock(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     """Format a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
@@ -53,4 +53,6 @@ def with_progress(items: Iterable[T], total: int, what: str) -> Iterator[T]:
         now = time.monotonic()
         if now - last >= QUIET_SECONDS and done < total:
             last = now
-            logger.info("%s: %d of %d, %s left", what, done, total, clock((now - start) / done * (total - done)))
+            logger.info(
+                "%s: %d of %d, %s left", what, done, total, duration_text((now - start) / done * (total - done))
+            )

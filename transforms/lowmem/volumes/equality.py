@@ -35,7 +35,7 @@ def is_same_scan(first: Volume, second: Volume) -> bool:
 
 def _equal_grids(first: Volume, second: Volume) -> tuple[Geometry, Geometry] | None:
     """Return a grid of each volume such that the two agree up to the order of axes and a tilt, or None."""
-    for grids in itertools.product((first.geometry, first.as_shown), (second.geometry, second.as_shown)):
+    for grids in itertools.product((first.geometry, first.slicer_geometry), (second.geometry, second.slicer_geometry)):
         a, b = (grid.in_ras_order() for grid in grids)
         if a.coincides_with(b) or _differ_by_tilt(*grids) or _differ_by_tilt(a, b):
             return grids

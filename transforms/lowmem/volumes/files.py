@@ -15,7 +15,7 @@ from lowmem.volumes.dicom.series import is_title
 from lowmem.volumes.formats import nifti
 from lowmem.volumes.formats.registry import FORMATS
 from lowmem.volumes.geometry import Geometry
-from lowmem.volumes.names import DETACHED, EXTENSIONS, READABLE, extension_of, scan_name, split_name  # noqa: F401
+from lowmem.volumes.names import EXTENSIONS, READABLE, extension_of, split_name
 from lowmem.volumes.volume import OutputHeader, Volume
 
 FORMAT_NAMES = ", ".join(dict.fromkeys(row.name for row in FORMATS)) + " or DICOM"
@@ -77,7 +77,7 @@ def _open_file(path: Path) -> Volume:
         return _READERS[extension](path)
     if header := nifti.header_beside(path):
         return nifti.read_header(header)
-    info = headers.contents_of(path)
+    info = headers.inspect_file(path)
     if info.is_unknown:
         raise LowmemError(
             f"{path} is not {FORMAT_NAMES}. Its name must end in one of {', '.join(READABLE)}. "

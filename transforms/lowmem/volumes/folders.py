@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lowmem.utils.text import listing
+from lowmem.utils.text import list_text
 from lowmem.volumes.formats.registry import FORMATS
 from lowmem.volumes.names import DETACHED, extension_of, is_hidden, split_name
 
@@ -55,12 +55,12 @@ def _children(folder: Path) -> list[tuple[Path, bool]]:
         return [(folder / entry.name, entry.is_dir()) for entry in kept]
 
 
-def sentences_on(left_out: Iterable[tuple[str, Path]]) -> list[str]:
+def left_out_messages(left_out: Iterable[tuple[str, Path]]) -> list[str]:
     """Return one sentence for each reason in these (reason, path) pairs of files that were left out."""
     by_reason: dict[str, list[str]] = {}
     for reason, path in left_out:
         by_reason.setdefault(reason, []).append(str(path))
-    return [f"Left out as {reason}: {listing(paths, _EXAMPLES)}." for reason, paths in by_reason.items()]
+    return [f"Left out as {reason}: {list_text(paths, _EXAMPLES)}." for reason, paths in by_reason.items()]
 
 
 def lines_to_choose_from(summaries: Mapping[Path, str]) -> str:

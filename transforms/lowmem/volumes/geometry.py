@@ -30,7 +30,7 @@ def with_span(box: Box, axis: int, span: range) -> Box:
     return (*box[:axis], span, *box[axis + 1 :])
 
 
-def common_part(box: Box, other: Box) -> Box:
+def intersection(box: Box, other: Box) -> Box:
     """Return the intersection of two boxes. An empty one still lies within `box`."""
     starts = [min(max(a.start, b.start), a.stop) for a, b in zip(box, other, strict=True)]
     stops = [min(a.stop, b.stop) for a, b in zip(box, other, strict=True)]

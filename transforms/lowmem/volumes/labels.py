@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lowmem.errors import LowmemError
 from lowmem.utils.label_names import name_key
-from lowmem.utils.text import listing
+from lowmem.utils.text import list_text
 from lowmem.volumes.volume import SegmentKey, SegmentsByCode, Volume
 
 # These are Slicer's own helper segments, which a .seg.nrrd keeps.
@@ -31,7 +31,7 @@ class LabelCounts:
     def segments_of(self, code: int) -> tuple[SegmentKey, ...]:
         return self.segments.get(code, ((0, code),))
 
-    def part_sizes(self) -> Counter[SegmentKey]:
+    def segment_sizes(self) -> Counter[SegmentKey]:
         """Return the number of voxels in each segment."""
         sizes: Counter[SegmentKey] = Counter()
         for code, count in self.voxel_counts.items():
@@ -52,8 +52,8 @@ def is_anatomy(name: str) -> bool:
     return name_key(name) not in _NO_ANATOMY
 
 
-def value_listing(names: Mapping[int, str]) -> str:
-    return listing([f"{name}: {value}" for value, name in names.items()])
+def value_list_text(names: Mapping[int, str]) -> str:
+    return list_text([f"{name}: {value}" for value, name in names.items()])
 
 
 def classes_by_code(
@@ -65,7 +65,7 @@ def classes_by_code(
     a lesion is not lost in its organ, whatever their order. With `takes_any`, which is for a model that segments any
     object, the other segments get the classes after the declared ones.
     """
-    sizes = counts.part_sizes()
+    sizes = counts.segment_sizes()
     names = _segment_names(label, counts, submitted, declared)
     class_of = {key: number for key in sizes if key in names and (number := class_named(names[key], declared))}
     others = [key for key in sorted(sizes) if key not in class_of and is_anatomy(names.get(key, ""))]
@@ -84,7 +84,7 @@ def classes_by_code(
             losers = (key for key in rivals if class_of[key] != classes[code])
             overlaps.update({f"{names[rivals[0]]} over {names[key]}": count for key in losers})
     if overlaps:
-        pairs = listing([f"{pair} in {count:,} voxels" for pair, count in overlaps.most_common()])
+        pairs = list_text([f"{pair} in {count:,} voxels" for pair, count in overlaps.most_common()])
         notes.append(f"Segments overlap in {label.path}, and the smaller one wins: {pairs}.")
     return classes, notes
 
@@ -100,7 +100,7 @@ def _note_on_unknown(
     is_scan = _looks_like_scan(counts, unknown)
     values = [str(value) if name is None else f"{value} ({name})" for (_, value), name in unknown.items()]
     noun = "values" if len(values) > 1 else "value"
-    found = f"{label.path} holds the {noun} {listing(values, 12 if is_scan else 256)}"
+    found = f"{label.path} holds the {noun} {list_text(values, 12 if is_scan else 256)}"
     if is_scan:
         raise LowmemError(f"{found}, which change from voxel to voxel. It looks like a scan, not like a label.")
     names = list(dict.fromkeys(name for name in unknown.values() if name))
@@ -116,7 +116,7 @@ def _note_on_unknown(
     else:
         stated = {name: value for name, (_, value) in zip(declared, unknown, strict=False)}
         advice = f"State what the file's values mean, as in labels={json.dumps(stated, ensure_ascii=False)}"
-    wanted = value_listing({value: name for name, value in declared.items()})
+    wanted = value_list_text({value: name for name, value in declared.items()})
     raise LowmemError(f"{found}, and none of the model's labels ({wanted}). {advice}")
 
 
@@ -131,14 +131,14 @@ def _segment_names(
     """Name each segment by the file's own names, or else by those of its Submit, or else by the model's values."""
     if label.segment_names:
         return dict(label.segment_names)
-    keys = counts.part_sizes()
+    keys = counts.segment_sizes()
     by_value = submitted or {value: name for name, value in declared.items()}
     values, used_channels = {value for _, value in keys}, {channel for channel, _ in keys}
     are_masks = values <= {1, 255} or len(values) == 1 < len(used_channels)
     if label.channels == 1 or not are_masks:
         if label.channels > 1 and len(keys) == len(used_channels) and not values <= by_value.keys():
             raise LowmemError(
-                f"{label.path} has a value for each channel ({listing([str(value) for _, value in sorted(keys)])}), "
+                f"{label.path} has a value for each channel ({list_text([str(value) for _, value in sorted(keys)])}), "
                 "and no segment names. Write every channel as 0 and 1, or with the value that 'labels' declares."
             )
         return {key: by_value[key[1]] for key in keys if key[1] in by_value}
@@ -152,6 +152,6 @@ def _segment_names(
         cover = " that cover every voxel" if is_full else ""
         raise LowmemError(
             f"{label.path} has {label.channels} channels{cover}, and no segment names. "
-            f"It needs one channel for each of {listing(in_order)}, perhaps after one for the background."
+            f"It needs one channel for each of {list_text(in_order)}, perhaps after one for the background."
         )
     return {key: in_order[key[0]] for key in keys}

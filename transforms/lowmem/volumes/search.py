@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lowmem.errors import LowmemError
-from lowmem.volumes.dicom.headers import contents_of
+from lowmem.volumes.dicom.headers import inspect_file
 from lowmem.volumes.dicom.reader import volumes_in_file
 from lowmem.volumes.dicom.series import Series, series_among
 from lowmem.volumes.files import FORMAT_NAMES, explaining_os_errors
-from lowmem.volumes.folders import Tree, sentences_on
+from lowmem.volumes.folders import Tree, left_out_messages
 from lowmem.volumes.names import extension_of, joined_name, scan_name, split_name
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def find_scans(folder: Path, entries: Iterable[Path] | None = None) -> SearchRes
 def scans_at(path: Path) -> list[FoundScan]:
     """Return the scans that a user means by a path on the command line, and log what is left out."""
     if not path.is_dir():
-        is_multi_frame = not extension_of(path) and path.is_file() and len(contents_of(path).frames) > 1
+        is_multi_frame = not extension_of(path) and path.is_file() and len(inspect_file(path).frames) > 1
         volumes, stem = volumes_in_file(path) if is_multi_frame else {}, split_name(path)[0]
         named = [
             FoundScan(joined_name([stem] if at == path else [stem, series.title]), at, series.summary, series.title)
@@ -79,7 +79,7 @@ def _search(folder: Path, entries: Iterable[Path] | None, takes_nested: bool) ->
         # Slices that lie loose in a studies folder keep their name when more arrive.
         is_loose = not takes_nested and series.root == folder
         scans.append(_series_as_scan(folder, replace(series, is_alone=False) if is_loose else series))
-    return SearchResult(sorted(scans, key=lambda scan: scan.path), sentences_on(left_out))
+    return SearchResult(sorted(scans, key=lambda scan: scan.path), left_out_messages(left_out))
 
 
 def _series_as_scan(folder: Path, series: Series) -> FoundScan:

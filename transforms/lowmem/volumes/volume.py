@@ -83,14 +83,14 @@ class Volume:
     def __post_init__(self) -> None:
         if self.dtype.kind not in "iuf":
             raise LowmemError(f"{self.path} holds voxels of type {self.dtype}. Integers or real numbers would work.")
-        if not all(map(_is_usable, (self.geometry, self.as_shown))):
+        if not all(map(_is_usable, (self.geometry, self.slicer_geometry))):
             raise LowmemError(
                 f"{self.path} has no usable spacing and orientation in its header. Export the scan again."
             )
         self.source.check_length(self.nbytes)
 
     @property
-    def as_shown(self) -> Geometry:
+    def slicer_geometry(self) -> Geometry:
         """Return the grid on which Slicer shows the voxels."""
         return self.untilted or self.geometry
 

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock
 
 from lowmem import LowmemError
-from lowmem.volumes.files import DETACHED, READABLE, scan_name
+from lowmem.volumes.names import DETACHED, READABLE, scan_name
 from lowmem_app.datastore.dicom_series import LOOSE, SearchResult, SeriesIndex
 from lowmem_app.datastore.file_index import SCANS, Entries, FileIndex, FolderEntry, has_volume_name
 from lowmem_app.datastore.pairing import FINAL, SEGMENTATION, Scan, pair, possible_ids, spelt_extension

@@ -14,8 +14,8 @@ from pathlib import Path
 from lowmem import LowmemError
 from lowmem.cache.keys import digest
 from lowmem.utils.atomic import write_json
+from lowmem.utils.text import list_text
 from lowmem.volumes.folders import Tree
-from lowmem.volumes.labels import listing
 from lowmem.volumes.search import find_scans
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class SeriesIndex:
     def warnings(self, title: str) -> list[str]:
         names = self.names(title)
         advice = "If they are parts of it, and no copies, each gives a short mask: move their folders into one folder."
-        return [f"The scans {listing(names)} are of one DICOM series. {advice}"] if len(names) > 1 else []
+        return [f"The scans {list_text(names)} are of one DICOM series. {advice}"] if len(names) > 1 else []
 
     def renamings(self, searches: dict[str, SearchResult]) -> dict[str, tuple[str, str]]:
         """Map old names to the new name and the title. A series has its folder's name only while it is alone there."""

@@ -20,7 +20,8 @@ from lowmem.utils.atomic import atomic_write, remove_abandoned, write_json
 from lowmem.utils.backups import BACKUPS, keep_copy, move_away
 from lowmem.utils.disk import require_disk
 from lowmem.volumes.equality import is_same_scan
-from lowmem.volumes.files import DETACHED, open_volume, scan_name, split_name
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.names import DETACHED, scan_name, split_name
 from lowmem_app.datastore.catalog import Catalog
 from lowmem_app.datastore.dicom_series import LOOSE
 from lowmem_app.datastore.export import write_dataset_zip
@@ -325,7 +326,7 @@ def _is_same_scan(path: Path, upload: Path) -> bool:
 
 def _is_reordered(path: Path, upload: Path) -> bool:
     with suppress(LowmemError):  # two equal files may be damaged
-        return open_volume(path).as_shown.ras_axes != open_volume(upload).as_shown.ras_axes
+        return open_volume(path).slicer_geometry.ras_axes != open_volume(upload).slicer_geometry.ras_axes
     return False
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from lowmem import LowmemError
 from lowmem.utils.atomic import explaining_full_disk
 from lowmem.utils.disk import require_disk
-from lowmem.volumes.files import DETACHED, open_label, open_volume, scan_name, write_volume
-from lowmem.volumes.names import extension_of
+from lowmem.volumes.files import open_label, open_volume, write_volume
+from lowmem.volumes.names import DETACHED, extension_of, scan_name
 from lowmem_app.datastore.pairing import FINAL, Scan
 from lowmem_app.utils.temp_files import temp_folder
 

@@ -21,7 +21,7 @@ from lowmem.cache.keys import file_signature
 from lowmem.data.submissions import RECORDS
 from lowmem.utils.atomic import atomic_write, explaining_full_disk
 from lowmem.utils.backups import BACKUPS, keep_copy
-from lowmem.volumes.files import scan_name
+from lowmem.volumes.names import scan_name
 from lowmem_app.utils.params import as_strict_json
 
 logger = logging.getLogger(__name__)

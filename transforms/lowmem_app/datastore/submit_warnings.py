@@ -5,9 +5,10 @@ from pathlib import Path
 
 from lowmem import LowmemError
 from lowmem.data.submissions import idx_warnings, submitted_names
+from lowmem.utils.text import list_text
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_volume
-from lowmem.volumes.labels import class_named, is_anatomy, listing
+from lowmem.volumes.labels import class_named, is_anatomy
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 
@@ -27,7 +28,9 @@ def submit_warnings(studies: Studies, name: str, labels: Collection[str], class_
         warnings += studies.catalog.series_warnings(scan)
     names = label.segment_names or submitted_names(info)
     if unknown := [each for each in names.values() if is_anatomy(each) and not class_named(each, labels)]:
-        fate = f"it is learnt only by {listing(class_agnostic)}" if class_agnostic else "Train counts it as background"
-        advice = f"Rename it in Slicer to one of {listing(list(dict.fromkeys(labels)))}, and Submit again."
-        warnings.append(f"No model has the label {listing(unknown)}, so {fate}. {advice}")
+        fate = (
+            f"it is learnt only by {list_text(class_agnostic)}" if class_agnostic else "Train counts it as background"
+        )
+        advice = f"Rename it in Slicer to one of {list_text(list(dict.fromkeys(labels)))}, and Submit again."
+        warnings.append(f"No model has the label {list_text(unknown)}, so {fate}. {advice}")
     return warnings

@@ -6,9 +6,9 @@ from pathlib import Path
 from lowmem import LowmemError
 from lowmem.cache.keys import KEY_LENGTH, hash_files
 from lowmem.utils.atomic import copy_file
-from lowmem.volumes.dicom.headers import contents_of
-from lowmem.volumes.files import DETACHED, READABLE, open_volume
-from lowmem.volumes.names import extension_of
+from lowmem.volumes.dicom.headers import inspect_file
+from lowmem.volumes.files import open_volume
+from lowmem.volumes.names import DETACHED, READABLE, extension_of
 from lowmem_app.datastore.pairing import DICOM, SEGMENTATION
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def uploaded_extension(upload: Path, is_scan: bool) -> str:
     require_one_file(upload)
     if extension := extension_of(upload):
         return ".nrrd" if extension == SEGMENTATION else extension
-    if is_scan and not contents_of(upload).is_unknown:
+    if is_scan and not inspect_file(upload).is_unknown:
         try:
             open_volume(upload)
         except LowmemError as error:
@@ -41,7 +41,7 @@ def is_slice(upload: Path) -> bool:
     """Tell whether an upload is a DICOM file that is no scan by itself. Slicer's "Include DICOM files" sends one."""
     if extension_of(upload):
         return False
-    contents = contents_of(upload)
+    contents = inspect_file(upload)
     return not (contents.is_unknown or contents.fault) and len(contents.frames) <= 1
 
 

@@ -12,7 +12,7 @@ from monailabel.interfaces.utils.app import app_instance
 from monailabel.utils.async_tasks.task import AsyncTask
 from monailabel.utils.async_tasks.utils import processes, tasks
 
-from lowmem.utils.process_ids import end_with
+from lowmem.utils.process_ids import exit_with_ancestor
 from lowmem_app.tasks.train import last_error, latest_train_task
 from lowmem_app.utils.http_errors import as_http_errors
 
@@ -24,7 +24,7 @@ def end_with_server() -> None:
     """Make a task's subprocess end when its server does. The next server could neither show nor stop it."""
     server, main = os.environ.get(_SERVER_PID), getattr(sys.modules["__main__"], "__spec__", None)
     if server and main and main.name == app_instance.__module__:  # MONAI Label runs this module as a task
-        end_with(int(server))
+        exit_with_ancestor(int(server))
 
 
 def supervise_subprocesses() -> None:

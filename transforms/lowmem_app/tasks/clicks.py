@@ -8,7 +8,8 @@ from lowmem.inference.clicks import BACKGROUND
 from lowmem.settings.layers import setting_name
 from lowmem.settings.schema import NAMES, ModelSettings
 from lowmem.utils.label_names import name_key
-from lowmem.volumes.labels import class_named, listing
+from lowmem.utils.text import list_text
+from lowmem.volumes.labels import class_named
 
 
 def click_keys(request: Mapping[str, Any]) -> list[str]:
@@ -27,7 +28,7 @@ def deepedit_clicks(request: Mapping[str, Any], settings: ModelSettings) -> tupl
     sent |= {key: value for key, value in request.items() if key in labels and _is_meant_as_clicks(key, value)}
     unknown = [name for name in sent if not class_named(name, settings.labels) and name_key(name) != BACKGROUND]
     ignored = [name for name in unknown if name != request.get("label")]
-    warnings = [f"The clicks on {listing(ignored)} are ignored: the model has no such label."] if ignored else []
+    warnings = [f"The clicks on {list_text(ignored)} are ignored: the model has no such label."] if ignored else []
     return {name: points for name, points in sent.items() if name not in ignored}, warnings
 
 

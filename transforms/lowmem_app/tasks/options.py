@@ -14,7 +14,7 @@ from lowmem.settings.layers import as_text, nearest, setting_name
 from lowmem.settings.schema import AUTO, NAMES, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
-from lowmem.volumes.files import EXTENSIONS, split_name
+from lowmem.volumes.names import EXTENSIONS, split_name
 from lowmem_app.utils.temp_files import temp_folder
 
 logger = logging.getLogger(__name__)

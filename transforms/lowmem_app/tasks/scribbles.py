@@ -15,8 +15,8 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
 from lowmem.data.ground_truth import read_ground_truth
-from lowmem.inference.roi import box_of
-from lowmem.inference.scribbles import BACKGROUND, FOREGROUND, REACH_MM, Scribbled
+from lowmem.inference.roi import roi_box
+from lowmem.inference.scribbles import BACKGROUND, FOREGROUND, REACH_MM, ScribbleInput
 from lowmem.memory.budget import find_budget
 from lowmem.settings.schema import ResourceSettings
 from lowmem.utils.units import size_text
@@ -96,13 +96,15 @@ class GraphCut(InferTask):
         volume, output = open_volume(case.scan), mask_path(case.scan, request)
         if volume.channels > 1:
             raise LowmemError(f"{case.scan.name} has {volume.channels} channels. Scribbles need a scan with one.")
-        box = box_of(request["roi"], volume) if request.get("roi") else None
+        box = roi_box(request["roi"], volume) if request.get("roi") else None
         marks = {each.id: _MARKS[each.name] for each in segments if each.name in _MARKS}
         spacing = tuple(_THROUGH_MM if axis == volume.geometry.slab_axis else _IN_PLANE_MM for axis in range(3))
 
         with Cache(settings.cache_dir, settings.cache_limit) as cache:
             scan, label = cache.scan_of(volume), read_ground_truth(case, volume, {}, cache).label
-            scribbled = Scribbled.of(scan, label, marks if segments else {n: n for n in _MARKS.values()}, box, spacing)
+            scribbled = ScribbleInput.of(
+                scan, label, marks if segments else {n: n for n in _MARKS.values()}, box, spacing
+            )
             _require_ram(scribbled, settings)
             mask = self._cut(scribbled, spacing, options)
             scribbled.write(mask, volume, output, compress=wants_compression(request))
@@ -111,7 +113,7 @@ class GraphCut(InferTask):
             warnings.append(f"The mask is cut off {REACH_MM} mm from the scribbles. Scribble farther, or draw a box.")
         return str(output), {"latencies": {"total": round(time.monotonic() - start, 2)}, "warnings": warnings}
 
-    def _cut(self, scribbled: Scribbled, spacing_mm: tuple[float, ...], options: BaseModel) -> np.ndarray:
+    def _cut(self, scribbled: ScribbleInput, spacing_mm: tuple[float, ...], options: BaseModel) -> np.ndarray:
         """Return the (I, J, K) mask on the coarse grid. MONAI Label's tasks read their input from files."""
         from monailabel.scribbles import infer  # it loads libraries that nothing else here needs
 
@@ -125,7 +127,7 @@ class GraphCut(InferTask):
         return np.asarray(result["pred"]).reshape(voxels.shape) > 0
 
 
-def _require_ram(scribbled: Scribbled, settings: ResourceSettings) -> None:
+def _require_ram(scribbled: ScribbleInput, settings: ResourceSettings) -> None:
     needed = _BYTES_PER_COARSE_VOXEL * math.prod(map(len, scribbled.region))
     if needed > (room := find_budget(settings, None, 0).ram_bytes):
         sizes = f"needs {size_text(needed)} of RAM, and there is room for {size_text(int(room))}"

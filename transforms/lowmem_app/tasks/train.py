@@ -11,12 +11,12 @@ from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem import LowmemError, train
-from lowmem.data.cases import Case, paired
+from lowmem.data.cases import Case, pair_with_labels
 from lowmem.data.submissions import submitted_names
 from lowmem.models.model import Model
 from lowmem.reporting.stats import read_stats, start_record
-from lowmem.training.lock import in_training, is_in_training
-from lowmem.training.precheck import check_training, sample_of
+from lowmem.training.lock import already_training_error, is_in_training
+from lowmem.training.precheck import check_training, sample_cases
 from lowmem_app.datastore.dicomweb import dicomweb_cases
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
@@ -60,7 +60,7 @@ class LowmemTrainTask(TrainTask):
         if not isinstance(datastore, Studies | DICOMWebDatastore):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if starts_now and self.is_running():
-            raise in_training(model)
+            raise already_training_error(model)
         try:
             _check_cases(model, datastore, starts_now)
         except LowmemError:
@@ -94,7 +94,7 @@ def _check_cases(model: Model, datastore: Datastore, starts_now: bool) -> None:
     if not (labelled := datastore.get_labeled_images()):
         raise LowmemError("There is no labelled scan yet. Submit a label, then Train.")
     if isinstance(datastore, Studies):  # an archive's scans would have to be downloaded first
-        sample = [_recorded_case(datastore, name) for name in sample_of(labelled)]
+        sample = [_recorded_case(datastore, name) for name in sample_cases(labelled)]
         check_training(model, sample, starts_now, are_all=len(sample) == len(labelled))
 
 
@@ -114,5 +114,5 @@ def _recorded_case(studies: Studies, name: str) -> Case:
 def _cases(datastore: Datastore) -> list[Case]:
     if isinstance(datastore, Studies):
         scans = {name: [path] for name, path in datastore.scans().items()}
-        return paired(scans, datastore.label_folder(FINAL), datastore.folder)
+        return pair_with_labels(scans, datastore.label_folder(FINAL), datastore.folder)
     return dicomweb_cases(datastore)

@@ -191,7 +191,7 @@ def is_segmentation(header: Dataset) -> bool:
     return header.get("Modality") == "SEG" or "SegmentSequence" in header
 
 
-def contents_of(path: Path) -> FileInfo:
+def inspect_file(path: Path) -> FileInfo:
     """Tell what the file holds. A damaged or unreadable file raises no error, but is described in the result."""
     try:
         return _inspect(path, file_version(path))

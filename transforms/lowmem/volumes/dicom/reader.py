@@ -10,11 +10,11 @@ import numpy as np
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.dicom.completeness import LeftOut
-from lowmem.volumes.dicom.headers import Frame, contents_of
+from lowmem.volumes.dicom.headers import Frame, inspect_file
 from lowmem.volumes.dicom.series import Files, Series, load_stack, series_among
 from lowmem.volumes.dicom.slice_spacing import fit_slice_grid
 from lowmem.volumes.dicom.stacks import Stack
-from lowmem.volumes.folders import Tree, lines_to_choose_from, sentences_on
+from lowmem.volumes.folders import Tree, left_out_messages, lines_to_choose_from
 from lowmem.volumes.geometry import LPS_TO_RAS, Geometry
 from lowmem.volumes.volume import Volume, VoxelSource, no_orientation_note, shape_and_channels
 
@@ -71,7 +71,7 @@ def volumes_in_file(path: Path) -> dict[Path, Series]:
 
 
 def read_file(path: Path) -> Volume:
-    info = contents_of(path)
+    info = inspect_file(path)
     if info.fault:
         raise LowmemError(info.fault)
     if len(info.frames) == 1:
@@ -84,7 +84,7 @@ def read_file(path: Path) -> Volume:
 def _no_single_series_error(path: Path, found: dict[Path, Series], left_out: LeftOut) -> LowmemError:
     if not found:
         advice = "Give the folder of a series, or a NIfTI or NRRD file."
-        return LowmemError(" ".join([f"{path} holds no DICOM images of a scan.", *sentences_on(left_out), advice]))
+        return LowmemError(" ".join([f"{path} holds no DICOM images of a scan.", *left_out_messages(left_out), advice]))
     lines = lines_to_choose_from({choice: series.summary for choice, series in found.items()})
     return LowmemError(f"{path} holds several DICOM series. Give one of these paths:\n{lines}")
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from lowmem.utils.disk import file_version
 from lowmem.volumes.dicom.completeness import LeftOut, checked_stacks, sibling_key
-from lowmem.volumes.dicom.headers import FileInfo, contents_of
+from lowmem.volumes.dicom.headers import FileInfo, inspect_file
 from lowmem.volumes.dicom.stacks import Stack
 
 Files = Mapping[Path, Sequence[Path]]  # by folder
@@ -113,7 +113,7 @@ def _sort_folders(folders: Iterable[Path], files: Files) -> _SortedFiles:
 
 @functools.lru_cache(maxsize=1)
 def _sort_snapshot(snapshot: _Snapshot) -> _SortedFiles:
-    infos = [contents_of(path) for paths in snapshot.files.values() for path in paths]
+    infos = [inspect_file(path) for paths in snapshot.files.values() for path in paths]
     return _SortedFiles(infos, *checked_stacks(infos))
 
 

@@ -1,1 +1,0 @@
-from lowmem.inference.run import mask_slabs as mask_slabs
