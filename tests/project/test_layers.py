@@ -81,3 +81,11 @@ def test_no_former_module_is_imported():
     graph = import_graph(SOURCE)
     ours = {other for imports in graph.values() for other in imports if other.startswith("lowmem")}
     assert ours - set(graph) <= {"lowmem"}
+
+
+def test_the_sliding_window_cannot_ask_which_mode_is_on():
+    """A model family brings its own grid, window plan, predictor or decoder, and adds no branch to these packages."""
+    graph, packages = import_graph(SOURCE), ("lowmem.sliding_window.", "lowmem.postprocessing.")
+    imports = {other for module, imports in graph.items() if module.startswith(packages) for other in imports}
+    assert imports
+    assert not {other for other in imports if other.startswith(("lowmem.settings", "lowmem.models"))}
