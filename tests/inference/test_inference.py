@@ -6,6 +6,7 @@ from scipy.spatial.transform import Rotation
 
 import lowmem
 from lowmem.inference import planning
+from lowmem.inference.predict import load_network
 from lowmem.memory.tensor_counter import LiveBytes
 from lowmem.networks.build import build_network
 from lowmem.postprocessing import restore, slabs
@@ -117,3 +118,9 @@ def test_a_window_that_the_network_cannot_take_names_the_setting(tmp_path, scan)
 def test_the_scan_is_never_the_output(tmp_path, scan):
     with pytest.raises(lowmem.LowmemError, match="overwrite the scan"):
         lowmem.segment(scan, make_model(tmp_path), scan.name)
+
+
+def test_run_builds_the_network_with_the_seed_of_its_training(tmp_path):
+    model = make_model(tmp_path, network={"_target_": "tests.networks.user_network.WithRandomFeatures"}, seed=5)
+    trained = publish_random_weights(model)
+    assert torch.equal(load_network(model.served()).features, trained.features)

@@ -48,3 +48,9 @@ def test_a_network_with_nothing_to_drop_out_is_refused(tmp_path, scan):
     publish_random_weights(model := make_model(tmp_path))
     with pytest.raises(lowmem.LowmemError, match="no inner 3D convolutions"):
         uncertainty(scan, model, 3)
+
+
+def test_a_model_that_crops_is_refused(tmp_path, scan):
+    publish_random_weights(model := make_model(tmp_path, network=TINY_NETWORK, clicks="object"))
+    with pytest.raises(lowmem.LowmemError, match="crops around clicks"):
+        uncertainty(scan, model, 3)

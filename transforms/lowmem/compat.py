@@ -32,6 +32,7 @@ _MOVED = {
     "training.submissions": ["data.submissions"],
     "training.truth": ["data.ground_truth"],
     "volumes.files": ["volumes.names"],
+    "volumes.labels": ["utils.label_names", "utils.text"],
 }
 # Each module, former or present, has its former names with today's. `Class.name` stands for an attribute.
 _RENAMED = {

@@ -1,6 +1,6 @@
 """Define the grid, which says where a network's voxels lie, how the scan gets there, and how labels come back.
 
-Boxes, clicks and blocks here have the model's order of axes.
+`ModelGrid` in `preprocessing` has only the coordinates. Boxes, clicks and blocks here have the model's axes.
 """
 
 from abc import ABC, abstractmethod
@@ -47,19 +47,19 @@ class Grid(ABC):
 class SpacingGrid(Grid):
     """This is the grid of MONAI's `Spacing`. Logits go back by linear interpolation, and are decoded on the scan."""
 
-    grid: ModelGrid
+    model_grid: ModelGrid
 
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
-        return loop.run(self.source, lambda cell: restore(cell, self.grid, self.source.plan.window, decoder))
+        return loop.run(self.source, lambda cell: restore(cell, self.model_grid, self.source.plan.window, decoder))
 
 
 @dataclass(frozen=True)
 class MemoisedGrid(Grid):
     """This is a `SpacingGrid` of tiled windows, each of which is run again only if its clicks have changed."""
 
-    grid: ModelGrid
+    model_grid: ModelGrid
     windows: TiledWindows
-    clicks: Clicks  # These lie on `grid`.
+    clicks: Clicks  # These lie on `model_grid`.
     memo: Memo
 
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
@@ -68,8 +68,8 @@ class MemoisedGrid(Grid):
             if (classes := self.memo.load(self._key(index))) is None:
                 missing.append(index)
             else:
-                yield Block(restored_box(self.windows.cell_box(index), self.grid), classes)
-        rest = SpacingGrid(replace(self.source, plan=replace(self.windows, chosen=missing)), self.grid)
+                yield Block(restored_box(self.windows.cell_box(index), self.model_grid), classes)
+        rest = SpacingGrid(replace(self.source, plan=replace(self.windows, chosen=missing)), self.model_grid)
         with closing(rest.blocks(loop, decoder)) as blocks:
             for index, block in zip(missing, blocks, strict=True):
                 self.memo.save(self._key(index), block.classes)

@@ -28,7 +28,7 @@ def run_pipeline(volume: Volume, pipeline: Pipeline, request: Request) -> Segmen
     results: list[Segmentation] = []
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         for number, stage in enumerate(pipeline.stages):
-            asked = replace(request, pipeline_cc=pipeline.file.largest_cc)
+            asked = replace(request, pipeline_largest_cc=pipeline.file.largest_cc)
             if number < len(pipeline.stages) - 1:
                 asked = Request(Path(folder) / f"{number}.nrrd", request.box, request.clicks)
             if results:
@@ -72,4 +72,4 @@ def _with_centres(mode: CentreCrops, before: StageMask, request: Request, volume
 def _with_seeds(mode: ObjectCrop, before: StageMask, request: Request, volume: Volume) -> Request | None:
     name = next((name for name in request.clicks if name_key(name) != BACKGROUND), before.names[0])
     seeds = np.concatenate([before.seeds(), *([request.clicks[name]] if name in request.clicks else [])])
-    return replace(request, clicks=request.clicks | {name: seeds}, is_seeded=True) if len(seeds) else None
+    return replace(request, clicks=request.clicks | {name: seeds}, clicks_reach_across=True) if len(seeds) else None

@@ -30,6 +30,7 @@ MASK_SPILL_BYTES = 64 * MIB
 # A window of this many voxels keeps a GPU busy. Smaller ones go in batches.
 _BUSY_VOXELS = 96**3
 _LARGEST_BATCH = 8
+_ROUNDING_BYTES = 2  # These stay free, so that rounding up cannot push a plan past its budget.
 
 
 def blended_head(settings: RunSettings) -> str | None:
@@ -57,14 +58,14 @@ def _sides(scan: Geometry, spacing_mm: tuple[float, ...]) -> list[float]:
 
 
 class RunPlanner(Planner):
-    """One plan serves all of `scans`, whose geometries are in file order. `Request` explains `pipeline_cc`."""
+    """One plan serves all of `scans`, whose geometries are in file order. `Request` explains `pipeline_largest_cc`."""
 
     title = "Run"
     trains = False
     work_stages = ("preprocessing", "blending", "restoring")
 
     def __init__(
-        self, settings: RunSettings, scans: Sequence[Geometry], budget: Budget, pipeline_cc: bool = False
+        self, settings: RunSettings, scans: Sequence[Geometry], budget: Budget, pipeline_largest_cc: bool = False
     ) -> None:
         super().__init__(settings, budget)
         layouts = [oriented_scan(scan, settings) for scan in scans]
@@ -72,24 +73,28 @@ class RunPlanner(Planner):
         shape = ModelGrid.over(*max(layouts, key=lambda layout: math.prod(_sides(*layout)[:2]))).shape
         self.mode = mode = input_mode(settings)
         self._windows = mode.windows(shape)
-        self.pipeline_cc = pipeline_cc
-        self.cleans_the_mask = pipeline_cc or (settings.largest_cc and not mode.decodes_on_grid)
+        self.pipeline_largest_cc = pipeline_largest_cc
+        self.filters_components = pipeline_largest_cc or (settings.largest_cc and not mode.decodes_on_grid)
         # This is the network's grid, on which some input modes find the largest components.
-        self._cleaned = Geometry(tuple(map(len, self._windows.region)), np.eye(4))
-        self._cleans_the_grid = settings.largest_cc and mode.decodes_on_grid
+        self._network_grid = Geometry(tuple(map(len, self._windows.region)), np.eye(4))
+        self._filters_on_grid = settings.largest_cc and mode.decodes_on_grid
         self._channels = blended_channels(settings)
         # A free slot of a spill buffer only serves overlap of about its own size, hence the half on top.
         self._all_overlap_bytes = math.ceil(1.5 * self._windows.spilled_bytes(self._channels, math.inf)[1])
         self._overlap_bytes = min(self._all_overlap_bytes, SPILL_BYTES)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SPILL_BYTES)
-        self._slab_bytes = max(slab_bytes(scan) + self.cleans_the_mask * component_bytes(scan.shape) for scan in scans)
-        self._slab_bytes += self._cleans_the_grid * (slab_bytes(self._cleaned) + component_bytes(self._cleaned.shape))
-        self.steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
-        self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self.steps))
+        self._slab_bytes = max(
+            slab_bytes(scan) + self.filters_components * component_bytes(scan.shape) for scan in scans
+        )
+        self._slab_bytes += self._filters_on_grid * (
+            slab_bytes(self._network_grid) + component_bytes(self._network_grid.shape)
+        )
+        self._scan_steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
+        self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self._scan_steps))
 
     def reading_bytes(self, size: Size) -> int:
         """Bound the memory of reading one channel of an input of `size`, not counting a resized result."""
-        return read_bytes(self.steps, self.mode.read_size(size))
+        return read_bytes(self._scan_steps, self.mode.read_size(size))
 
     def choose(self) -> Plan:
         """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the GPU too small."""
@@ -116,11 +121,11 @@ class RunPlanner(Planner):
 
     def mask_scratch_bytes(self, plan: Plan, scan: Geometry) -> int:
         """Return the disk space for a mask whose blocks do not come in its file's order, and for its components."""
-        is_plain = self.settings.axes == "ras" and self._windows.keeps_order and not self._cleans_the_grid
+        is_plain = self.settings.axes == "ras" and self._windows.keeps_order and not self._filters_on_grid
         is_in_order = is_plain and self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
         waiting = 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_spill_bytes, 0)
-        on_the_grid = self._cleans_the_grid * 2 * component_scratch_bytes(self._cleaned.shape)
-        return waiting + on_the_grid + self.cleans_the_mask * component_scratch_bytes(scan.shape)
+        on_the_grid = self._filters_on_grid * 2 * component_scratch_bytes(self._network_grid.shape)
+        return waiting + on_the_grid + self.filters_components * component_scratch_bytes(scan.shape)
 
     def within(self, budget: Budget) -> "RunPlanner":
         other = copy.copy(self)
@@ -128,12 +133,13 @@ class RunPlanner(Planner):
         return other
 
     def size(self, placement: Placement) -> Plan:
+        """Add up a Run's bytes on the CPU, with only the network on the GPU, or with everything on the GPU."""
         window, weights = self.settings.roi_size, self.profile.weight_bytes
         peak = self.profile.peak("run", self._forward, replace(placement, work=CPU))
         one_channel = placement.batch * 4 * math.prod(window)
         images, outputs = one_channel * self.settings.inputs, one_channel * self._channels
         blender = self._windows.aggregator_bytes(self._channels)
-        scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self.steps[1:], 1) + 1))
+        scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self._scan_steps[1:], 1) + 1))
         restoring = max(RestoreLimits(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
         last_image = images // placement.batch  # The next window takes its overlap from this one.
         reading = self.reading_bytes(window) + 2 * (images + last_image)
@@ -154,7 +160,7 @@ class RunPlanner(Planner):
             # A batch is freed before its last cell is restored.
             beside_the_blender = max(outputs + blender, outputs * (placement.batch > 1) + restoring)
             within_a_window = weights + last_image + blender + beside_the_blender
-            room = self.budget.gpu_bytes / MARGIN / SLACK - max(between_windows, within_a_window) - 2
+            room = self.budget.gpu_bytes / MARGIN / SLACK - max(between_windows, within_a_window) - _ROUNDING_BYTES
             between, gpu_spill = self._windows.spilled_bytes(self._channels, min(room, SPILL_BYTES))
             most = max(between_windows, within_a_window) + between  # `blender` counts what a window adds to the spill
             data, blending = images + last_image, gaussian + between
@@ -166,7 +172,7 @@ class RunPlanner(Planner):
         without_spills = sum(with_overhead(ram).values())
         room = self.budget.ram_bytes - without_spills
         wanted = sum(with_overhead(ram | {"spills": sum(spills)}).values()) - without_spills
-        spill, mask_spill = (int(size * min(max((room - 2) / max(wanted, 1), 0), 1)) for size in spills)
+        spill, mask_spill = (int(size * min(max((room - _ROUNDING_BYTES) / max(wanted, 1), 0), 1)) for size in spills)
         ram["blending"] += spill
         ram["data"] += mask_spill
         return Plan(placement, gpu, with_overhead(ram, self.caching_bytes), spill, gpu_spill, mask_spill)

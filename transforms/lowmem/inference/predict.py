@@ -27,7 +27,7 @@ from lowmem.volumes.geometry import Box
 def load_network(served: Served) -> torch.nn.Module:
     """Build the network on the CPU, and load the served weights into it."""
     served.checkpoint.require_fit(meta_network(served.settings))  # A mistyped size must not get to take the memory.
-    network = build_network(served.settings)
+    network = build_network(served.settings, served.settings.seed)  # It may draw tensors that are no weights.
     served.checkpoint.load_into(network)
     return network
 

@@ -57,8 +57,8 @@ class Request:
     box: Box | None
     clicks: NamedClicks
     declared_values: bool | None = False  # It is None if the caller has not chosen.
-    pipeline_cc: bool = False  # A pipeline wants only the largest components of the finished mask.
-    is_seeded: bool = False  # The stage before made the clicks, which reach across slices as in the stock pipeline.
+    pipeline_largest_cc: bool = False  # A pipeline wants only the largest components of the finished mask.
+    clicks_reach_across: bool = False  # Clicks that the stage before has made also count in the slices nearby.
     compress: bool = True
 
 
@@ -71,13 +71,14 @@ def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
     labels = prompt.labels if request.declared_values else prompt.numbered_labels
     values = np.array([0, *labels.values()], np.min_scalar_type(max(labels.values())))
 
-    with start_run(settings, [geometry], pipeline_cc=request.pipeline_cc) as (cache, job):
+    with start_run(settings, [geometry], pipeline_largest_cc=request.pipeline_largest_cc) as (cache, job):
         network, scan = loaded_network(served), cache.scan_of(volume)
         notes = [*served.notes, *_notes_on_output(volume, request, prompt), *scan.notes, *served.notes_on(scan)]
         for note in notes:
             logger.warning("%s", note)
-        clicks, memo = replace(prompt.clicks, reach_across=request.is_seeded), _memo(scan, model, served)
+        clicks, memo = replace(prompt.clicks, reach_across=request.clicks_reach_across), _memo(scan, model, served)
         with mask_slabs(scan, geometry, network, job, cache, request.box, clicks, memo) as slabs:
+            # A network's class becomes a place among the mask's labels, and that place becomes a value in the file.
             numbered = centroids.watching(_renumbered(slabs, np.array(prompt.numbers, np.uint8)))
             mask, output = _renumbered(numbered, values), request.output
             write_volume(
@@ -92,10 +93,10 @@ def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
 
 @contextmanager
 def start_run(
-    settings: RunSettings, scans: Sequence[Geometry], *, lasting: bool = False, pipeline_cc: bool = False
+    settings: RunSettings, scans: Sequence[Geometry], *, lasting: bool = False, pipeline_largest_cc: bool = False
 ) -> Iterator[tuple[Cache, Job[RunPlanner]]]:
     """Open the cache and plan one job's memory for these scans. No other Run waits for a job that is `lasting`."""
-    planner = partial(RunPlanner, settings, scans, pipeline_cc=pipeline_cc)
+    planner = partial(RunPlanner, settings, scans, pipeline_largest_cc=pipeline_largest_cc)
     with (
         Cache(settings.cache_dir, settings.cache_limit) as cache,
         start_job(settings, planner, cache.root, lasting=lasting) as job,
@@ -106,7 +107,7 @@ def start_run(
 @contextmanager
 def mask_slabs(
     scan: Entry,
-    file: Geometry,
+    file_geometry: Geometry,
     network: torch.nn.Module,
     job: Job[RunPlanner],
     cache: Cache,
@@ -114,16 +115,18 @@ def mask_slabs(
     clicks: Clicks = NO_CLICKS,
     memo: Memo | None = None,
 ) -> Iterator[Iterator[np.ndarray]]:
-    """Give the finished mask as consecutive (I, J, thickness) slabs of class numbers, with the axes of `file`."""
+    """Give the finished mask as consecutive (I, J, thickness) slabs of class numbers, with the file's axes."""
     planner, plan = job.planner, job.plan
-    scratch_bytes = planner.scratch_bytes(plan) + planner.mask_scratch_bytes(plan, file)
+    scratch_bytes = planner.scratch_bytes(plan) + planner.mask_scratch_bytes(plan, file_geometry)
     cache.evictor.make_scratch_room(scratch_bytes, f"the Run on {scan.source.name}")
     with ExitStack() as stack:
         blocks = stack.enter_context(closing(predict(scan, network, planner.settings, job.fallback, box, clicks, memo)))
-        slabs = file_slabs(blocks, file, cache.root, plan.mask_spill_bytes, box, not planner.mode.covers_scan)
+        slabs = file_slabs(blocks, file_geometry, cache.root, plan.mask_spill_bytes, box, not planner.mode.covers_scan)
         stack.enter_context(closing(slabs))
-        if planner.cleans_the_mask:
-            slabs = stack.enter_context(closing(largest_components(slabs, cache.root, by_faces=planner.pipeline_cc)))
+        if planner.filters_components:
+            slabs = stack.enter_context(
+                closing(largest_components(slabs, cache.root, by_faces=planner.pipeline_largest_cc))
+            )
         yield slabs
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from lowmem.devices.placement import Placement
+from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import torch_predictor
 from lowmem.inference.predict import load_network, model_input
@@ -31,6 +32,8 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
     """Return the entropy of the votes for a voxel's class, in nats, averaged over the scan. It is 0 if all agree."""
     volume, served = open_volume(scan), model.served()
     settings = served.settings.model_copy(update=_PLAIN_RUN | {"sw_batch_size": 1})
+    if not (mode := input_mode(settings)).covers_scan:
+        raise LowmemError(f"Model {model.name!r} crops around clicks, so it cannot score a whole scan.")
     check_scan(volume, settings)
     with start_run(settings, [volume.geometry], lasting=True) as (cache, job):
         network = load_network(served).eval()
@@ -40,7 +43,7 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
             return _VoteEntropy(torch_predictor(network, settings, replace(placement, work=placement.network)), dropout)
 
         image = model_input(cache.scan_of(volume), settings, job.fallback)
-        (grid,) = input_mode(settings).grids(image, NO_CLICKS, None, None)
+        (grid,) = mode.grids(image, NO_CLICKS, None, None)
         loop = SlidingWindow(make_predictor, job.fallback, cache.root, settings.workers, f"Scoring {scan.name}")
         region = grid.source.plan.region
         total = sum(loop.run(grid.source, lambda cell: cell.without_repeats(region).values.sum().item()))

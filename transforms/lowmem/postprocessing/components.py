@@ -100,7 +100,7 @@ class _ComponentGraph:
         self.count += 1
 
     def _note_largest(self, labels: np.ndarray, groups: np.ndarray, sizes: np.ndarray) -> None:
-        """An open group comes again, no smaller, and then takes its own place. So the entries end up as whole ones."""
+        """Record each label's largest group so far. A group that is still growing replaces its own earlier record."""
         by_size = np.argsort(-sizes[groups], kind="stable")
         for label, first in zip(*np.unique(labels[by_size], return_index=True), strict=True):
             group = groups[by_size[first]]
