@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import lowmem
+from lowmem.cache.store import Cache
 from lowmem.networks.build import build_network
 from lowmem.training.initial_weights import starting_network
 from tests.support.helpers import (
+    ORGANS,
     TINY_NETWORK,
     make_model,
     publish_random_weights,
@@ -42,3 +44,12 @@ def test_the_stock_weights_start_a_model_of_some_of_their_labels(tmp_path, file_
     image = torch.randn(1, 1, 16, 16, 16)
     after = starting_network(model, model.training_settings()).eval()
     torch.testing.assert_close(after(image)[:, :3], stock(image)[:, [0, 5, 1]])
+
+
+def test_damaged_stock_weights_of_other_labels_are_refused_before_any_scan_is_cached(studies):
+    model = lowmem.load_model("segmentation", {"network": TINY_NETWORK, "labels": ORGANS, "device": "cpu"})
+    model.weights_dir.mkdir(exist_ok=True)
+    model.pretrained_path.write_text("<html>Please log in</html>")
+    with pytest.raises(lowmem.LowmemError, match=model.pretrained_path.name):
+        lowmem.train(model, studies)
+    assert Cache(model.configured.cache_dir).entries() == []

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -18,17 +19,22 @@ logger = logging.getLogger(__name__)
 _NEW_CLASS_BIAS_OFFSET = 2.0  # how far a new class's bias starts below the background's
 
 
+def starting_weights_path(model: Model, settings: TrainSettings) -> Path | None:
+    """Return the file to start from, if any. Pretrained weights with other labels cannot serve Run, but are a start."""
+    if not settings.pretrained:
+        return None
+    return model.weights_path() or (model.pretrained_path if model.pretrained_path.is_file() else None)
+
+
 def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
     """Return a seeded network on the CPU, with as much of the served or pretrained weights as fits it."""
-    network, path = build_network(settings, settings.seed), None
+    network = build_network(settings, settings.seed)
     if settings.pretrained:
         try:
             model.fetch_pretrained()
         except LowmemError as error:
             logger.warning("%s", error)
-        # Pretrained weights with other labels cannot serve Run, but they are a start.
-        path = model.weights_path() or (model.pretrained_path if model.pretrained_path.is_file() else None)
-    if path is None:
+    if (path := starting_weights_path(model, settings)) is None:
         logger.info("Starting from new weights.")
         return network
 

@@ -26,6 +26,7 @@ from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.settings.schema import ModelSettings, ResourceSettings, TrainSettings
+from lowmem.training.initial_weights import starting_weights_path
 from lowmem.training.resuming import ResumeState, interrupted_run
 from lowmem.utils.disk import require_disk
 from lowmem.volumes.volume import Volume
@@ -108,7 +109,7 @@ def _share_of_rank(budget: Budget, settings: ResourceSettings, group: ProcessGro
 
 def check_weights(model: Model, settings: TrainSettings) -> None:
     """Refuse unreadable starting weights, and a disk with no room for new weights and a copy of the replaced ones."""
-    if settings.pretrained and (path := model.weights_path()):
+    if path := starting_weights_path(model, settings):
         read_checkpoint(path)
     require_disk(model.weights_dir, 2 * profile_of(settings).weight_bytes, "saving the weights")
 
