@@ -83,6 +83,7 @@ def cache_cases(
 
     Each rank fills its part of the cache, and then finds the other parts there. `on_progress` gets the number done and
     the total. Cases that are `known` from a call with the same labels and channels are not looked up again.
+    With `is_quiet`, no warnings are logged.
     """
     store = cache or Cache(settings.cache_dir)
     counts = Counter(case.name for case in cases)  # folders that a caller has joined may share names

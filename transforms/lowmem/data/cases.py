@@ -46,7 +46,7 @@ class Case:
     studies: Path | None = field(default=None, compare=False)  # the folder in which it can be submitted again
     record: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the source of `names`
     dataset: DatasetInfo | None = field(default=None, compare=False, repr=False)  # what its data set says of itself
-    header: Volume | None = field(default=None, compare=False, repr=False)  # the scan's, once Train has surveyed it
+    header: Volume | None = field(default=None, compare=False, repr=False)  # the scan's, set by `survey_cases`
 
     def as_submitted_now(self) -> "Case":
         """Return this very case, unless its label has been submitted again, perhaps in another format or renamed."""

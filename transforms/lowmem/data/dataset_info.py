@@ -18,7 +18,7 @@ _FORMS = """Write its labels as {"background": 0, "liver": 1} or as {"0": "backg
 
 @dataclass(frozen=True, eq=False)
 class DatasetInfo:
-    """A data set says this of its labels and channels."""
+    """This holds what a data set states about its labels and channels."""
 
     source: Path  # the file or folder that messages name
     names: Mapping[int, str] = field(default_factory=dict)  # the name of each label value, in rising order
@@ -26,7 +26,7 @@ class DatasetInfo:
     ignore: int | None = None  # the value of voxels that nobody has labelled
     channels: tuple[str, ...] = ()  # the channels' names, where they are stated
     file_ending: str = ""
-    has_values: bool = True  # False where each structure has a file of its texts, and `names` are merely numbered
+    has_values: bool = True  # False where each structure has a file of its own, and `names` are merely numbered
 
     @property
     def is_ct(self) -> bool | None:

@@ -15,7 +15,7 @@ FOREGROUND_SHARE = 2 / 3
 
 
 class PatchSampler:
-    """Each patch is drawn by itself, so the shares hold at batch size 1 too."""
+    """A sampler chooses where patches lie. It draws each by itself, so `FOREGROUND_SHARE` holds at batch size 1 too."""
 
     def __init__(self, cases: Sequence[CachedCase], size: Size) -> None:
         self._cases = cases

@@ -21,7 +21,7 @@ CORRECTED_SHARE = 0.5  # The other patches teach what to do before there is anyt
 _MOST_CORRECTIONS = 5
 _SEEN_AT_ONCE = 5  # A region's thickness is judged over a cube with this many voxels a side.
 _PREFERENCE = 6  # The odds of a click grow with this power of the thickness.
-_CENTRE_JITTER = 0.02  # This is a share of the window.
+_CENTRE_JITTER = 0.02  # This is a share of the patch.
 
 
 @singledispatch

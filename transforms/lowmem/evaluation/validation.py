@@ -31,7 +31,7 @@ OTHER_OBJECTS = "other objects"  # A class-agnostic model is scored on these bes
 
 @dataclass(frozen=True)
 class Scores:
-    """A label that a case's ground truth lacks has no Dice in that case."""
+    """These are Dice scores by case and by label. A label that a case's ground truth lacks has none in that case."""
 
     by_case: dict[str, dict[str, float]]
     by_label: dict[str, float]  # This is the mean over the cases.
@@ -164,6 +164,7 @@ def score(
 
 
 def averaged(by_case: dict[str, dict[str, float]], settings: RunSettings) -> Scores:
+    """Average the scores over the cases for each label, and then over the labels."""
     by_label = {
         label: fmean(values)
         for label in (*settings.labels, OTHER_OBJECTS)

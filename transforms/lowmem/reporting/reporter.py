@@ -49,7 +49,7 @@ class Reporter:
     def epoch_ended(self, total_epochs: int, seconds_left: float) -> None:
         record, epochs = self.record, self.record.history.epochs
         epoch, wait = epochs[-1], record.history.data_wait_share
-        if record.report:
+        if record.report:  # only the leader has one
             message = "Epoch %d of %d: loss %.4f, %.0f%% waiting for data, %s left"
             logger.info(message, len(epochs), total_epochs, epoch.loss, 100 * wait, duration_text(seconds_left))
         record.total_epochs, record.seconds_left = total_epochs, round(seconds_left)

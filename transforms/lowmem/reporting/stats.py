@@ -47,7 +47,7 @@ class RunRecord:
     error: str | None = None
 
     def as_stats(self) -> dict[str, Any]:
-        """Return the content of the stats file. Slicer needs `epoch` and `total_epochs`, and cannot take a null."""
+        """Return the stats file's content. Slicer needs `epoch` and a non-zero `total_epochs`, and takes no null."""
         stats = {"format": FORMAT, "process": this_process(), "epoch": 0, **vars(self)}
         history = stats.pop("history")
         if self.train_cases and history.epochs:  # a resumed run shows its progress once it trains again

@@ -52,7 +52,7 @@ class WorstCases:
             yield block
 
     def add_scores(self, dice: Mapping[str, float]) -> None:
-        """Take the Dice per label of the case that was watched last, and keep the case if it is among the worst."""
+        """Take the Dice per label of the case that was captured last, and keep the case if it is among the worst."""
         if self._current and dice:
             self._worst_labels[self._current.case.name] = min(dice, key=dice.__getitem__)
             self._worst = heapq.nsmallest(_SHOWN, [*self._worst, (fmean(dice.values()), self._current)], itemgetter(0))

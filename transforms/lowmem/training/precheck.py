@@ -1,4 +1,4 @@
-"""Find out within seconds whether a Train is sure to fail, by taking its first steps on a sample of the cases."""
+"""Find out within seconds whether a Train is sure to fail, by preparing it for a sample of the cases."""
 
 import threading
 import time

@@ -32,7 +32,7 @@ class Publisher:
         self._model, self._settings, self._history, self._min_dice = model, settings, history, min_dice
         history.trained_on = {*(history.trained_on or inherited_digests(model, cases)), *scan_digests(cases)}
         self._ranges = TrainingRanges.from_scans([case.image.scan for case in cases])
-        self._published_signature = file_signature(model.published_path) if history.published else ""
+        self._published_signature = file_signature(model.published_path) if history.published else ""  # this run's own
         first, unpublished = model.weights_path(), model.unpublished_path
         starts_unpublished = first and first.is_file() and unpublished.is_file() and first.samefile(unpublished)
         self._start_signature = file_signature(unpublished) if starts_unpublished else ""
