@@ -65,8 +65,8 @@ def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -
     truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic)
     scan = cache.scan_of(file)
     image, notes = ModelInput.of(scan, settings), (*scan.notes, *truth.notes)
-    if (is_ct := case.dataset.is_ct if case.dataset else None) is None and file.modality in ("CT", "MR", "PT"):
-        is_ct = file.modality == "CT"
+    if (is_ct := case.dataset.is_ct if case.dataset else None) is None and scan.modality in ("CT", "MR", "PT"):
+        is_ct = scan.modality == "CT"
     return CachedCase(truth.label, truth.class_of, notes, truth.ignored, case.name, image, is_ct)
 
 

@@ -230,10 +230,8 @@ def _joined_channels(name: str, files: Mapping[int, list[Path]], stated: int) ->
     first, count = paths[0], stated or max(files) + 1
     joined, extension = joined_path(first), first.name[-len(extension_of(first)) :]
     if missing := [f"{name}_{number:04d}{extension}" for number in range(count) if number not in files]:
-        return (
-            first,
-            f"{first.parent} lacks {list_text(missing)}. Each case needs a file for each of {count} channel(s).",
-        )
+        lack = f"{first.parent} lacks {list_text(missing)}."
+        return first, f"{lack} Each case needs a file for each of {count} channel(s)."
     if len(files) > count:
         return first, f"{files[max(files)][0]} is past the {count} channel(s) that {DATASET_JSON} names."
     if channel_files(joined) != paths:

@@ -42,7 +42,7 @@ class Submission:
         """Return the names for a file with these `values`, which may show that its sender numbered them otherwise."""
         if not self.by_idx or values <= self.names.keys():
             return self.names
-        if _are_positions(self.names):
+        if list(self.names) == list(range(1, len(self.names) + 1)):  # they were numbered by position
             return self.by_idx if values <= self.by_idx.keys() else self.names
         if max(values) <= len(self.names):
             raise LowmemError(
@@ -99,10 +99,6 @@ def _may_be_from_slicer(info: Mapping[str, Any]) -> bool:
 def _by_idx(info: Mapping[str, Any]) -> dict[int, str]:
     names = dict(zip(_indices(info), names_by_position(info).values(), strict=False))
     return {} if is_anatomy(names.pop(0, "background")) else names
-
-
-def _are_positions(names: Mapping[int, str]) -> bool:
-    return list(names) == list(range(1, len(names) + 1))
 
 
 def store_submit(studies: Path, checksum: str, info: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from lowmem.settings.schema import RunSettings, TrainSettings
 from lowmem.utils.text import list_text
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import Geometry
-from lowmem.volumes.volume import Volume
+from lowmem.volumes.volume import Volume, VoxelSource
 
 logger = logging.getLogger(__name__)
 
@@ -26,18 +26,15 @@ class NothingUsableError(LowmemError):
 
 
 @dataclass(frozen=True)
-class _LazySource:
+class _LazySource(VoxelSource):
     """This source opens its scan again if it is asked for voxels. The source of a DICOM series lists every slice."""
 
     path: Path
-    is_compressed: bool
+    is_compressed: bool = False
 
     @property
     def files(self) -> tuple[Path, ...]:
         return open_volume(self.path).source.files
-
-    def check_length(self, nbytes: int) -> None:
-        """The length was checked when the header was read."""
 
     def planes(self, count: int, values: int, dtype: np.dtype) -> Generator[np.ndarray, None, None]:
         return open_volume(self.path).source.planes(count, values, dtype)

@@ -85,15 +85,11 @@ def clicked_dice(
 
 def _middle_clicks(case: CachedCase, settings: RunSettings) -> list[tuple[int, Clicks]]:
     """List each of the case's classes with one click in its middle."""
-    return [
-        (
-            number,
-            Clicks(
-                np.array([1 if settings.is_class_agnostic else number]), central_voxel(case.sample_voxels(number))[None]
-            ),
-        )
-        for number in sorted(set(case.class_of.values()) - {0})
-    ]
+    middles = []
+    for number in sorted(set(case.class_of.values()) - {0}):
+        clicked_class, voxel = 1 if settings.is_class_agnostic else number, central_voxel(case.sample_voxels(number))
+        middles.append((number, Clicks(np.array([clicked_class]), voxel[None])))
+    return middles
 
 
 def passes_for(case: CachedCase, settings: RunSettings) -> int:
@@ -147,9 +143,8 @@ def score(
                 by_case[case.name] = clicked_dice(case, network, settings, fallback)
                 continue
             with closing(predict(case.image.scan, network, settings, fallback)) as blocks:
-                by_case[case.name] = dice_of(
-                    case, worst_cases.capture_planes(case, blocks) if worst_cases else blocks, settings
-                )
+                captured = worst_cases.capture_planes(case, blocks) if worst_cases else blocks
+                by_case[case.name] = dice_of(case, captured, settings)
             if worst_cases:
                 worst_cases.add_scores(by_case[case.name])
     except LowmemError as error:

@@ -4,8 +4,6 @@ DDP usually adds up gradients during the backward pass. A rank whose GPU filled 
 waiting for ever. So each rank first finishes its local pass, falling back as often as it must, and DDP follows.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,22 +28,18 @@ class Replica:
 
     def __init__(self, network: torch.nn.Module, group: ProcessGroup, device: torch.device) -> None:
         self._group = group
+        self._others_sums: torch.Tensor | None = None  # for the step that is under way
         backend = group.group_for(device)
         with group.communicating():
             self._ddp = DistributedDataParallel(_ZeroLoss(network), process_group=backend, broadcast_buffers=False)
 
-    def exchange_for_step(self) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return a function that trades this rank's loss sums for the others', once however often a step is tried."""
-        known: list[torch.Tensor] = []
-
-        def exchange(local: torch.Tensor) -> torch.Tensor:
-            if not known:
-                if not (sent := local.cpu()).isfinite().all():
-                    raise NotFiniteError(NOT_FINITE)
-                known.append(self._group.sum_of_others(sent))
-            return known[0].to(local.device)
-
-        return exchange
+    def exchange(self, sums: torch.Tensor) -> torch.Tensor:
+        """Trade this rank's loss sums for the total of the others', only once however often a step is tried."""
+        if self._others_sums is None:
+            if not (sent := sums.cpu()).isfinite().all():
+                raise NotFiniteError(NOT_FINITE)
+            self._others_sums = self._group.sum_of_others(sent)
+        return self._others_sums.to(sums.device)
 
     def all_reduce_gradients(self) -> None:
         with self._group.communicating():
@@ -53,6 +47,7 @@ class Replica:
         for parameter in self._ddp.parameters():
             if parameter.grad is not None:
                 parameter.grad.mul_(self._group.size)  # DDP averages
+        self._others_sums = None
 
     def broadcast_buffers(self) -> None:
         """Overwrite this rank's buffers with the leader's."""

@@ -1,7 +1,7 @@
 """Compute the gradients of a batch in micro-batches. Only batch norm and dropout can tell how it was split."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -36,11 +36,9 @@ def backpropagate(
     def sums_of(start: int) -> torch.Tensor:
         images, truth = batch.part(slice(start, start + placement.batch), placement, settings)
         last = None if head is None else Head.from_network(network, head)
-        with ExitStack() as stack:
-            if placement.checkpointing and torch.is_grad_enabled():
-                stack.enter_context(recomputing(recomputed_chains(network), casts))
-            for context in (_seeded(batch.seed + start, placement.network), headless(network, head), casts()):
-                stack.enter_context(context)
+        recomputes = placement.checkpointing and torch.is_grad_enabled()
+        checkpointing = recomputing(recomputed_chains(network), casts) if recomputes else nullcontext()
+        with checkpointing, _seeded(batch.seed + start, placement.network), headless(network, head), casts():
             output = output_of(network, images, last.weight.shape[1] if last else settings.classes)
         return class_sums(output, truth, last)
 

@@ -1,7 +1,6 @@
 """Take one optimiser step, with loss scaling for fp16 and with gradients from every rank."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,7 +46,6 @@ class Learner:
         self._loss_scale = stored["loss_scale"] if stored else _FIRST_LOSS_SCALE
         self._steps_at_scale = 0
         self._replica: Replica | None = None
-        self._exchange: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         network, optimizer = self.network.state_dict(), self._optimizer.state_dict()
@@ -63,7 +61,6 @@ class Learner:
         """Connect to the other ranks. Call this once the network is on the device where it will stay."""
         if self._group.size > 1:
             self._replica = Replica(self.network, self._group, self._device)
-            self._exchange = self._replica.exchange_for_step()
 
     def step(self, batch: Batch, learning_rate: float, placement: Placement) -> float:
         """Learn from one batch, and return its loss."""
@@ -83,9 +80,10 @@ class Learner:
         """Return the loss, or None if the gradients overflowed and the loss scale has been lowered for another try."""
         network, settings, scaled = self.network, self._settings, placement.precision == "fp16"
         scale = self._loss_scale if scaled else 1.0
+        exchange = self._replica.exchange if self._replica else None
         try:
             with undoing_batch_norm_updates(network) as keep_statistics:
-                loss = backpropagate(network, self._head, settings, batch, placement, scale, self._exchange)
+                loss = backpropagate(network, self._head, settings, batch, placement, scale, exchange)
                 gradients = [each.grad for each in network.parameters() if each.grad is not None]
                 for gradient in gradients if scaled else ():
                     gradient.div_(scale)
@@ -108,7 +106,6 @@ class Learner:
         try:
             if self._replica:
                 self._replica.all_reduce_gradients()
-                self._exchange = self._replica.exchange_for_step()
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), _LARGEST_GRADIENT_NORM)
             self._optimizer.step(learning_rate)
         except RuntimeError as error:

@@ -6,13 +6,12 @@ over micro-batches, which gives a split batch the loss of the whole one.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lowmem.networks.head import Head
-from lowmem.volumes.geometry import spans
+from lowmem.volumes.geometry import slices, spans
 
 # With MONAI's defaults, the background holds a small organ at Dice 0 for hundreds of steps.
 DICE_WEIGHT = 4.0
@@ -57,11 +56,10 @@ def _piece_sums(output: torch.Tensor, truth: torch.Tensor, weights: tuple[torch.
     return torch.stack([intersection, squares, one_hot.sum(dim=space), (-log_probs * one_hot).sum(dim=space)])
 
 
-def _pieces(output: torch.Tensor, weights: tuple[torch.Tensor, ...]) -> Iterator[slice]:
+def _pieces(output: torch.Tensor, weights: tuple[torch.Tensor, ...]) -> tuple[slice, ...]:
     batch, channels, voxels = output.shape
     width = batch * max(channels, len(weights[0]) if weights else 0)
-    for span in spans(voxels, max(_LOGITS_AT_ONCE // width, math.ceil(voxels / _MOST_PIECES))):
-        yield slice(span.start, span.stop)
+    return slices(tuple(spans(voxels, max(_LOGITS_AT_ONCE // width, math.ceil(voxels / _MOST_PIECES)))))
 
 
 class _PiecewiseSums(torch.autograd.Function):

@@ -65,9 +65,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         states = zip(self._kernels, self._momenta, self._updates, strict=True)
-        used = [
-            (kernel, kernel.grad, momentum, update) for kernel, momentum, update in states if kernel.grad is not None
-        ]
+        used = [(kernel, kernel.grad, *state) for kernel, *state in states if kernel.grad is not None]
         for _, gradient, momentum, update in used:
             update.copy_(muon_update(gradient, momentum))
         for kernel, gradient, momentum, update in used:

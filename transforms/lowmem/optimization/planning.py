@@ -113,9 +113,8 @@ class TrainPlanner(Planner):
         # What the steps have freed is partly kept by the heap, so validation's own buffers come on top.
         gpu_bytes = sum(gpu.values())
         lean = self._validation(self._run, placement, gpu_bytes, ram_bytes=0)
-        ram |= {
-            stage: max(ram.get(stage, 0), lean.ram.get(stage, 0)) for stage in ("activations", "logits", "blending")
-        }
+        for stage in ("activations", "logits", "blending"):
+            ram[stage] = max(ram.get(stage, 0), lean.ram.get(stage, 0))
         room = self.budget.ram_bytes - sum(with_overhead(ram).values())
         validation = self._validation(self._run, placement, gpu_bytes, lean.ram_bytes + room - 2)
         ram["blending"] += validation.spill_bytes

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
 
 from lowmem.cache.entry import Entry
 from lowmem.volumes.geometry import Box, Geometry, tiles
@@ -18,6 +19,7 @@ _TILE = 256
 _VIEWS = {2: ("axial", "R", "A"), 1: ("coronal", "R", "S"), 0: ("sagittal", "A", "S")}
 _LINE, _LEGEND_WIDTH = 18, 240
 _MOST_IN_LEGEND = 32
+_NEIGHBOURS = ndimage.generate_binary_structure(2, 1)
 
 
 def class_colour(number: int) -> tuple[int, int, int]:
@@ -80,7 +82,7 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, ou
         pixels = np.clip((greys[n] - low) / max(high - low, 1e-20), 0, 1)[..., None] * [255, 255, 255]
         pixels += 0.4 * (filled[n] > 0)[..., None] * (colours[filled[n]] - pixels)
         lined = outlined[n] if outlined else filled[n]
-        outline = _outline(lined)
+        outline = (lined > 0) & (ndimage.morphological_gradient(lined, footprint=_NEIGHBOURS) > 0)
         pixels[outline] = colours[lined[outline]]
         left = _LINE + n * (_SIDE + _LINE) + (_SIDE - pixels.shape[1]) // 2
         picture.paste(Image.fromarray(pixels.astype(np.uint8)), (left, top))
@@ -95,9 +97,3 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, ou
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()
-
-
-def _outline(classes: np.ndarray) -> np.ndarray:
-    padded = np.pad(classes, 1, mode="edge")
-    neighbours = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
-    return (classes > 0) & np.any([each != classes for each in neighbours], axis=0)

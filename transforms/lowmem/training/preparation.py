@@ -33,6 +33,8 @@ from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 
+_NAMES_A_SIDE = re.compile(r"left|right|(^|[\W_])[lr]($|[\W_])", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class DraftSetup:
@@ -141,7 +143,7 @@ def split_cases(
         )
     if kept := {"spacing", "intensity"} & set(model.automatic) - set(model.to_choose()):
         notes += group.broadcast(lambda: mismatch_notes(settings, kept, Fingerprint.from_cases(training, settings)))
-    if "R" in settings.mirror and (sided := [name for name in settings.labels if _names_a_side(name)]):
+    if "R" in settings.mirror and (sided := [name for name in settings.labels if _NAMES_A_SIDE.search(name)]):
         notes.append(f"'mirror' has R, so the model cannot tell the sides of: {', '.join(sided)}.")
     for note in notes:  # the notes that follow were logged when they were made
         logger.warning("%s", note)
@@ -149,10 +151,6 @@ def split_cases(
     folders = {id(case.folder_notes): case.folder_notes for case in cases}  # hashing them would cost cases × notes
     notes += dict.fromkeys(note for folder_notes in folders.values() for note in folder_notes)
     return Split(training, held_out, notes)
-
-
-def _names_a_side(label: str) -> bool:
-    return bool(re.search(r"left|right|(^|[\W_])[lr]($|[\W_])", label, re.IGNORECASE))
 
 
 def _absent_label_notes(training: list[CachedCase], held_out: list[CachedCase], settings: ModelSettings) -> list[str]:

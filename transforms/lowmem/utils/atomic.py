@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lowmem.errors import DiskError, LowmemError
+from lowmem.errors import DiskError
 from lowmem.utils.process_ids import is_abandoned, this_process
 
 _DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
@@ -22,19 +22,16 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` if the block ends without an error."""
     partial = path.with_name(f".lowmem.{this_process()}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        _replace(partial, path)
-    except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it
-        if isinstance(cause, OSError) and not isinstance(cause, LowmemError):
-            if cause.errno in _DISK_FULL:
-                raise _disk_full_error(path, cause) from error
-            if cause.filename == str(partial):
-                cause.filename = str(path)
+        with explaining_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            _replace(partial, path)
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = str(path)
         raise
     finally:
         with suppress(OSError):
@@ -43,17 +40,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def explaining_full_disk(path: Path) -> Iterator[None]:
-    """Turn a full disk into a DiskError that names `path`, for a file that is written in place."""
+    """Turn a full disk into a DiskError that names `path`."""
     try:
         yield
-    except OSError as error:
-        if error.errno in _DISK_FULL:
-            raise _disk_full_error(path, error) from error
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it
+        if isinstance(cause, OSError) and cause.errno in _DISK_FULL:
+            raise DiskError(f"Cannot write {path} ({cause.strerror}). Free some disk space.") from error
         raise
-
-
-def _disk_full_error(path: Path, error: OSError) -> DiskError:
-    return DiskError(f"Cannot write {path} ({error.strerror}). Free some disk space.")
 
 
 def write_json(path: Path, content: Any) -> None:

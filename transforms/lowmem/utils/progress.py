@@ -53,6 +53,5 @@ def with_progress(items: Iterable[T], total: int, what: str) -> Iterator[T]:
         now = time.monotonic()
         if now - last >= QUIET_SECONDS and done < total:
             last = now
-            logger.info(
-                "%s: %d of %d, %s left", what, done, total, duration_text((now - start) / done * (total - done))
-            )
+            left = duration_text((now - start) / done * (total - done))
+            logger.info("%s: %d of %d, %s left", what, done, total, left)

@@ -11,9 +11,8 @@ from lowmem.volumes.volume import Volume
 
 def shares_grid(label: Volume, scan: Volume) -> bool:
     """Return True if their voxels pair off in RAS order, or False if the label needs resampling. Refuse a stray one."""
-    for grid, other in itertools.product(
-        (scan.geometry, scan.slicer_geometry), (label.geometry, label.slicer_geometry)
-    ):
+    pairs = itertools.product((scan.geometry, scan.slicer_geometry), (label.geometry, label.slicer_geometry))
+    for grid, other in pairs:
         # Slicer squares the axes when it saves the label of a tilted scan as NIfTI, and leaves the voxels as they are.
         if grid.in_ras_order().coincides_with(other.in_ras_order()) or grid.is_tilted_form_of(other):
             return True

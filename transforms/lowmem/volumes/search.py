@@ -8,7 +8,7 @@ from pathlib import Path
 from lowmem.errors import LowmemError
 from lowmem.volumes.dicom.headers import inspect_file
 from lowmem.volumes.dicom.reader import volumes_in_file
-from lowmem.volumes.dicom.series import Series, series_among
+from lowmem.volumes.dicom.series import series_among
 from lowmem.volumes.files import FORMAT_NAMES, explaining_os_errors
 from lowmem.volumes.folders import Tree, left_out_messages
 from lowmem.volumes.names import extension_of, joined_name, scan_name, split_name
@@ -36,14 +36,6 @@ class SearchResult:
     left_out: list[str]  # as sentences for the user
 
 
-def find_scans(folder: Path, entries: Iterable[Path] | None = None) -> SearchResult:
-    """Find the volume files directly in `folder`, and the DICOM series at any depth.
-
-    `entries` limits the search to those children of `folder`. Two scans may have one name.
-    """
-    return _search(folder, entries, takes_nested=False)
-
-
 def scans_at(path: Path) -> list[FoundScan]:
     """Return the scans that a user means by a path on the command line, and log what is left out."""
     if not path.is_dir():
@@ -54,7 +46,7 @@ def scans_at(path: Path) -> list[FoundScan]:
             for at, series in volumes.items()
         ]
         return named or [FoundScan(stem, path)]
-    found = _search(path, None, takes_nested=True)
+    found = find_scans(path, takes_nested=True)
     if not found.scans:
         raise LowmemError(" ".join([f"{path} holds no {FORMAT_NAMES} scans.", *found.left_out]))
     for sentence in found.left_out:
@@ -62,8 +54,12 @@ def scans_at(path: Path) -> list[FoundScan]:
     return found.scans
 
 
-def _search(folder: Path, entries: Iterable[Path] | None, takes_nested: bool) -> SearchResult:
-    """With `takes_nested`, `folder` may itself be a series, and files in subfolders count if it has no scan."""
+def find_scans(folder: Path, entries: Iterable[Path] | None = None, takes_nested: bool = False) -> SearchResult:
+    """Find the volume files directly in `folder`, and the DICOM series at any depth. Two scans may have one name.
+
+    `entries` limits the search to those children of `folder`. With `takes_nested`, `folder` may itself be a series, and
+    the volume files in its subfolders count if it has no other scan.
+    """
     with explaining_os_errors(folder):
         tree = Tree.of(folder, entries)
     all_series, left_out = series_among(tree.others)
@@ -77,14 +73,11 @@ def _search(folder: Path, entries: Iterable[Path] | None, takes_nested: bool) ->
     scans = [FoundScan(joined_name([*_parts(folder, path.parent), split_name(path)[0]]), path) for path in files]
     for series in all_series:
         # Slices that lie loose in a studies folder keep their name when more arrive.
-        is_loose = not takes_nested and series.root == folder
-        scans.append(_series_as_scan(folder, replace(series, is_alone=False) if is_loose else series))
+        if series.root == folder and not takes_nested:
+            series = replace(series, is_alone=False)
+        names = _parts(folder, series.root) + ([] if series.is_alone else [split_name(series.path)[0]])
+        scans.append(FoundScan(joined_name(names) or split_name(folder)[0], series.path, series.summary, series.title))
     return SearchResult(sorted(scans, key=lambda scan: scan.path), left_out_messages(left_out))
-
-
-def _series_as_scan(folder: Path, series: Series) -> FoundScan:
-    names = _parts(folder, series.root) + ([] if series.is_alone else [split_name(series.path)[0]])
-    return FoundScan(joined_name(names) or split_name(folder)[0], series.path, series.summary, series.title)
 
 
 def _parts(folder: Path, subfolder: Path) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.formats.data_files import DataFile, Encoding, concatenate, find_data_files, gzip_writer
@@ -54,7 +54,9 @@ def read_header(path: Path) -> Volume:
         interleaved = bool(others) and others[0] < spatial[0]
         planes = shape[2] * (1 if interleaved else channels)
         dtype, voxel_to_world = parse_with_itk(_spatial_header(path, header, spatial), "NrrdImageIO", ".nrrd")
-        dtype = dtype.newbyteorder(_byte_order(header))
+        if (endian := header.get("endian").lower()) not in ("", "little", "big"):
+            raise ValueError(f"its endian is {endian!r}")
+        dtype = dtype.newbyteorder(">" if endian == "big" else "<")
         source = concatenate(_data_files(path, header, math.prod(sizes) * dtype.itemsize), planes)
         is_oriented = _ANATOMICAL.fullmatch(header.get("space")) and header.get("space directions")
         notes = () if is_oriented else (no_orientation_note(path),)
@@ -131,12 +133,6 @@ def _spatial_header(path: Path, header: _Header, spatial: list[int]) -> bytes:
         if len(value) > _LONGEST_FIELD or not value.isascii():
             raise ValueError(f"its field '{name}' is too long, or is not ASCII")
     return "".join(["NRRD0005\n", *(f"{name}: {value}\n" for name, value in fields.items() if value), "\n"]).encode()
-
-
-def _byte_order(header: _Header) -> Literal["<", ">"]:
-    if (endian := header.get("endian").lower()) not in ("", "little", "big"):
-        raise ValueError(f"its endian is {endian!r}")
-    return ">" if endian == "big" else "<"
 
 
 def _data_files(path: Path, header: _Header, nbytes: int) -> list[DataFile]:
