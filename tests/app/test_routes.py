@@ -121,16 +121,26 @@ def test_declared_values_and_its_stock_name_give_the_values_of_the_setting_label
         ({}, [1, 2, 3]),
         ({"declared_values": True}, [5, 1, 9]),
         ({"restore_label_idx": True}, [5, 1, 9]),
+        ({"restore-label-idx": True}, [5, 1, 9]),
         ({"declared-values": "true", "restore_label_idx": False}, [5, 1, 9]),  # OHIF always sends the latter
         ({"declared_values": False, "restore_label_idx": True}, [1, 2, 3]),
     ]:
         path, reply = server.client.infer("m", "one", dict(options))
         assert reply["label_names"] == dict(zip(balls.BALLS, values, strict=True)), options
+        assert "Did you mean" not in str(reply["warnings"]), options
         assert np.mean(read_with_itk(path)[0] == np.array([0, *values])[TRUTH]) > 0.99, options
     assert "declared_values cannot be 'yes'" in run(server, declared_values="yes").json()["detail"]
     assert "declared" not in " ".join(line for line in server.log.read_text().splitlines() if "is no setting" in line)
     # Slicer gives the value n to its nth segment, so a checkbox for this would mislabel them.
     assert not {"declared_values", "restore_label_idx"} & set(server.client.info()["models"]["m"]["config"])
+
+
+def test_the_reply_warns_of_a_misspelt_declared_values(server):
+    for key, meant in [("declaredValue", "declared_values"), ("restore_label_index", "restore_label_idx")]:
+        _, reply = server.client.infer("m", "one", {key: True, "label_info": [], "colour": "red"})
+        assert list(reply["label_names"].values()) == [1, 2, 3]
+        ignored = [warning for warning in reply["warnings"] if "is ignored" in warning]
+        assert ignored == [f"The key {key!r} is ignored. Did you mean {meant!r}?"]
 
 
 def test_the_next_sample_is_cached_before_its_run(server, folder, labels):

@@ -27,6 +27,12 @@ def assert_same(ours, expected):
     np.testing.assert_allclose(ours.affine, expected.affine, atol=1e-4)
 
 
+def test_pixdim_may_be_text_as_from_a_command_line():
+    assert lowmem.SlabSpacing("1,2,3").pixdim == lowmem.SlabSpacing(["1", "2", "3"]).pixdim == (1, 2, 3)
+    with pytest.raises(lowmem.LowmemError, match="spacing cannot be"):
+        lowmem.SlabSpacing(["1", "2", "thick"])
+
+
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding_mode", ["border", "zeros", "reflection"])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])

@@ -63,7 +63,8 @@ class SlabSpacing(InvertibleTransform):
                 raise TypeError(f"SlabSpacing has no argument {name!r}.")
             if value is not None and value is not False:
                 raise ValueError(f"SlabSpacing cannot do {name}={value!r}. Leave it out, or use MONAI's Spacing.")
-        sides = list(parsed(spacing=pixdim).spacing) if isinstance(pixdim, str) else np.ravel(pixdim).tolist()
+        is_text = np.asarray(pixdim).dtype.kind in "UO"
+        sides = list(parsed(spacing=pixdim).spacing) if is_text else np.ravel(pixdim).tolist()
         # As in MONAI, the last side repeats, and one that is not positive keeps the image's spacing.
         self.pixdim = tuple(0.0 if mm <= 0 else parsed(spacing=mm).spacing[0] for mm in (sides + sides[-1:] * 2)[:3])
         self.mode, self.padding_mode = (str(getattr(value, "value", value)) for value in (mode, padding_mode))

@@ -93,7 +93,7 @@ class LowmemInferTask(InferTask):
             "latencies": {"total": round(result.seconds, 2)},
             "weights": result.weights.name,
             "memory": result.memory,
-            "warnings": [*warnings, *result.notes],
+            "warnings": [*warnings, *options.spelling_warnings(request), *result.notes],
             "centroids": {
                 f"label_{result.labels[name]}": [str(number) for number in (result.labels[name], *centre)]
                 for name, centre in result.centroids.items()

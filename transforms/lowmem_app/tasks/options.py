@@ -23,12 +23,13 @@ HARDWARE_OPTIONS = ("all_in_gpu", "gpu_budget", "precision")
 _SWITCH = ("auto", "false", "true")
 _CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
+_DECLARED_VALUES = ("declared_values", "restore_label_idx")  # our name for the option, and MONAI Label's
 # The server, its clients and the stock tasks use these keys, and none of them is a setting here.
 _NOT_SETTINGS = {
     *("model", "image", "images", "label", "labels", "session", "client_id", "description", "logging", "timeout"),
     *("save_label", "label_tag", "label_info", "label_prompt", "foreground", "background", "reset_state", "slice"),
-    *("result_extension", "result_dtype", "result_compress", "result_write_to_file", "restore_label_idx"),
-    *("declared_values", "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
+    *("result_extension", "result_dtype", "result_compress", "result_write_to_file"),
+    *(*_DECLARED_VALUES, "roi", "_id", "_image_id", "max_workers", "max_batch_size"),
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
@@ -106,8 +107,16 @@ def wants_compression(request: Mapping[str, Any]) -> bool:
 
 def wants_declared_values(request: Mapping[str, Any]) -> bool:
     """Read `declared_values`, or else MONAI Label's name for it. No table offers it: Slicer needs the values 1..N."""
-    if (value := {setting_name(key): each for key, each in request.items()}.get("declared_values")) is None:
-        value = request.get("restore_label_idx")
+    by_name = {setting_name(key): value for key, value in request.items()}
+    if (value := by_name.get("declared_values")) is None:
+        value = by_name.get("restore_label_idx")
     elif str(value).lower() not in ("true", "false"):
         raise LowmemError(f"declared_values cannot be {value!r}. Give true or false.")
     return str(value).lower() == "true"
+
+
+def spelling_warnings(request: Mapping[str, Any]) -> list[str]:
+    """Warn of a key that is almost `declared_values`, since the mask then holds other values than its sender thinks."""
+    unknown = (key for key in request if setting_name(key) not in _NOT_SETTINGS)
+    guesses = {key: nearest(key, _DECLARED_VALUES, cutoff=0.7) for key in unknown}
+    return [f"The key {key!r} is ignored. Did you mean {guess!r}?" for key, guess in guesses.items() if guess]
