@@ -106,11 +106,9 @@ def _check_torch(try_gpus: bool) -> Iterator[Finding]:
     if not gpus:
         yield Finding("No NVIDIA GPU or driver was found, so Run and Train use the CPU.")
     yield from (_check_gpu(torch, gpu, gpus) for gpu in gpus)
-    if try_gpus:
-        usable = [
-            n for n, each in enumerate(seen) if supports_gpu(torch.cuda.get_arch_list(), (each.major, each.minor))
-        ]
-        yield from (_try_gpu(torch, number, gpus) for number in usable)
+    for number, each in enumerate(seen):
+        if try_gpus and supports_gpu(torch.cuda.get_arch_list(), (each.major, each.minor)):
+            yield _try_gpu(torch, number, gpus)
 
 
 def _check_gpu(torch: Any, gpu: InstalledGpu, gpus: list[InstalledGpu]) -> Finding:
@@ -171,9 +169,8 @@ def _check_launcher() -> Finding:
 def _check_ram() -> Finding:
     free = free_ram()
     text = f"RAM: {size_text(free)} free of {size_text(psutil.virtual_memory().total)}."
-    if free < _LEAST_RAM:
-        return Finding(text, "closing other programs. 'lowmem plan --model NAME' shows what a model needs.")
-    return Finding(text)
+    remedy = "closing other programs. 'lowmem plan --model NAME' shows what a model needs."
+    return Finding(text, remedy if free < _LEAST_RAM else "")
 
 
 def _check_disk(folder: Path) -> Finding:

@@ -185,14 +185,9 @@ class RadiologyLowmem(MONAILabelApp):
             logger.warning("%s: %s", image_id, warning)
         return {"warnings": warnings} if warnings else {}
 
-    def check_train_options(self, request: dict[str, Any]) -> None:
-        with as_http_errors():
-            _look_up(self._trainers, request.get("model")).requested_model(request)
-
-    def check_train(self, request: dict[str, Any]) -> None:
-        """Refuse a Train that is sure to fail. The server calls this just before it starts the trainer's process."""
-        with as_http_errors():
-            _look_up(self._trainers, request.get("model")).check(request, self.datastore())
+    def trainer(self, request: dict[str, Any]) -> LowmemTrainTask:
+        """Return the trainer of the model that a request names."""
+        return _look_up(self._trainers, request.get("model"))
 
     def _load_sessions(self, load: bool = False) -> TidySessions | None:
         return TidySessions(settings.MONAI_LABEL_SESSION_PATH, settings.MONAI_LABEL_SESSION_EXPIRY) if load else None

@@ -74,13 +74,11 @@ def _budget(settings: ResourceSettings) -> Budget:
     """Return this machine's budget, with an imagined GPU if the settings ask for a GPU and there is none."""
     wants_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and settings.gpu_budget)
     try:
-        gpu = find_gpu(settings.device)
+        if (gpu := find_gpu(settings.device)) or not wants_gpu:
+            return find_budget(settings, gpu, gpu.free_bytes() if gpu else 0)
     except NoGpuError:
         if not wants_gpu:
             raise
-        gpu = None
-    if gpu or not wants_gpu:
-        return find_budget(settings, gpu, gpu.free_bytes() if gpu else 0)
     # The imagined GPU has any precision that is asked for. Under `auto` it has only fp32.
     capability = (6, 1) if settings.precision == "auto" else (8, 0)
     name, size = ("imagined GPU", 2**50) if settings.gpu_budget else ("imagined 8 GiB GPU", 8 * GIB)

@@ -28,6 +28,8 @@ class Claim:
 
 
 class Claims:
+    """The claims on one GPU lie in one folder, which every process that may use it can read."""
+
     def __init__(self, folder: Path, gpu: Gpu) -> None:
         self._folder = folder / gpu.identity
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +49,7 @@ class Claims:
 
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
-        """Hold `claim` until the block ends. Enter it during a `locked`."""
+        """Hold `claim` until the block ends. Enter it within the block of `locked`."""
         path = self._folder / f"{claim.lasting:d}_{claim.share_bytes}_{claim.left_bytes}_{uuid.uuid4().hex}.claim"
         with FileLock(path):
             yield

@@ -4,7 +4,7 @@ import heapq
 import tempfile
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -33,7 +33,7 @@ class _Slot:
         return -(-self.nbytes // step) * step
 
 
-class SpillBuffer:
+class SpillBuffer(AbstractContextManager["SpillBuffer"]):
     """This context manager keeps tensors by key. Its file has no name, so even a killed process leaves none behind.
 
     Tensors off the GPU lie in one row of slots, which starts in one block of RAM and goes on in the file.
@@ -41,7 +41,7 @@ class SpillBuffer:
     """
 
     def __init__(self, limit_bytes: int, folder: Path, gpu_limit_bytes: int = 0) -> None:
-        self._gpu_room = self._gpu_limit = gpu_limit_bytes
+        self._gpu_bytes, self._gpu_limit = 0, gpu_limit_bytes
         self._on_gpu: dict[Hashable, torch.Tensor] = {}
         self._ram = torch.empty(limit_bytes, dtype=torch.uint8)
         self._folder = folder
@@ -49,9 +49,6 @@ class SpillBuffer:
         self._slots: dict[Hashable, _Slot] = {}
         self._gaps: dict[int, list[int]] = defaultdict(list)  # by size, a heap of the starts of free slots
         self._end = 0
-
-    def __enter__(self) -> "SpillBuffer":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._on_gpu.clear()
@@ -78,9 +75,9 @@ class SpillBuffer:
             else:
                 yield (tensor := torch.empty(shape, dtype=dtype))
                 self._write(slot, tensor)
-        elif (tensor := torch.empty(shape, dtype=dtype, device=device)).nbytes <= self._gpu_room:
+        elif (tensor := torch.empty(shape, dtype=dtype, device=device)).nbytes + self._gpu_bytes <= self._gpu_limit:
             self._on_gpu[key] = tensor
-            self._gpu_room -= tensor.nbytes
+            self._gpu_bytes += tensor.nbytes
             yield tensor
         else:
             yield tensor
@@ -102,7 +99,7 @@ class SpillBuffer:
 
     def drop(self, key: Hashable) -> None:
         if key in self._on_gpu:
-            self._gpu_room += self._on_gpu.pop(key).nbytes
+            self._gpu_bytes -= self._on_gpu.pop(key).nbytes
         elif slot := self._slots.pop(key, None):
             heapq.heappush(self._gaps[slot.size], slot.start)
 
@@ -113,10 +110,8 @@ class SpillBuffer:
                 if slot.start + slot.size > limit_bytes:
                     self._write(slot, self._in_ram(slot))
             self._ram = self._ram[:limit_bytes].clone()
-        if gpu_limit_bytes < self._gpu_limit:
-            self._gpu_room -= self._gpu_limit - gpu_limit_bytes
-            self._gpu_limit = gpu_limit_bytes
-        while self._gpu_room < 0:
+        self._gpu_limit = min(self._gpu_limit, gpu_limit_bytes)
+        while self._gpu_bytes > self._gpu_limit:
             key = next(iter(self._on_gpu))
             self.put(key, self._on_gpu[key].cpu())
 

@@ -29,7 +29,10 @@ def download(url: str, path: Path, sha256: str = "") -> None:
             if file.tell() < length:
                 raise OSError("the connection closed early")
             file.flush()
-            _require_weights(Path(file.name))
+            try:
+                read_checkpoint(Path(file.name))
+            except LowmemError as error:  # The reply may be the login page of a hospital's proxy.
+                raise ValueError("the reply is not a weights file") from error
             if (found := sha256_of(Path(file.name))) != sha256 and sha256:
                 raise ValueError(f"its SHA-256 is {found}, but 'pretrained_sha256' is {sha256}")
             record_download(path, found)
@@ -38,10 +41,3 @@ def download(url: str, path: Path, sha256: str = "") -> None:
             f"The pretrained weights could not be downloaded from {url} ({error}). "
             f"Save that file as {path}, or train the model."
         ) from error
-
-
-def _require_weights(path: Path) -> None:
-    try:
-        read_checkpoint(path)
-    except LowmemError as error:  # The reply may be the login page of a hospital's proxy.
-        raise ValueError("the reply is not a weights file") from error

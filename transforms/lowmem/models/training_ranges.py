@@ -32,9 +32,8 @@ class Intensities(BaseModel):
             return True
         # Padding or metal moves one end. An offset moves both.
         shift = _SHIFT_SHARE * min(width, self.width[1])
-        return (low > self.low[1] + shift and high > self.high[1]) or (
-            high < self.high[0] - shift and low < self.low[0]
-        )
+        is_above = low > self.low[1] + shift and high > self.high[1]
+        return is_above or (high < self.high[0] - shift and low < self.low[0])
 
 
 class TrainingRanges(BaseModel):

@@ -17,7 +17,7 @@ from lowmem.devices.gpu import Gpu, NoGpuError, find_gpu, release_cache
 from lowmem.devices.out_of_memory import calls_for_step_down, drop_locals, is_out_of_memory, original_message
 from lowmem.devices.placement import CPU
 from lowmem.memory.budget import HEADROOM_BYTES
-from lowmem.monai_api.arguments import parsed
+from lowmem.settings.layers import parse_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class ToDeviceIfFits(Transform):
     def __init__(self, device: str | torch.device = "auto", copies: float = 4.0) -> None:
         if copies < 1:
             raise ValueError(f"copies cannot be {copies}: give 1 or more.")
-        self.device = parsed(device=str(device)).device
+        self.device = parse_arguments(device=str(device)).device
         self.copies = copies
 
     def __call__(self, img: NdarrayOrTensor) -> torch.Tensor:
@@ -106,7 +106,7 @@ class OnDevice(Randomizable, InvertibleTransform):
 
     def __init__(self, transform: Callable[[Any], Any], device: str | torch.device = "auto") -> None:
         self.transform = transform
-        self.device = parsed(device=str(device)).device
+        self.device = parse_arguments(device=str(device)).device
 
     def set_random_state(self, seed: int | None = None, state: Any = None) -> "OnDevice":
         if isinstance(self.transform, Randomizable):

@@ -72,9 +72,8 @@ class RestoredMask(Mask):
         names = [str(step.get(TraceKeys.CLASS_NAME)) for step in image.applied_operations]
         reach = np.inf if names and all(map(_KEEPS_THE_VIEW.fullmatch, names)) else 0.5 + _TOLERANCE
         starts = np.clip(np.ceil((-reach - shifts) / scales), 0, aligned.shape).astype(int)
-        stops = np.clip(np.floor((np.array(shape) - 1 + reach - shifts) / scales) + 1, starts, aligned.shape).astype(
-            int
-        )
+        lasts = np.floor((np.array(shape) - 1 + reach - shifts) / scales)
+        stops = np.clip(lasts + 1, starts, aligned.shape).astype(int)
         self._covered = file.file_to_ras(self.classes)[tuple(map(slice, starts, stops))]
         self._grid = ModelGrid(self._covered.shape, shape, 1 / scales, -shifts / scales - starts, ())
 

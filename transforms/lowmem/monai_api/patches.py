@@ -19,8 +19,8 @@ from lowmem.data.dataset_labels import dataset_labels
 from lowmem.data.patches import PatchSampler, patch_around, read_patch
 from lowmem.data.survey import checked_header
 from lowmem.errors import LowmemError
-from lowmem.monai_api.arguments import parsed
 from lowmem.preprocessing.model_input import ModelInput
+from lowmem.settings.layers import parse_arguments
 from lowmem.utils.label_names import name_key
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.files import open_label
@@ -46,7 +46,7 @@ class LoadCachedPatch(Randomizable, Transform):
         intensity: str | Sequence[float] = "radiology",
         cache_dir: str | Path | None = None,
     ) -> None:
-        self.settings = parsed(roi_size=roi_size, spacing=spacing, intensity=intensity, cache_dir=cache_dir)
+        self.settings = parse_arguments(roi_size=roi_size, spacing=spacing, intensity=intensity, cache_dir=cache_dir)
         self._seed = 0
         self._logged_notes: set[str] = set()
 
@@ -98,7 +98,7 @@ class LoadCachedPatchd(LoadCachedPatch):
         label_key: Hashable | None = "label",
     ) -> None:
         super().__init__(roi_size, spacing, intensity, cache_dir)
-        self.settings = self.settings.model_copy(update={"labels": parsed(labels=labels).labels})
+        self.settings = self.settings.model_copy(update={"labels": parse_arguments(labels=labels).labels})
         self.image_key, self.label_key = image_key, label_key
         self._cached: dict[tuple[Path, Path], tuple[object, CachedCase]] = {}
 
@@ -132,7 +132,7 @@ class LoadCachedPatchd(LoadCachedPatch):
         version = file_signature(*files), case, case.dataset
         if files not in self._cached or self._cached[files][0] != version:
             checked_header(case, None)
-            labels = self.settings.labels or parsed(labels=dataset_labels([case]) or None).labels
+            labels = self.settings.labels or parse_arguments(labels=dataset_labels([case]) or None).labels
             self._cached[files] = version, cache_case(case, self.settings.model_copy(update={"labels": labels}))
         return self._cached[files][1]
 

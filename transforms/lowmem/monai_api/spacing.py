@@ -13,9 +13,9 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 
 from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
-from lowmem.monai_api.arguments import parsed
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.preprocessing.resample import read_linear, read_nearest
+from lowmem.settings.layers import parse_arguments
 from lowmem.volumes.geometry import Box, Geometry, slices, spans
 
 _MODES = ("bilinear", "trilinear", "nearest")
@@ -64,9 +64,9 @@ class SlabSpacing(InvertibleTransform):
             if value is not None and value is not False:
                 raise ValueError(f"SlabSpacing cannot do {name}={value!r}. Leave it out, or use MONAI's Spacing.")
         is_text = np.asarray(pixdim).dtype.kind in "UO"
-        sides = list(parsed(spacing=pixdim).spacing) if is_text else np.ravel(pixdim).tolist()
-        # As in MONAI, the last side repeats, and one that is not positive keeps the image's spacing.
-        self.pixdim = tuple(0.0 if mm <= 0 else parsed(spacing=mm).spacing[0] for mm in (sides + sides[-1:] * 2)[:3])
+        sides = list(parse_arguments(spacing=pixdim).spacing) if is_text else np.ravel(pixdim).tolist()
+        sides = (sides + sides[-1:] * 2)[:3]  # As in MONAI, the last repeats, and 0 or less keeps the image's spacing.
+        self.pixdim = tuple(0.0 if mm <= 0 else parse_arguments(spacing=mm).spacing[0] for mm in sides)
         self.mode, self.padding_mode = (str(getattr(value, "value", value)) for value in (mode, padding_mode))
         self.align_corners = bool(align_corners)
 

@@ -20,9 +20,7 @@ def copy_to(network: torch.nn.Module, device: torch.device) -> torch.nn.Module:
 
     def reloaded(script: torch.jit.ScriptModule) -> torch.nn.Module:
         """Save and load TorchScript, since a deep copy would copy its tensors on the device where they are."""
-        buffer = io.BytesIO()
-        torch.jit.save(script, buffer)
-        return torch.jit.load(io.BytesIO(buffer.getvalue()), map_location=device)
+        return torch.jit.load(io.BytesIO(script.save_to_buffer()), map_location=device)
 
     return _copy(network, moved, reloaded)
 

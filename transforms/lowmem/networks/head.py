@@ -4,11 +4,12 @@ It is linear and acts on each voxel by itself. So it can be left out of the forw
 later, to a few voxels at a time, and the logits of a whole patch never exist.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -66,14 +67,6 @@ def headless(network: torch.nn.Module, name: str | None) -> AbstractContextManag
     return nullcontext() if name is None else replaced_forward(network.get_submodule(name), lambda features: features)
 
 
-@contextmanager
-def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Replace a module's `forward` for a while. Unlike a wrapper module, this leaves the state dict's keys alone."""
-    previous = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if previous:
-            module.forward = previous
+    return patch.object(module, "forward", forward)

@@ -8,10 +8,10 @@ _DROPPED_SHARE = 0.2
 
 
 class MCDropout:
-    """This makes `network`, and its later copies, the `chosen` one of `samples` networks that each lack some channels.
+    """Monte Carlo dropout makes `samples` variants of a network, and has it and its copies act as the `chosen` one.
 
-    The samples are the same for every patch and scan, so scores can be compared. Only the widest convolutions lose
-    channels, since the narrow ones near the input and the output have none to spare.
+    Each variant lacks the same channels for every patch and scan, so scores can be compared. Only the widest
+    convolutions lose channels, since the narrow ones near the input and the output have none to spare.
     """
 
     def __init__(self, network: torch.nn.Module, samples: int, seed: int) -> None:

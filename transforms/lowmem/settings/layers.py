@@ -111,6 +111,12 @@ def resolve(*layers: Layer) -> Settings:
     return Settings(**layer)
 
 
+def parse_arguments(**arguments: Any) -> Settings:
+    """Return the default settings, changed by those keyword `arguments` of a transform that are not None."""
+    stated = {name: value for name, value in arguments.items() if value is not None}
+    return resolve(parse_layer(stated, "Arguments", Path.cwd()))
+
+
 def changed_input_mode(settings: ModelSettings) -> Layer:
     """Return, as JSON, the settings of `INPUT_MODE` that differ from their defaults."""
     return settings.model_dump(mode="json", include=set(INPUT_MODE), exclude_defaults=True)

@@ -106,7 +106,7 @@ class RunSettings(ResourceSettings, ModelSettings):
     blending: Literal["gaussian", "constant", "none"] = "gaussian"
     padding: Literal["edge", "zero"] = "edge"
     largest_cc: bool = False
-    speed: Annotated[str, BeforeValidator(values.speed)] = "normal"
+    speed: Annotated[str, BeforeValidator(lambda value: values.one_of(values.SPEEDS, value))] = "normal"
     restoring: Literal["logits", "nearest"] = "logits"
     merged: str = ""
     sw_batch_size: Annotated[int, Field(ge=0, le=limits.LARGEST_BATCH), BeforeValidator(values.count_or_auto)] = 0

@@ -24,7 +24,7 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _one_of(choices: tuple[str, ...], value: Any) -> str:
+def one_of(choices: tuple[str, ...], value: Any) -> str:
     if (name := str(value).strip().lower()) not in choices:
         raise ValueError(f"choose from {', '.join(choices)}")
     return name
@@ -58,7 +58,7 @@ def intensity(value: Any) -> str | tuple[float, float]:
 
 def clicks(value: Any) -> str:
     name = str(value).strip().lower()
-    return _one_of(CLICKS, {"true": "labels", "false": "none", "center": "centre"}.get(name, name))
+    return one_of(CLICKS, {"true": "labels", "false": "none", "center": "centre"}.get(name, name))
 
 
 def patch_size(size: tuple[int, ...]) -> tuple[int, ...]:
@@ -116,11 +116,7 @@ def count_or_auto(value: Any) -> Any:
 
 def precision(value: Any) -> str:
     name = str(value).strip().lower()
-    return _one_of(PRECISIONS, re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf"))
-
-
-def speed(value: Any) -> str:
-    return _one_of(SPEEDS, value)
+    return one_of(PRECISIONS, re.sub(r"^(float)?(16|32)$", r"fp\2", name).replace("bfloat", "bf"))
 
 
 def modality(value: Any) -> str:

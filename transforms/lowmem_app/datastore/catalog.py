@@ -279,10 +279,7 @@ class Catalog:
                 self.labelled.pop(old.id, None)
             for ids in (self.unlabelled, *self.offered.values()):
                 ids.discard(old.id)
-        tags = self.tags.copy()
-        tags.subtract(list(old.labels if old else ()))
-        tags.update(list(scan.labels if scan else ()))
-        self.tags = +tags
+        self.tags = self.tags + Counter(list(scan.labels if scan else ())) - Counter(list(old.labels if old else ()))
         if scan is None:
             self.scans.pop(name, None)
             return

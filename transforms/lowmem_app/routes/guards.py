@@ -29,7 +29,7 @@ _MOST_TASK_BYTES = 16_000 if os.name == "nt" else 100_000  # a task gets its req
 _MOST_FORM_BYTES = 3 * MOST_BYTES  # a URL-encoded byte may take three
 
 
-def _guard(owner: Any, name: str, check: Callable[[dict[str, Any]], object]) -> None:
+def call_before(owner: Any, name: str, check: Callable[[dict[str, Any]], object]) -> None:
     """Call `check` before each call of `owner.name`. It gets the arguments by name, and may change them."""
     function = getattr(owner, name)
 
@@ -44,19 +44,19 @@ def _guard(owner: Any, name: str, check: Callable[[dict[str, Any]], object]) -> 
 
 
 def guard_routes() -> None:
-    _guard(datastore, "add_image", _name_and_check_scan)
-    _guard(datastore, "save_label", _check_submit)
+    call_before(datastore, "add_image", _name_and_check_scan)
+    call_before(datastore, "save_label", _check_submit)
     for name in ("update_image_info", "update_label_info"):
-        _guard(datastore, name, lambda arguments: parse_params(arguments["info"]))
+        call_before(datastore, name, lambda arguments: parse_params(arguments["info"]))
     for name in ("get_session", "remove_session"):
-        _guard(session, name, lambda arguments: require_plain_names(session_id=arguments["session_id"]))
-    _guard(wsi_infer, "run_wsi_inference", _refuse_whole_slides)
-    _guard(AsyncTask, "run", _check_task)
+        call_before(session, name, lambda arguments: require_plain_names(session_id=arguments["session_id"]))
+    call_before(wsi_infer, "run_wsi_inference", _refuse_whole_slides)
+    call_before(AsyncTask, "run", _check_task)
     # A session can be a tar archive, whose members and links may name any path.
     if hasattr(tarfile, "data_filter"):
         tarfile.TarFile.extraction_filter = staticmethod(tarfile.data_filter)
     else:
-        _guard(session, "create_session", _refuse_archives)
+        call_before(session, "create_session", _refuse_archives)
 
 
 async def with_checked_body(request: Request) -> Receive:

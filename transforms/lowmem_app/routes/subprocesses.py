@@ -13,6 +13,7 @@ from monailabel.utils.async_tasks.task import AsyncTask
 from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem.utils.process_ids import exit_with_ancestor
+from lowmem_app.routes.guards import call_before
 from lowmem_app.tasks.train import last_error, latest_train_task
 from lowmem_app.utils.http_errors import as_http_errors
 
@@ -34,20 +35,17 @@ def supervise_subprocesses() -> None:
     finished run.
     """
     os.environ[_SERVER_PID] = str(os.getpid())
-    run, status, stop = AsyncTask.run, AsyncTask.status, AsyncTask.stop
+    run, stop = AsyncTask.run, AsyncTask.stop
 
     def checked_run(
         method: str, request: Any = None, params: Any = None, force_sync: bool = False, enqueue: bool = False
     ) -> Any:
-        if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
-            _explain_failures()  # before the next run replaces the stats
-            app_instance().check_train({**(request or {}), **(params or {})})
         with as_http_errors():
+            if method == "train" and (enqueue or not processes(method)):  # otherwise the reply is "busy"
+                _explain_failures()  # before the next run replaces the stats
+                app, options = app_instance(), {**(request or {}), **(params or {})}
+                app.trainer(options).check(options, app.datastore())
             return run(method, request, params, force_sync, enqueue)
-
-    def explained_status(*args: Any, **kwargs: Any) -> Any:
-        _explain_failures()
-        return status(*args, **kwargs)
 
     def awaited_stop(method: str) -> Any:
         running = _started_processes(method)
@@ -61,19 +59,17 @@ def supervise_subprocesses() -> None:
             _refuse_if_trained_elsewhere()
         return task
 
-    AsyncTask.run, AsyncTask.status = staticmethod(checked_run), staticmethod(explained_status)
-    AsyncTask.stop = staticmethod(awaited_stop)
+    AsyncTask.run, AsyncTask.stop = staticmethod(checked_run), staticmethod(awaited_stop)
+    call_before(AsyncTask, "status", lambda _: _explain_failures())
     train.run = _train_all
 
 
 def _started_processes(method: str) -> list[subprocess.Popen]:
     """Return the tasks' processes. Wait for one that is about to start, which Stop would otherwise miss."""
-
-    def is_starting() -> bool:
-        return not processes(method) and any(task["status"] == "SUBMITTED" for task in tasks(method))
-
     deadline = time.monotonic() + _STOP_SECONDS
-    while is_starting() and time.monotonic() < deadline:
+    while not processes(method) and any(task["status"] == "SUBMITTED" for task in tasks(method)):
+        if time.monotonic() >= deadline:
+            break
         time.sleep(0.01)
     return list(processes(method).values())
 
@@ -90,7 +86,7 @@ def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> 
     app, options = app_instance(), params or {}
     requests = {model: {"model": model} | (options.get(model) or {}) for model in app.info()["trainers"]}
     for request in requests.values():
-        app.check_train_options(request | options)
+        app.trainer(request | options).requested_model(request | options)
     replies, refusals = {}, []
     for model, request in requests.items():
         try:

@@ -57,18 +57,12 @@ class _Segments(BaseModel):
 def graph_cuts(settings: ResourceSettings) -> dict[str, "GraphCut"]:
     """Return the scribbles tasks that can run on this machine. They take their cache and budget from `settings`."""
     tasks = {HISTOGRAM: GraphCut("HistogramBasedGraphCut", _HistogramOptions, settings)}
-    if _can_compile_for_cuda():
-        tasks[MIXTURE] = GraphCut("GMMBasedGraphCut", _MixtureOptions, settings)
+    if torch.cuda.is_available():
+        from torch.utils.cpp_extension import CUDA_HOME
+
+        if CUDA_HOME is not None:  # MONAI's Gaussian mixture is an extension that is compiled on first use
+            tasks[MIXTURE] = GraphCut("GMMBasedGraphCut", _MixtureOptions, settings)
     return tasks
-
-
-def _can_compile_for_cuda() -> bool:
-    """MONAI's Gaussian mixture is an extension that is compiled on first use."""
-    if not torch.cuda.is_available():
-        return False
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    return CUDA_HOME is not None
 
 
 class GraphCut(InferTask):
@@ -97,14 +91,13 @@ class GraphCut(InferTask):
         if volume.channels > 1:
             raise LowmemError(f"{case.scan.name} has {volume.channels} channels. Scribbles need a scan with one.")
         box = roi_box(request["roi"], volume) if request.get("roi") else None
-        marks = {each.id: _MARKS[each.name] for each in segments if each.name in _MARKS}
+        named = {each.id: _MARKS[each.name] for each in segments if each.name in _MARKS}
+        marks = named if segments else {mark: mark for mark in _MARKS.values()}
         spacing = tuple(_THROUGH_MM if axis == volume.geometry.slab_axis else _IN_PLANE_MM for axis in range(3))
 
         with Cache(settings.cache_dir, settings.cache_limit) as cache:
             scan, label = cache.scan_of(volume), read_ground_truth(case, volume, {}, cache).label
-            scribbled = ScribbleInput.of(
-                scan, label, marks if segments else {n: n for n in _MARKS.values()}, box, spacing
-            )
+            scribbled = ScribbleInput.of(scan, label, marks, box, spacing)
             _require_ram(scribbled, settings)
             mask = self._cut(scribbled, spacing, options)
             scribbled.write(mask, volume, output, compress=wants_compression(request))
