@@ -1,5 +1,6 @@
 """Choose the scan that Next Sample offers, and score how uncertain a model is of each unlabelled scan."""
 
+import json
 import logging
 import random
 import time
@@ -126,7 +127,9 @@ class UncertaintyScoring(ScoringMethod):
         """Describe the weights and the settings that a score depends on."""
         weights = [path] if (path := self._model.weights_path()) else []
         now = self._model.run_settings()
-        settings = now.model_dump_json(include={*TRAINED, *changed_input_mode(now), "padding", "seed"})
+        names = (*TRAINED, "padding", *changed_input_mode(now), "seed")  # stored digests depend on this order
+        values = now.model_dump(mode="json", include=set(names))
+        settings = json.dumps({name: values[name] for name in names}, separators=(",", ":"), ensure_ascii=False)
         return f"{file_signature(*weights)} {settings} {self._samples}"
 
 
