@@ -35,9 +35,9 @@ def has_ended(process):
 
 def test_a_process_whose_server_has_gone_ends_with_its_children_whoever_has_the_number_now():
     code = (
-        "import subprocess, sys, time; from lowmem.utils.process_ids import end_with\n"
+        "import subprocess, sys, time; from lowmem.utils.process_ids import exit_with_ancestor\n"
         "print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(60)']).pid, flush=True)\n"
-        "end_with(int(sys.argv[1])); time.sleep(float(sys.argv[2]))"
+        "exit_with_ancestor(int(sys.argv[1])); time.sleep(float(sys.argv[2]))"
     )
 
     def run(server, seconds):

@@ -43,6 +43,7 @@ def trained(model):
     return read_checkpoint(model.published_path).trained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_any_scan_gets_a_patch_that_its_network_takes(seed):
     random = np.random.default_rng(seed)
@@ -70,6 +71,7 @@ def test_thick_slices_are_neither_pooled_nor_convolved_across_at_first():
     assert network["strides"][:4] == [[1, 1, 1], [2, 2, 1], [2, 2, 1], [2, 2, 2]]
 
 
+@pytest.mark.slow
 def test_more_time_and_more_memory_buy_a_larger_model_that_fits():
     def chosen(budget, **given):
         data = Fingerprint.from_headers([CT])
@@ -97,6 +99,7 @@ def test_ct_gets_a_window_that_spares_a_small_label_and_mr_a_z_score(tmp_path, o
     assert data.thinnest_mm == pytest.approx(4)
 
 
+@pytest.mark.slow
 def test_the_choice_is_printed_stored_and_kept_until_training_starts_anew(tmp_path, studies, caplog):
     caplog.set_level("INFO", "lowmem")
     model = labels_only(tmp_path)
@@ -121,6 +124,7 @@ def test_the_choice_is_printed_stored_and_kept_until_training_starts_anew(tmp_pa
     assert trained(model)["batch_size"] == model.training_settings().batch_size == 2
 
 
+@pytest.mark.slow
 def test_a_new_label_that_the_kept_window_clips_is_warned_of(tmp_path):
     write_studies(tmp_path / "studies", 1, 0, (28, 28, 20), organs=5)
     cases = lowmem.find_cases(tmp_path / "studies")
@@ -139,6 +143,7 @@ def test_run_keeps_to_the_choice_and_says_what_conflicts(tmp_path, studies):
         assert ["which Run keeps to" in note for note in result.notes] == [True]
 
 
+@pytest.mark.slow
 def test_what_is_stated_is_kept_and_the_rest_is_made_to_suit_it(tmp_path, studies):
     model = labels_only(tmp_path, "roi_size: [20, 16, 9]\nspacing: 2\nbatch_size: 3")
     lowmem.train(model, lowmem.find_cases(studies)[:1])
@@ -147,6 +152,7 @@ def test_what_is_stated_is_kept_and_the_rest_is_made_to_suit_it(tmp_path, studie
     assert np.prod(got["network"]["strides"], axis=0).tolist() == [4, 4, 1]
 
 
+@pytest.mark.slow
 def test_a_stated_network_keeps_the_defaults_unless_it_asks_for_auto(tmp_path, studies):
     network = f"network: {json.dumps(TINY_NETWORK)}"
     assert labels_only(tmp_path, network).automatic == labels_only(tmp_path, "extends: segmentation").automatic == ()
@@ -179,6 +185,7 @@ def test_weights_that_record_no_batch_or_rate_keep_their_model_and_the_defaults(
     assert all(getattr(model.training_settings(), name) == getattr(defaults, name) for name in AUTOMATIC)
 
 
+@pytest.mark.slow
 def test_several_channels_a_bad_case_and_a_budget_that_nothing_fits(tmp_path):
     for n in range(3):
         voxels = np.stack([blobs((20, 20, 12), n), blobs((20, 20, 12), 9)], axis=-1)

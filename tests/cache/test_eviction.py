@@ -58,6 +58,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("while_in_use", [False, True])
 def test_damage_to_any_file_of_the_cache_changes_no_patch(tmp_path, scan, damage, while_in_use):

@@ -32,6 +32,7 @@ def trained(lowmem, studies):
     assert "2 steps, held-out Dice" in lowmem("train studies --model m.yaml --set steps-per-epoch=2")
 
 
+@pytest.mark.slow
 def test_segment_a_folder_or_a_file_then_evaluate(lowmem, trained, tmp_path, studies):
     assert "2 spleen, 1 liver" in lowmem("segment studies --model m.yaml -o masks")
     assert "1 spleen, 2 liver" in lowmem("segment studies/phantom_001.nii.gz --model m.yaml -o one.nrrd --contiguous")
@@ -44,6 +45,7 @@ def test_segment_a_folder_or_a_file_then_evaluate(lowmem, trained, tmp_path, stu
     assert (scores["mean"], len(scores["by_case"])) == (1, 4)
 
 
+@pytest.mark.slow
 def test_one_bad_scan_does_not_end_a_batch(lowmem, trained, tmp_path, studies):
     (studies / "empty.nii.gz").touch()
     assert "empty.nii.gz" in lowmem("segment studies --model m.yaml -o masks", status=1)
@@ -58,6 +60,7 @@ def test_nothing_is_overwritten_unasked(lowmem, trained, studies):
     assert {path: path.read_bytes() for path in studies.rglob("*.gz")} == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scans", "labels"), [("images", "labels"), ("imagesTr", "labelsTr")])
 def test_other_folder_layouts(lowmem, tmp_path, studies, scans, labels):
     shutil.move(studies / "labels" / "final", tmp_path / "data" / labels)

@@ -40,6 +40,7 @@ def run(*words):
     return status, "\n".join(printed) + done.stderr, set(imported)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", list(command_lines(make_parser())), ids=" ".join)
 def test_help_imports_nothing_heavy_and_uses_the_manuals_words(words):
     status, printed, imported = run(*words, "--help")
@@ -48,6 +49,7 @@ def test_help_imports_nothing_heavy_and_uses_the_manuals_words(words):
     assert not re.search(r"\b(window|card)s?\b", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected_status", "message"),
     [

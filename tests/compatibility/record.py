@@ -41,12 +41,16 @@ def main(commit):
     with tempfile.TemporaryDirectory(prefix="release-") as temporary:
         folder = Path(temporary)
         for tree, archive in [("apps/radiology_lowmem", release / "app.zip"), ("transforms", folder / "package.zip")]:
-            subprocess.run(["git", "archive", "-9", "-o", archive, f"{commit}:{tree}"], cwd=_ROOT, check=True)
+            subprocess.run(
+                ["git", "archive", "-9", "-o", archive, f"{commit}:{tree}"], cwd=_ROOT, check=True, timeout=900
+            )
         shutil.unpack_archive(folder / "package.zip", folder / "package")
         paths = os.pathsep.join(map(str, [folder / "package", _ROOT]))
         code = "import sys, pathlib, tests.compatibility.record as r; r.record(*map(pathlib.Path, sys.argv[1:]))"
         environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-        subprocess.run([sys.executable, "-c", code, release, folder], cwd=folder, env=environment, check=True)
+        subprocess.run(
+            [sys.executable, "-c", code, release, folder], cwd=folder, env=environment, check=True, timeout=900
+        )
 
 
 def record(release, folder):

@@ -6,6 +6,7 @@ import pytest
 from tests.compatibility import RELEASES, examples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", examples.MODES)
 def test_the_mask_equals_that_of_each_release(mode, tmp_path):
     mask, compared = examples.mask_of(mode, tmp_path), 0

@@ -44,6 +44,7 @@ def test_the_releases_hold_every_stored_format(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stored.TRAINED)
 def test_weights_carry_their_settings_and_what_they_were_trained_on(release, files, name):
     old, new = recorded(release, "stored")[name]["weights"], stored.described(name, files)
@@ -65,6 +66,7 @@ def test_weights_give_the_same_mask_with_the_old_cache_and_without(release, file
     assert np.count_nonzero(with_cache != old) <= 2 < 100 < np.count_nonzero(old)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stored.TRAINED)
 def test_train_resumes_and_ends_as_the_release_would_have(release, files, name):
     split = files / "app" / "model" / name / "split.json"

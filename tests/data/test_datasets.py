@@ -15,7 +15,7 @@ from lowmem.cli import main
 from lowmem.data.cases import dataset_notes
 from lowmem.data.dataset_info import read_dataset_info
 from lowmem.reporting.stats import read_stats
-from lowmem.training.run import TrainingRun
+from lowmem.training.fit import TrainingRun
 from lowmem.volumes.files import open_volume, write_volume
 from sample_data.dicom import write_series
 from tests.data.datasets import GRID, TRUTH, cached, nnunet, save
@@ -54,6 +54,7 @@ def assert_all_right(found, names, expected=TRUTH):
         np.testing.assert_array_equal(classes(case), expected)
 
 
+@pytest.mark.slow
 def test_a_new_name_trains_on_an_nnunet_data_set_resumes_and_runs(capsys, monkeypatch):
     truth = np.array([0, 1, 2, 7], np.uint8)[TRUTH]
     truth[:, :, :4] = 8

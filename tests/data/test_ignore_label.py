@@ -44,6 +44,7 @@ def test_the_last_of_256_classes_is_not_ignored():
     assert sums[1:3, 255].tolist() == pytest.approx([8 / 256**2, 8])
 
 
+@pytest.mark.slow
 def test_scores_take_no_notice_of_the_mask_there(tmp_path):
     model = make_model(tmp_path, **balls.SETTINGS | {"spacing": 2, "max_epochs": 1, "steps_per_epoch": 1})
     balls.publish_knowing_weights(model)
@@ -63,6 +64,7 @@ def test_the_border_of_what_is_ignored_is_no_surface_that_would_flatter(tmp_path
     assert lowmem.evaluate(model, lowmem.find_cases("raw"), tolerance_mm=0.1).surface_by_label["liver"] < 0.02
 
 
+@pytest.mark.slow
 def test_train_learns_a_label_that_is_mostly_ignored(tmp_path):
     is_left = np.indices(GRID[0])[1] % 4 > 0
     raw = nnunet(names="a", labels=NAMES | {"ignore": 4}, truth=np.where(is_left, np.uint8(4), TRUTH))

@@ -30,6 +30,7 @@ def test_cases_stay_on_their_side_as_labels_are_added(tmp_path):
     assert len(before) == 8
 
 
+@pytest.mark.slow
 def test_a_held_out_scan_without_labels_is_warned_of_and_joined_by_the_next(tmp_path, studies):
     cases, model = lowmem.find_cases(studies), quick_model(tmp_path, max_epochs=1)
     (name,) = held_out_names([case.name for case in cases[:3]], 0.2, model.run_dir / "split.json")

@@ -27,6 +27,7 @@ from tests.support.helpers import (
 NO_ENGINE = "GET was unable to find an engine to execute this computation"
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 @pytest.mark.parametrize(
     ("system", "release", "answer", "free"),
@@ -44,6 +45,7 @@ def test_under_wddm_what_other_programs_hold_is_not_free(gpu, monkeypatch, syste
     assert gpu.free_bytes() == pytest.approx(free, abs=MIB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "fails_in", "ends_on"), [("fp32", "any", "cpu"), ("fp16", "fp16", "gpu")])
 def test_cudnn_without_an_engine_is_not_called_a_full_gpu(
     tmp_path, scan, gpu, monkeypatch, caplog, precision, fails_in, ends_on

@@ -73,6 +73,7 @@ def test_evaluate_gives_the_surface_dice_of_the_written_mask(tmp_path, scan):
         lowmem.evaluate(model, cases, tolerance_mm=-1)
 
 
+@pytest.mark.slow
 def test_evaluate_tells_the_training_scans_by_their_voxels(tmp_path, capsys, caplog):
     def apart(model, folder):
         scores = lowmem.evaluate(model, lowmem.find_cases(folder))

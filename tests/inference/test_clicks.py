@@ -61,6 +61,7 @@ def forget(tmp_path):
         shutil.rmtree(memo)
 
 
+@pytest.mark.slow
 def test_each_click_costs_only_its_windows_and_gives_the_mask_of_a_whole_run(run, scan, tmp_path):
     save_nifti(scan, blobs(SHAPE), affine_for("LPS", (1.5,) * 3))
     random, clicks = np.random.default_rng(0), {}
@@ -81,6 +82,7 @@ def test_each_click_costs_only_its_windows_and_gives_the_mask_of_a_whole_run(run
     assert run.windows == every
 
 
+@pytest.mark.slow
 def test_nothing_is_recalled_from_other_weights_settings_or_voxels_or_from_a_damaged_file(run, model, scan, tmp_path):
     expected = run()
     for number, file in enumerate(sorted((tmp_path / "cache").glob("*/*/memo-*/*"))[:2]):
@@ -103,6 +105,7 @@ def test_nothing_is_recalled_from_other_weights_settings_or_voxels_or_from_a_dam
         expected = mask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_box_gives_its_part_of_the_whole_mask(run, tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -174,6 +177,7 @@ def test_weights_that_have_learnt_no_clicks_refuse_them_whatever_the_model_file_
         run({"a": [[1, 2, 3]]}, make_model(tmp_path, "plain", clicks="labels"))
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_clicks(run, scan, tmp_path, capsys):
     command = ["segment", str(scan), "--model", "m", "--set", f"cache_dir={tmp_path / 'cache'}", "--set", "device=cpu"]
     clicks = ["--click", "b", "30", "20", "10", "--click", "background", "5", "6", "7", "--click", "b", "9", "40", "3"]

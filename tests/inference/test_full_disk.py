@@ -38,6 +38,7 @@ def test_too_little_disk_is_refused_before_the_work(tmp_path, studies, monkeypat
             lowmem.segment(scan, model, "mask.nii")
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("file_bytes", [100, 3000, 12_000, 19_000])
 def test_a_write_that_fails_in_a_run_leaves_nothing_and_the_next_run_works(tmp_path, scan, file_bytes):

@@ -33,6 +33,7 @@ def assert_is_the_whole_volume_mask(path, model, output):
     np.testing.assert_allclose(affine, nib.load(path).affine, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codes", ORIENTATIONS)
 def test_every_orientation_gives_the_whole_volume_mask(tmp_path, codes, monkeypatch):
     monkeypatch.setattr(slabs, "_SLICES", 5)
@@ -41,6 +42,7 @@ def test_every_orientation_gives_the_whole_volume_mask(tmp_path, codes, monkeypa
     assert_is_the_whole_volume_mask(path, make_model(tmp_path, spacing="1.3,1.2,1.4", roi_size="12,10,8"), output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, seed, monkeypatch):
     for module, name, small in [
@@ -74,6 +76,7 @@ def test_a_segresnet_gives_the_whole_volume_mask_also_when_blended_before_its_he
     assert_is_the_whole_volume_mask(scan, model, tmp_path / "mask.nii")
 
 
+@pytest.mark.slow
 def test_live_tensors_do_not_grow_with_the_scan(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "SPILL_BYTES", 50_000)
     monkeypatch.setattr(planning, "MASK_SPILL_BYTES", 5_000)

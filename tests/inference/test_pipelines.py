@@ -122,6 +122,7 @@ def test_a_pipelines_largest_component_is_joined_by_faces(tmp_path):
     np.testing.assert_array_equal(mask, parts == 1 + np.bincount(parts.ravel())[1:].argmax())
 
 
+@pytest.mark.slow
 def test_a_users_own_pipeline_runs_from_the_command_line_and_cannot_be_trained(tmp_path, capsys):
     (tmp_path / "models").mkdir()
     (tmp_path / "both.yaml").write_text("stages: [rough, fine]")

@@ -62,6 +62,7 @@ def run(tmp_path, scan, gpu):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_in_gpu", [False, True, "auto"])
 @pytest.mark.parametrize("sw_batch_size", [0, 1, 5])
 def test_every_mode_gives_the_same_mask_in_the_planned_memory(run, gpu, all_in_gpu, sw_batch_size):
@@ -73,6 +74,7 @@ def test_every_mode_gives_the_same_mask_in_the_planned_memory(run, gpu, all_in_g
     assert memory["measured"]["gpu_bytes"] >= run.peak
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_a_shrinking_budget_shrinks_the_plan_and_at_last_is_refused_with_one_that_works(run):
     budget, seen = run(all_in_gpu="auto").memory["planned"]["gpu_bytes"], []
@@ -91,6 +93,7 @@ def test_a_shrinking_budget_shrinks_the_plan_and_at_last_is_refused_with_one_tha
     assert [note for note in result.notes if "all_in_gpu does not fit" in note] == result.notes != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_in_gpu", [False, True])
 def test_any_allocation_may_fail(run, gpu, all_in_gpu, tmp_path):
     def attempt(failing):  # with a cold cache, so that intensities are measured too
@@ -115,6 +118,7 @@ STAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_that_runs_out_steps_down_in_order_and_goes_on_from_its_window(run, gpu, monkeypatch, stage):
     run()  # measures the intensities
@@ -129,6 +133,7 @@ def test_a_stage_that_runs_out_steps_down_in_order_and_goes_on_from_its_window(r
     assert result.memory["stages"]["blending"] == f"{gpu.device}, then cpu"
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_another_program_fills_the_gpu_during_a_run(run, gpu, monkeypatch):
     def fill(_, index):
@@ -140,6 +145,7 @@ def test_another_program_fills_the_gpu_during_a_run(run, gpu, monkeypatch):
         assert "free on the simulated GPU, so the network is on the CPU" in run(**settings).notes[0]
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_a_gpu_that_is_too_small_is_refused_unless_the_device_is_auto(run):
     simulated.DRIVER.facts.total_memory = 2**29
@@ -148,6 +154,7 @@ def test_a_gpu_that_is_too_small_is_refused_unless_the_device_is_auto(run):
         run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "message",
     [
@@ -162,6 +169,7 @@ def test_the_libraries_own_allocation_failures_count(run, monkeypatch, message):
     assert "on the CPU" in run(sw_batch_size=1).notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["restoring", "network"])
 @pytest.mark.parametrize("error", [RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"), KeyboardInterrupt()])
 def test_other_errors_end_the_run_and_leave_nothing_on_the_gpu(tmp_path, scan, gpu, monkeypatch, stage, error):
@@ -195,6 +203,7 @@ with filelock.FileLock(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_a_trainers_claim_sends_run_to_the_cpu_until_its_process_is_killed(run, gpu, tmp_path):
     claim = Cache(tmp_path / "cache").root / "claims" / gpu.identity / f"1_{2**30}_{7 * 2**27}_trainer.claim"
     claim.parent.mkdir(parents=True)

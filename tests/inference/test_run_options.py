@@ -48,6 +48,7 @@ def windows_run(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_a_box_holds_the_whole_runs_mask_and_the_rest_is_background(tmp_path, seed, monkeypatch):
     monkeypatch.setattr(slabs, "_SLICES", 4)

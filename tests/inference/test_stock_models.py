@@ -142,6 +142,7 @@ def compared(tmp_path_factory):
     return ours, jobs, json.loads((tmp_path / "models.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOCK_CONFIGS)
 def test_the_network_the_labels_and_the_files_are_those_of_the_stock_config(compared, tmp_path, name):
     model, stock = lowmem.load_model(name, app_dir=tmp_path), compared[2][name]
@@ -162,6 +163,7 @@ def test_the_masks_are_those_of_the_stock_tasks(compared):
     assert max(differing.values()) < 0.001, differing  # of the labelled voxels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepedit", "sw_fastedit", "deepgrow_2d", "deepgrow_3d"])
 def test_a_click_lands_on_its_voxel_in_every_orientation(tmp_path, name):
     model, _ = prepared(tmp_path, pair := PAIRS[name])

@@ -13,6 +13,7 @@ from tests.support.helpers import TINY_NETWORK, make_model, publish_random_weigh
 MANY = [f"l{n}" for n in range(12)]  # more than the head has inputs
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("labels", ["a,b,c", MANY])
 def test_the_score_is_the_mean_entropy_of_the_votes_over_the_whole_volume(tmp_path, scan, labels):
@@ -34,6 +35,7 @@ def test_the_score_is_the_mean_entropy_of_the_votes_over_the_whole_volume(tmp_pa
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_in_gpu", [False, True])
 def test_a_gpu_gives_the_same_score_and_is_left_empty(tmp_path, scan, gpu, all_in_gpu):
     settings = {"network": TINY_NETWORK, "labels": MANY, "spacing": 2}

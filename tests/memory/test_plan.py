@@ -76,6 +76,7 @@ def test_on_the_cpu_the_ram_budget_decides(plan):
     assert tight["train"]["ram_bytes"] <= tight["train"]["ram_budget"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "device"), [("gpu_budget", "cuda"), ("ram_budget", "cpu")])
 def test_what_a_refusal_advises_works(plan, name, device):
     given = {"model": "segmentation", "device": device}

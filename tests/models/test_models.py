@@ -161,6 +161,7 @@ def test_weights_cannot_bring_code_along(tmp_path, network):
         model.served()
 
 
+@pytest.mark.slow
 def test_the_builtin_model_downloads_and_loads_stock_weights(tmp_path, download_site):
     site, url = download_site
     stock = SegResNet(3, 32, 1, 26, dropout_prob=0.2, blocks_down=(1, 2, 2, 4), blocks_up=(1, 1, 1))

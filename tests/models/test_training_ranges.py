@@ -32,6 +32,7 @@ def notes_on(model, studies, change):
     return [note.split()[1] for note in lowmem.segment(scan, model, "mask.nii", declared_values=True).notes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("weights", ["ours", "stock"])
 def test_scans_far_from_the_training_data_and_no_others_get_a_warning(tmp_path, studies, weights, change):
@@ -56,6 +57,7 @@ def modality_notes(model, folder, voxels, affine, modality):
     return [note for note in lowmem.segment(folder, model, "mask.nii").notes if "DICOM tags" in note]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("known_by", ["its scans' tags", "its scans' values", "its setting", "its window"])
 def test_a_series_of_another_modality_gets_a_warning_whatever_its_values(tmp_path, studies, known_by):
     cases = lowmem.find_cases(studies)[:2]

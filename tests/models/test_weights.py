@@ -37,6 +37,7 @@ def masks(tmp_path, scan):
     return masks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "used"),
     [

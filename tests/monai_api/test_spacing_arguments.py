@@ -33,6 +33,7 @@ def test_pixdim_may_be_text_as_from_a_command_line():
         lowmem.SlabSpacing(["1", "2", "thick"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding_mode", ["border", "zeros", "reflection"])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])

@@ -81,6 +81,7 @@ def test_invertd_undoes_the_dictionary_forms_after_a_loader(scan):
         assert np.mean(inverted(step).numpy() == expected.numpy()) > 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_restored_masks_equal_the_argmax_of_inverted_logits(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(argmax, "_SLAB_LOGITS", 3000)

@@ -86,6 +86,7 @@ def test_the_logits_of_a_whole_patch_never_exist(monkeypatch):
     assert live.counter.peak_bytes < 256 * 4 * 24**3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_checkpointing_saves_memory_and_changes_no_gradient_statistic_or_key(name):
     size = (32, 32, 64) if "UNETR" in name or name == "BasicUNet" else (16, 16, 16)
@@ -110,6 +111,7 @@ def test_checkpointing_saves_memory_and_changes_no_gradient_statistic_or_key(nam
     assert peaks[1] < 0.9 * peaks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
     ("name", "arguments", "size"),

@@ -41,6 +41,7 @@ def test_any_region_is_that_region_of_monais_whole_volume(tmp_path, scan, intens
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scan_mm", "model_mm"), [(3, 1.5), (1, 1.5), (1, 2), (1.25, 1), (1, 1), (1.0005, 1)])
 @pytest.mark.parametrize("background", [False, True])
 def test_the_stock_recipe_finds_the_same_zeros_at_simple_ratios(tmp_path, scan_mm, model_mm, background):

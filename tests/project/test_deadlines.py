@@ -13,12 +13,12 @@ NEED_A_TIMEOUT = {
 WAIT_FOR_EVER_WITHOUT_ARGUMENTS = {"wait", "join", "result", "communicate", "acquire"}
 
 
-def endless_waits(code):
+def endless_waits(code, need_a_timeout=NEED_A_TIMEOUT):
     """Yield the lines on which `code` waits without a deadline."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             name, keywords = node.func.attr, {keyword.arg for keyword in node.keywords}
-            is_listed = name in NEED_A_TIMEOUT.get(ast.unparse(node.func.value), ())
+            is_listed = name in need_a_timeout.get(ast.unparse(node.func.value), ())
             if "timeout" not in keywords and (is_listed or (name in WAIT_FOR_EVER_WITHOUT_ARGUMENTS and not node.args)):
                 yield node.lineno
         elif isinstance(node, ast.While):
@@ -34,4 +34,9 @@ def test_a_wait_without_a_deadline_is_seen(code):
 
 def test_every_wait_has_a_deadline():
     files = [*(ROOT / "tests").rglob("*.py"), ROOT / "benchmarks" / "server.py"]
-    assert [f"{file}:{line}" for file in files for line in endless_waits(file.read_text(encoding="utf-8"))] == []
+    found = []
+    for file in files:
+        # In the app's tests, conftest.py gives every request a deadline, also those of MONAI Label's own client.
+        rules = NEED_A_TIMEOUT | {"requests": set()} if file.parent.name == "app" else NEED_A_TIMEOUT
+        found += [f"{file}:{line}" for line in endless_waits(file.read_text(encoding="utf-8"), rules)]
+    assert found == []

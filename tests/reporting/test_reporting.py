@@ -53,6 +53,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
     write_studies(tmp_path / "studies", 6, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
     cases = [replace(case, name=f'"><img src=x onerror=é{n}>') for n, case in enumerate(lowmem.find_cases("studies"))]
@@ -102,6 +103,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, studies, monkeypatc
     assert caplog.text.count("TensorBoard could not be written") == 1
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_run_and_a_wrong_uri_is_explained(tmp_path, studies):
     uri, cases = f"sqlite:///{(tmp_path / 'mlflow.db').as_posix()}", lowmem.find_cases(studies)
     result = lowmem.train(quick_model(tmp_path, tracking_uri=uri, labels=["liver (../all)", "spleen"]), cases)
@@ -146,6 +148,7 @@ def test_planes_from_blocks_are_those_of_the_whole_volume(tmp_path):
         assert all(map(np.array_equal, planes.views(), expected))
 
 
+@pytest.mark.slow
 def test_segment_writes_a_preview_and_drops_one_that_is_out_of_date(tmp_path, scan):
     publish_random_weights(make_model(tmp_path, network={"_target_": "SegResNet", "init_filters": 8}))
     command = ["segment", str(scan), "--model=m", "--set=labels=a,b,c", "-o", "out/mask.nii.gz", "--overwrite"]

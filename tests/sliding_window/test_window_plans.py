@@ -15,6 +15,7 @@ from lowmem.sliding_window.tiling import TiledWindows
 from lowmem.volumes.geometry import slices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_cells_hold_monais_blended_logits(tmp_path, seed):
     random = np.random.default_rng(seed)

@@ -121,7 +121,7 @@ def scripted_validation(monkeypatch, *means):
         mean = next(scores)
         return Scores({}, dict.fromkeys(settings.labels, mean), mean, {})
 
-    monkeypatch.setattr("lowmem.training.run.score", score)
+    monkeypatch.setattr("lowmem.training.fit.score", score)
 
 
 def whole_volume_steps(settings):

@@ -40,6 +40,7 @@ def ball_cases(folder, orientations=("LPS", "SAR", "AIL")):
     return lowmem.find_cases(folder / "balls")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_each_kind_trains_on_a_gpu_in_its_planned_memory_and_then_runs(tmp_path, studies, gpu, name):
     model, cases = small(tmp_path, name, device="cuda", precision="fp32"), lowmem.find_cases(studies)
@@ -87,6 +88,7 @@ def test_corrective_clicks_name_the_true_class_where_the_network_is_wrong(tmp_pa
         assert (found[n][places].numpy() != clicks.classes).all()
 
 
+@pytest.mark.slow
 def test_a_click_teaches_which_of_two_like_objects_is_meant(tmp_path):
     positions = np.moveaxis(np.indices((40, 24, 5)), 0, -1)[..., :2]
     left, right = (np.linalg.norm(positions - centre, axis=-1) < 4.5 for centre in [(11, 12), (28, 11)])
@@ -129,6 +131,7 @@ def test_a_built_in_model_stays_itself_whatever_it_was_trained_with(tmp_path, na
     )
 
 
+@pytest.mark.slow
 def test_weights_without_a_record_run_and_set_the_bar_after_clicks_are_added(tmp_path, caplog):
     plain, cases = make_model(tmp_path, **balls.SETTINGS), ball_cases(tmp_path)
     balls.publish_knowing_weights(plain)

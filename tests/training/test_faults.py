@@ -12,7 +12,7 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.inference.predict import load_network
 from lowmem.reporting.stats import read_stats
-from lowmem.training import publishing, run
+from lowmem.training import fit, publishing
 from lowmem.utils.units import MIB
 from tests.support.faults import free_disk, limited, on_linux
 from tests.support.helpers import TINY_NETWORK, publish_random_weights, quick_model, save_nifti
@@ -34,14 +34,14 @@ def test_a_scan_too_large_for_the_disk_is_skipped(tmp_path, studies, monkeypatch
 
 
 def test_weights_that_arrive_during_training_are_kept(tmp_path, studies, monkeypatch):
-    model, score, arrived = quick_model(tmp_path, val_interval=1), run.score, []
+    model, score, arrived = quick_model(tmp_path, val_interval=1), fit.score, []
 
     def upload_then_score(*arguments):
         publish_random_weights(quick_model(tmp_path, seed=len(arrived)))
         arrived.append(model.published_path.read_bytes())
         return score(*arguments)
 
-    monkeypatch.setattr(run, "score", upload_then_score)
+    monkeypatch.setattr(fit, "score", upload_then_score)
     lowmem.train(model, lowmem.find_cases(studies)[:2])
     assert [path.read_bytes() for path in sorted((model.run_dir / "earlier").iterdir())] == arrived
 
@@ -67,7 +67,7 @@ def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, st
 
 
 def test_a_label_replaced_during_training_does_not_disturb_it(tmp_path, studies, monkeypatch):
-    cases, score = lowmem.find_cases(studies), run.score
+    cases, score = lowmem.find_cases(studies), fit.score
 
     def replace_all_then_score(*arguments):
         for case in cases:
@@ -77,5 +77,5 @@ def test_a_label_replaced_during_training_does_not_disturb_it(tmp_path, studies,
         return score(*arguments)
 
     expected = lowmem.train(quick_model(tmp_path, name="undisturbed", val_interval=1), cases).dice
-    monkeypatch.setattr(run, "score", replace_all_then_score)
+    monkeypatch.setattr(fit, "score", replace_all_then_score)
     assert lowmem.train(quick_model(tmp_path, val_interval=1), cases).dice == expected

@@ -14,7 +14,7 @@ from lowmem.models.checkpoint import read_checkpoint
 from lowmem.networks.build import build_network
 from lowmem.optimization.learner import Learner
 from lowmem.reporting.stats import read_stats
-from lowmem.training import loop, rollback, run
+from lowmem.training import fit, loop, rollback
 from lowmem.training.resuming import resume_path
 from tests.support.gpus import spy
 from tests.support.helpers import ORGANS, TINY_NETWORK, publish_random_weights, quick_model, scripted_validation
@@ -58,6 +58,7 @@ def weights(model):
     return read_checkpoint(model.published_path).state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stops", [[4], [3, 4], [8]])
 @pytest.mark.parametrize("saves_each_step", [False, True])
 def test_a_resumed_run_ends_with_the_very_same_weights(tmp_path, cases, monkeypatch, stops, saves_each_step):
@@ -84,6 +85,7 @@ def test_a_run_that_was_stopped_in_its_last_validation_only_validates(tmp_path, 
     assert read_stats(model)["published"]
 
 
+@pytest.mark.slow
 def test_the_time_that_was_spent_counts_and_what_was_chosen_stays(tmp_path, cases, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
@@ -96,6 +98,7 @@ def test_the_time_that_was_spent_counts_and_what_was_chosen_stays(tmp_path, case
     assert len(rates_of(model, cases)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -114,6 +117,7 @@ def test_changed_settings_start_a_new_schedule(tmp_path, cases, caplog, change):
     assert f"cut short: {next(iter(change))}." in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("served_now", [0.3, 0.8])
 def test_new_labels_and_other_workers_do_not_but_the_scores_start_afresh(tmp_path, cases, monkeypatch, served_now):
     scripted_validation(monkeypatch, 0.9, served_now, 0.4, 0.5)
@@ -131,6 +135,7 @@ def test_weights_that_were_put_there_since_are_what_training_goes_on_from(tmp_pa
     assert len(rates_of(model, cases[:2])) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "flipped", "newer"])
 def test_a_state_that_cannot_be_read_is_kept_and_training_starts_anew(tmp_path, cases, caplog, damage):
     model = model_in(tmp_path)
@@ -151,8 +156,8 @@ def test_a_state_that_cannot_be_read_is_kept_and_training_starts_anew(tmp_path, 
 @pytest.mark.parametrize(("dice", "published"), [(0.5, False), (0.58, True)])
 def test_weights_for_more_labels_must_come_near_the_served_ones(tmp_path, cases, monkeypatch, dice, published):
     publish_random_weights(quick_model(tmp_path, labels="spleen,liver"))
-    scores = iter([run.Scores({}, {"liver": 0.9, "spleen": 0.9}, 0.9, {}), run.Scores({}, {}, dice, {})])
-    monkeypatch.setattr(run, "score", lambda *_: next(scores))
+    scores = iter([fit.Scores({}, {"liver": 0.9, "spleen": 0.9}, 0.9, {}), fit.Scores({}, {}, dice, {})])
+    monkeypatch.setattr(fit, "score", lambda *_: next(scores))
     model = quick_model(tmp_path, max_epochs=1)
     assert lowmem.train(model, cases).published == published
     assert read_stats(model)["served_dice"] == pytest.approx(0.6)
@@ -193,6 +198,7 @@ def test_the_weights_that_training_began_with_can_be_restored(tmp_path, cases):
         trained = lowmem.train(model.with_request({"seed": 1}), cases[:1]).weights.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_request_changes_neither_the_mask_nor_the_score_of_weights_without_a_record(tmp_path, cases):
     torch.save(build_network(quick_model(tmp_path).configured).state_dict(), "first.pt")
     model = quick_model(tmp_path, weights="first.pt", spacing=1.5, max_epochs=1)

@@ -53,6 +53,7 @@ def assert_same_weights(first, second):
     assert (first - second).abs().quantile(0.97) < 3e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("all_in_gpu", [False, True, "auto"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_every_mode_gives_the_cpus_weights_in_the_planned_memory(train, gpu, all_in_gpu, checkpointing):
@@ -68,6 +69,7 @@ def test_every_mode_gives_the_cpus_weights_in_the_planned_memory(train, gpu, all
     assert {tensor.device.type for tensor in torch.load(result.weights)["model"].values()} == {"cpu"}
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_a_small_budget_keeps_the_batch_by_accumulating_and_a_smaller_one_is_refused(train, tmp_path):
     whole = train(batch_size=5)
@@ -84,6 +86,7 @@ def test_a_small_budget_keeps_the_batch_by_accumulating_and_a_smaller_one_is_ref
     assert train(roi_size=32, gpu_budget="20MiB", max_epochs=1).memory["notes"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [TINY_NETWORK if simulated else NO_DROPOUT, BATCH_NORM])
 def test_any_allocation_may_fail(train, gpu, network):
     def attempt(failing):
@@ -99,6 +102,7 @@ def test_any_allocation_may_fail(train, gpu, network):
         assert_same_weights(result, expected)
 
 
+@pytest.mark.slow
 def test_training_steps_down_in_order_and_tries_the_gpu_again_in_the_next_epoch(train, gpu, monkeypatch):
     expected, tried = train(), []
 
@@ -140,6 +144,7 @@ def test_validation_has_a_dry_run_before_the_first_step(train, monkeypatch):
     assert steps == []
 
 
+@pytest.mark.slow
 def test_validation_steps_down_by_itself(train, gpu, monkeypatch):
     expected = train()
     run_out(monkeypatch, TorchPredictor, "__call__", lambda runner, _: runner._placement.network == gpu.device)
@@ -151,6 +156,7 @@ def test_validation_steps_down_by_itself(train, gpu, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 6), "bf16")])
 def test_reduced_precision_learns_as_fp32_does(train, capability, precision):
@@ -164,6 +170,7 @@ def test_reduced_precision_learns_as_fp32_does(train, capability, precision):
     assert read_stats(train.model)["loss"] != expected
 
 
+@pytest.mark.slow
 def test_fp16_lowers_its_loss_scale_instead_of_losing_steps(train, monkeypatch):
     train()
     expected = read_stats(train.model)["loss"]
@@ -175,6 +182,7 @@ def test_fp16_lowers_its_loss_scale_instead_of_losing_steps(train, monkeypatch):
     assert read_stats(train.model)["loss"] == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_in_fp16_is_computed_again_in_fp32(train, monkeypatch):
     expected, sums = train(network=BATCH_NORM), gradients.class_sums
 
@@ -187,6 +195,7 @@ def test_a_loss_that_is_not_finite_in_fp16_is_computed_again_in_fp32(train, monk
     assert_same_weights(result, expected)
 
 
+@pytest.mark.slow
 def test_the_data_path_never_touches_the_gpu(train, gpu, monkeypatch):
     def forbidden(*_, **__):
         raise AssertionError("CUDA was asked")
@@ -207,6 +216,7 @@ def test_the_data_path_never_touches_the_gpu(train, gpu, monkeypatch):
     assert allocations.count == 0
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_a_run_during_training_shares_the_budget(train, tmp_path, scan, gpu, monkeypatch):
     alone = train(batch_size=1)
@@ -228,6 +238,7 @@ def test_a_run_during_training_shares_the_budget(train, tmp_path, scan, gpu, mon
     assert_same_weights(beside, alone)
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_a_run_fits_beside_training_on_a_tight_gpu_even_if_slicer_has_grown(train, tmp_path, scan, gpu, monkeypatch):
     served = quick_model(tmp_path, network=TINY_NETWORK, device="cuda")
@@ -244,6 +255,7 @@ def test_a_run_fits_beside_training_on_a_tight_gpu_even_if_slicer_has_grown(trai
     assert devices == [gpu.name] * 2
 
 
+@pytest.mark.slow
 @needs_simulated_gpu
 def test_splitting_the_batch_of_a_batch_norm_network_is_reported(train):
     budget = train(network=BATCH_NORM).memory["planned"]["gpu_bytes"]

@@ -47,6 +47,7 @@ def test_one_scan_trains_and_the_stock_loader_reads_the_result(tmp_path, studies
     SegResNet(3, 8, 1, 4, blocks_down=(1, 1), blocks_up=(1,)).load_state_dict(torch.load(result.weights)["model"])
 
 
+@pytest.mark.slow
 def test_worse_weights_are_not_published_and_replaced_ones_are_kept(tmp_path, studies, monkeypatch):
     model = quick_model(tmp_path)
     publish_random_weights(model)
@@ -72,6 +73,7 @@ def test_training_goes_on_from_the_served_weights_unless_told_not_to(tmp_path, s
     assert torch.allclose(trained, served, atol=1e-6) == pretrained
 
 
+@pytest.mark.slow
 def test_a_new_label_list_trains_and_is_served(tmp_path, studies):
     publish_random_weights(quick_model(tmp_path, labels="liver"))
     model = quick_model(tmp_path)
@@ -80,6 +82,7 @@ def test_a_new_label_list_trains_and_is_served(tmp_path, studies):
     assert ",".join(model.run_settings().labels) == ORGANS
 
 
+@pytest.mark.slow
 def test_early_stopping_and_the_time_limit_end_the_run(tmp_path, studies, monkeypatch):
     timed = quick_model(tmp_path, name="timed", max_minutes=1e-9)
     assert lowmem.train(timed, lowmem.find_cases(studies)).steps == 1

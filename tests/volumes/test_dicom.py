@@ -110,6 +110,7 @@ SAME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SAME)
 def test_the_voxels_are_those_of_the_clean_series(tmp_path, form):
     SAME[form](clean(tmp_path / "ct"))
@@ -129,6 +130,7 @@ def test_files_with_latin_1_names(tmp_path):
 PLAIN = [uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syntax", [*PLAIN, "RLE", "JPEG", "JPEG2000"])
 @pytest.mark.parametrize("is_multi_frame", [False, True])
 def test_transfer_syntaxes(tmp_path, syntax, is_multi_frame):
@@ -143,6 +145,7 @@ def test_transfer_syntaxes(tmp_path, syntax, is_multi_frame):
         voxels_of(tmp_path / "ct")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_stored_values_become_what_itk_makes_of_them(tmp_path, seed):
     random = np.random.default_rng(seed)

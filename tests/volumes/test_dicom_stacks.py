@@ -35,6 +35,7 @@ def outcomes(scans):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_no_scan_mixes_two_passes_or_is_shorter_than_its_own(tmp_path, seed):
     random, heights = np.random.default_rng(seed), 5.0 * np.arange(8)

@@ -40,6 +40,7 @@ def test_what_is_not_finite_may_become_zero(tmp_path):
     assert not same(scan, save_nifti(tmp_path / "other.nii", VOXELS, AFFINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [(), (2,)])
 def test_in_any_order_of_axes_one_voxel_makes_another_scan(tmp_path, monkeypatch, channels):
     monkeypatch.setattr("lowmem.volumes.equality._SLAB_BYTES", 600)

@@ -51,6 +51,7 @@ def test_any_nifti_is_read_as_nibabel_reads_it(tmp_path, seed):
     assert_reads_as(path, loaded.get_fdata(), loaded.affine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", [".nrrd", ".nhdr", ".mha", ".mhd", ".nii.gz"])
 @pytest.mark.parametrize("seed", range(10))
 def test_what_itk_writes_is_read_as_it_was(tmp_path, extension, seed):
@@ -94,6 +95,7 @@ def test_a_changed_data_file_is_another_scan(tmp_path):
         assert_reads_as(tmp_path / "scan.mhd", blobs((3, 4, 5), seed), affine_for())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_dicom_series_is_read_as_itk_reads_it(tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -153,6 +155,7 @@ def masked(tmp_path):
     return mask_of
 
 
+@pytest.mark.slow
 def test_all_48_orientations_give_one_mask(tmp_path, masked):
     clean = nib.Nifti1Image(blobs((14, 12, 9)), affine_for("RAS", (1.1, 0.9, 2)))
     nib.save(clean, tmp_path / "clean.nii")
@@ -211,6 +214,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 3, 21])
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_mask_is_that_of_a_clean_file(tmp_path, masked, name, depth):
@@ -223,6 +227,7 @@ def test_the_mask_is_that_of_a_clean_file(tmp_path, masked, name, depth):
     assert ["NaN or infinite" in note for note in notes] == [True] * (name == "holes.nii")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["scan.nii", "scan.nrrd", "series"])
 @pytest.mark.parametrize("turn", [TILT, Rotation.from_rotvec([0.3, 0.1, -0.2]).as_matrix()], ids=["tilted", "oblique"])
 def test_tilted_and_oblique_axes_are_kept(tmp_path, name, turn):
@@ -256,6 +261,7 @@ def test_the_command_line_takes_a_folder_of_mixed_formats(tmp_path, caplog):
     assert main(["segment", "in/1.2.840", "--model", "m", "-o", "one.nii.gz"]) == 0
 
 
+@pytest.mark.slow
 def test_two_channels_train_and_run_in_any_layout(tmp_path):
     def case(name, seed):
         """Each channel shows one ball only, on a scale of its own."""

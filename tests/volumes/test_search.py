@@ -13,7 +13,7 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.cli import main
 from lowmem.volumes.files import open_label, open_volume
-from lowmem.volumes.search import find_scans
+from lowmem.volumes.search import find_scans, scans_at
 from tests.support import balls
 from tests.support.dicom_forms import AFFINE, VOXELS, as_enhanced, clean, edit_all
 from tests.support.helpers import CONVOLUTION, blobs, make_model, publish_random_weights, read_with_itk, save_nifti
@@ -163,3 +163,10 @@ def test_a_seg_nrrd_has_the_names_and_python_says_when_it_numbers_otherwise(tmp_
     assert "writes 5" in note
     assert open_volume(Path("x.seg.nrrd")).segment_names[0, 1] == "liver"
     assert [lowmem.segment(scan, model, "x.nii", declared_values=chosen).notes for chosen in (True, False)] == [[], []]
+
+
+def test_the_labels_and_records_of_a_studies_folder_are_not_reported_as_left_out(studies, caplog):
+    for name in ("datastore_v2.json", "notes.txt"):
+        (studies / name).write_text("{}")
+    assert len(scans_at(studies)) == 4
+    assert [name in caplog.text for name in ("notes.txt", "datastore_v2.json", "final")] == [True, False, False]

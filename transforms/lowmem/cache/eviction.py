@@ -73,7 +73,8 @@ class Evictor:
         # Entries share a few hundred locks, so that lock files do not pile up. A killed holder's lock is freed.
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         # Making a resampled label may mean repairing its original, so those two must never share one.
-        return FileLock(self.root / "locks" / f"{folder.stem.count('-')}{folder.stem[-2:]}")
+        kind, end_of_key = folder.stem.count("-"), folder.stem[-2:]
+        return FileLock(self.root / "locks" / f"{kind}{end_of_key}")
 
     def tidy(self) -> None:
         """Delete copies of files that are gone or changed, what killed processes left, and what is over the limit."""

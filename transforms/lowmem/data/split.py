@@ -41,6 +41,7 @@ def held_out_names(names: Sequence[str], val_split: float, path: Path, empty: Co
 
     ranked = sorted(names, key=lambda name: (name not in validated, name in trained, digest(name)))
     if stored["val_split"] == val_split and wanted:
+        # Keep the earlier choices, and take new ones only from the cases that were never trained on.
         unseen, kept = len(set(names) - trained), len(validated.intersection(names))
         wanted = min(max(min(wanted, unseen), kept, 1), len(names) - 1)
     held_out = set(ranked[:wanted])

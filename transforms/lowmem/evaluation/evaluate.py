@@ -49,7 +49,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
     for note in (*served.notes, *dataset_notes(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
-    with start_run(settings, usable_geometries(cases, settings), lasting=True) as (cache, job):
+    with start_run(settings, usable_geometries(cases, settings), is_long_running=True) as (cache, job):
         network = load_network(served)
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):

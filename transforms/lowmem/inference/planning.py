@@ -101,11 +101,11 @@ class RunPlanner(Planner):
         candidates = self.candidates()
         if plan := self._first_fit(candidates, self.budget):
             return plan
-        budget, smallest = self.budget, self.size(candidates[-1])
+        budget, smallest = self.budget, self.plan_for(candidates[-1])
         wanted = smallest.gpu_bytes_with_margin
         is_allowed = wanted <= (self.settings.gpu_budget or math.inf)
         may_leave = is_allowed and (self.settings.device == "auto" or self._fits_the_empty_gpu(smallest))
-        if may_leave and wanted > budget.gpu_bytes and (plan := self.below(smallest)):
+        if may_leave and wanted > budget.gpu_bytes and (plan := self.next_leaner(smallest)):
             note = f"Run does not fit {self._gpu_budget_text()}, so the network is on the CPU, which is slower."
             return replace(plan, notes=(note,))
         raise self._refusal(smallest, [])
@@ -132,7 +132,7 @@ class RunPlanner(Planner):
         other.budget = budget
         return other
 
-    def size(self, placement: Placement) -> Plan:
+    def plan_for(self, placement: Placement) -> Plan:
         """Add up a Run's bytes on the CPU, with only the network on the GPU, or with everything on the GPU."""
         window, weights = self.settings.roi_size, self.profile.weight_bytes
         peak = self.profile.peak("run", self._forward, replace(placement, work=CPU))

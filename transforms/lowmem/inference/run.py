@@ -93,13 +93,17 @@ def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
 
 @contextmanager
 def start_run(
-    settings: RunSettings, scans: Sequence[Geometry], *, lasting: bool = False, pipeline_largest_cc: bool = False
+    settings: RunSettings,
+    scans: Sequence[Geometry],
+    *,
+    is_long_running: bool = False,
+    pipeline_largest_cc: bool = False,
 ) -> Iterator[tuple[Cache, Job[RunPlanner]]]:
-    """Open the cache and plan one job's memory for these scans. No other Run waits for a job that is `lasting`."""
+    """Open the cache and plan one job's memory for these scans. Other Runs do not wait for a long-running job."""
     planner = partial(RunPlanner, settings, scans, pipeline_largest_cc=pipeline_largest_cc)
     with (
         Cache(settings.cache_dir, settings.cache_limit) as cache,
-        start_job(settings, planner, cache.root, lasting=lasting) as job,
+        start_job(settings, planner, cache.root, is_long_running=is_long_running) as job,
     ):
         yield cache, job
 

@@ -35,7 +35,7 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
     if not (mode := input_mode(settings)).covers_scan:
         raise LowmemError(f"Model {model.name!r} crops around clicks, so it cannot score a whole scan.")
     check_scan(volume, settings)
-    with start_run(settings, [volume.geometry], lasting=True) as (cache, job):
+    with start_run(settings, [volume.geometry], is_long_running=True) as (cache, job):
         network = load_network(served).eval()
         dropout = MCDropout(network, samples, settings.seed)
 

@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Claim:
-    lasting: bool  # False for a Run, which is soon over and is therefore waited for
+    is_long_running: bool  # False for a Run, which is soon over and is therefore waited for
     share_bytes: int
     left_bytes: int  # of the GPU's free memory, beside the share, when the claim was made
 
@@ -40,9 +40,9 @@ class Claims:
         with FileLock(self._folder / "turn.lock"):
             deadline = time.monotonic() + _PATIENCE_SECONDS
             active = self._active()
-            if not all(claim.lasting for claim in active):
+            if not all(claim.is_long_running for claim in active):
                 logger.info("Waiting for a Run on the same GPU to end.")
-            while not all(claim.lasting for claim in active) and time.monotonic() < deadline:
+            while not all(claim.is_long_running for claim in active) and time.monotonic() < deadline:
                 time.sleep(0.1)
                 active = self._active()
             yield active
@@ -50,7 +50,9 @@ class Claims:
     @contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
         """Hold `claim` until the block ends. Enter it within the block of `locked`."""
-        path = self._folder / f"{claim.lasting:d}_{claim.share_bytes}_{claim.left_bytes}_{uuid.uuid4().hex}.claim"
+        path = (
+            self._folder / f"{claim.is_long_running:d}_{claim.share_bytes}_{claim.left_bytes}_{uuid.uuid4().hex}.claim"
+        )
         with FileLock(path):
             yield
 
@@ -61,8 +63,8 @@ class Claims:
                 with FileLock(path, timeout=0):
                     pass
             except Timeout:
-                lasting, share, left = map(int, path.name.split("_")[:3])
-                active.append(Claim(bool(lasting), share, left))
+                is_long_running, share, left = map(int, path.name.split("_")[:3])
+                active.append(Claim(bool(is_long_running), share, left))
             else:
                 with suppress(OSError):
                     path.unlink()

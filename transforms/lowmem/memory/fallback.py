@@ -20,12 +20,12 @@ _NO_ENGINE_ADVICE = "The GPU may be full, or cuDNN may be faulty, which 'lowmem 
 
 
 class OomFallback:
-    """This holds a job's current plan, and replaces it on failure. `below` gives the next smaller plan, if any."""
+    """This holds a job's current plan, and on failure replaces it with the one that `next_leaner` gives, if any."""
 
-    def __init__(self, plan: Plan, below: Callable[[Plan], Plan | None], notes: list[str] | None = None) -> None:
+    def __init__(self, plan: Plan, next_leaner: Callable[[Plan], Plan | None], notes: list[str] | None = None) -> None:
         self.plans = [plan]  # every plan that the job has used, in order
         self.notes = [] if notes is None else notes
-        self._below = below
+        self._next_leaner = next_leaner
 
     @property
     def plan(self) -> Plan:
@@ -54,15 +54,15 @@ class OomFallback:
             logger.warning("The GPU's error %s: %s", doing(), original_message(error))
             if is_out_of_memory(error):
                 reason, advice, remedy = f"The GPU ran out of memory {doing()}", "", _FULL_GPU_ADVICE
-                below = self._below(plan)
+                next_leaner = self._next_leaner(plan)
             else:
                 reason = f"cuDNN could not compute a convolution {doing()} ({original_message(error)})"
                 advice = remedy = _NO_ENGINE_ADVICE
                 # A cuDNN that lacks an algorithm for half precision often has one for fp32.
-                below = self._below(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
-            if below is None:
+                next_leaner = self._next_leaner(plan) if plan.placement.precision == "fp32" else _in_fp32(plan)
+            if next_leaner is None:
                 raise OutOfGpuMemoryError(f"{reason}, and the work cannot move to the CPU. {remedy}") from error
-            self._step(below, reason, error, advice)
+            self._step(next_leaner, reason, error, advice)
 
     def return_to_gpu(self) -> None:
         """Go back to the GPU, since whatever filled it may be gone. If it is not, the next attempt steps down again."""

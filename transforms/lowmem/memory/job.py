@@ -32,7 +32,7 @@ class Job(Generic[P]):
     def __init__(self, planner: P, plan: Plan, ram: PeakMemory) -> None:
         self.planner = planner
         self.plan = plan
-        self.fallback = OomFallback(plan, planner.below, list(plan.notes))
+        self.fallback = OomFallback(plan, planner.next_leaner, list(plan.notes))
         self._side_fallbacks: dict[str, OomFallback] = {}
         self._ram = ram
         self._gpu = planner.budget.gpu if plan.placement.network != CPU else None
@@ -42,7 +42,7 @@ class Job(Generic[P]):
 
     def side_fallback(self, stage: str, planner: Planner, plan: Plan) -> OomFallback:
         """Give `stage` a fallback of its own, which starts from `plan` again. The report shows the latest one."""
-        self._side_fallbacks[stage] = OomFallback(plan, planner.below, self.fallback.notes)
+        self._side_fallbacks[stage] = OomFallback(plan, planner.next_leaner, self.fallback.notes)
         return self._side_fallbacks[stage]
 
     def report(self) -> dict[str, Any]:
@@ -104,11 +104,11 @@ def budget_now(settings: ResourceSettings, scratch: Path) -> Budget:
 
 @contextmanager
 def start_job(
-    settings: ResourceSettings, make_planner: Callable[[Budget], P], scratch: Path, lasting: bool = False
+    settings: ResourceSettings, make_planner: Callable[[Budget], P], scratch: Path, is_long_running: bool = False
 ) -> Iterator[Job[P]]:
     """Plan a job and hold its share of the GPU during the block, or raise `NoFitError`.
 
-    Jobs with the same `scratch` folder share a GPU, and wait for one that is not `lasting`.
+    Jobs with the same `scratch` folder share a GPU, and wait for one that is not long-running.
     Nothing of the job stays on the GPU afterwards, provided that only functions called in the block held it.
     """
     with ExitStack() as stack:
@@ -117,7 +117,7 @@ def start_job(
             plan = planner.choose()
             if gpu and plan.placement.network != CPU:
                 share = planner.share(plan)
-                claim = Claim(lasting, share, planner.budget.free_bytes - share)
+                claim = Claim(is_long_running, share, planner.budget.free_bytes - share)
                 stack.enter_context(Claims(scratch / "claims", gpu).hold(claim))
                 stack.enter_context(gpu.capped(share))
         for note in plan.notes:

@@ -98,7 +98,8 @@ class Planner(ABC):
         self._is_3d = settings.network.get("spatial_dims") != 2
 
     @abstractmethod
-    def size(self, placement: Placement) -> Plan: ...
+    def plan_for(self, placement: Placement) -> Plan:
+        """Work out the bytes that each stage of the job takes with this placement."""
 
     @abstractmethod
     def choose(self) -> Plan:
@@ -108,9 +109,9 @@ class Planner(ABC):
         """Return the GPU bytes to cap the job at. They leave room for cuDNN's faster algorithms if the budget can."""
         return int(min(self.budget.gpu_bytes, 2 * plan.gpu_bytes_with_margin + 256 * MIB))
 
-    def below(self, plan: Plan) -> Plan | None:
+    def next_leaner(self, plan: Plan) -> Plan | None:
         """Return the next step down from `plan` that fits the RAM, if there is one."""
-        plans = map(self.size, self._steps_from(plan.placement.step_down(self.may_checkpoint)))
+        plans = map(self.plan_for, self._steps_from(plan.placement.step_down(self.may_checkpoint)))
         return next((lower for lower in plans if lower.ram_bytes <= self.budget.ram_bytes), None)
 
     def stages(self, placement: Placement) -> dict[str, str]:
@@ -132,7 +133,7 @@ class Planner(ABC):
         return [placement for placement in self._steps_from(fastest) if placement.network == fastest.network]
 
     def _first_fit(self, candidates: list[Placement], budget: Budget) -> Plan | None:
-        return next((self._with_notes(plan) for plan in map(self.size, candidates) if plan.fits(budget)), None)
+        return next((self._with_notes(plan) for plan in map(self.plan_for, candidates) if plan.fits(budget)), None)
 
     def _with_notes(self, plan: Plan) -> Plan:
         settings, placement, notes = self.settings, plan.placement, []

@@ -125,13 +125,13 @@ class StreamingInferer(Inferer):
         )
         placement = Placement(sw_device, device, self.sw_batch_size)
 
-        def below(plan: Plan) -> Plan | None:
+        def next_leaner(plan: Plan) -> Plan | None:
             lower = plan.placement.step_down()
             if lower is None or not (can_move or lower.network == placement.network):
                 return None
             return replace(plan, placement=lower, gpu_spill_bytes=0)
 
-        return OomFallback(Plan(placement, spill_bytes=SPILL_BYTES, gpu_spill_bytes=SPILL_BYTES), below)
+        return OomFallback(Plan(placement, spill_bytes=SPILL_BYTES, gpu_spill_bytes=SPILL_BYTES), next_leaner)
 
     def _read(self, voxels: torch.Tensor, box: Box, device: torch.device) -> torch.Tensor:
         inside = intersection(box, whole(voxels.shape[1:]))

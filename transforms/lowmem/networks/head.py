@@ -4,12 +4,11 @@ It is linear and acts on each voxel by itself. So it can be left out of the forw
 later, to a few voxels at a time, and the logits of a whole patch never exist.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -67,6 +66,14 @@ def headless(network: torch.nn.Module, name: str | None) -> AbstractContextManag
     return nullcontext() if name is None else replaced_forward(network.get_submodule(name), lambda features: features)
 
 
-def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[Any]:
+@contextmanager
+def replaced_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     """Replace a module's `forward` for a while. Unlike a wrapper module, this leaves the state dict's keys alone."""
-    return patch.object(module, "forward", forward)
+    replaced = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if replaced:
+            module.forward = replaced

@@ -53,7 +53,7 @@ class TrainPlanner(Planner):
         roomy = replace(self.budget, gpu_bytes=self.budget.gpu_bytes - self._room_for_run)
         if (plan := self._first_fit(candidates[:1], roomy)) is None:
             last_by_precision = {placement.precision: placement for placement in candidates}.values()
-            smallest = min(map(self.size, last_by_precision), key=lambda plan: (plan.gpu_bytes, plan.ram_bytes))
+            smallest = min(map(self.plan_for, last_by_precision), key=lambda plan: (plan.gpu_bytes, plan.ram_bytes))
             budget = roomy if smallest.fits(roomy) else self.budget
             if not (smallest.fits(budget) and (plan := self._first_fit(candidates, budget))):
                 raise self._refusal(smallest, self._remedies(smallest))
@@ -64,9 +64,9 @@ class TrainPlanner(Planner):
             plan = replace(plan, notes=(*plan.notes, note))
         return plan
 
-    def below(self, plan: Plan) -> Plan | None:
+    def next_leaner(self, plan: Plan) -> Plan | None:
         """Return the next plan to fall back to. A rank cannot leave its GPU, where the others expect its gradients."""
-        lower = super().below(plan)
+        lower = super().next_leaner(plan)
         return None if lower and self._ranks > 1 and lower.placement.network != plan.placement.network else lower
 
     def share(self, plan: Plan) -> int:
@@ -79,7 +79,7 @@ class TrainPlanner(Planner):
     def stages(self, placement: Placement) -> dict[str, str]:
         return {"patches": str(CPU)} | super().stages(placement) | {"loss": str(placement.network)}
 
-    def size(self, placement: Placement) -> Plan:
+    def plan_for(self, placement: Placement) -> Plan:
         """Estimate the peak bytes of each stage, on the GPU and in RAM, for steps with this placement."""
         settings, profile = self.settings, self.profile
         weights, voxels = profile.weight_bytes, math.prod(settings.roi_size)
@@ -137,7 +137,7 @@ class TrainPlanner(Planner):
         gpu = None if steps.network == CPU else self.budget.gpu
         run = run.within(Budget(gpu, MARGIN * max(gpu_bytes - self._state_bytes, 0), ram_bytes))
         for placement in run.candidates():
-            plan = run.size(placement)
+            plan = run.plan_for(placement)
             if plan.gpu_bytes_with_margin <= run.budget.gpu_bytes:
                 break
         return plan
@@ -146,7 +146,7 @@ class TrainPlanner(Planner):
     def _room_for_run(self) -> int:
         if self.budget.gpu is None:
             return 0
-        leanest = self._run.size(self._run.candidates()[-1]).gpu_bytes_with_margin
+        leanest = self._run.plan_for(self._run.candidates()[-1]).gpu_bytes_with_margin
         return leanest + (0 if self.budget.is_stated else CONTEXT_BYTES + _DRIFT_BYTES)
 
     def _all_candidates(self) -> list[Placement]:
@@ -162,7 +162,7 @@ class TrainPlanner(Planner):
         """Return the changes of settings that would make a refused Train fit."""
         remedies = []
         if self.settings.checkpointing is False and self.profile.can_checkpoint:
-            trial = self.size(replace(smallest.placement, checkpointing=True))
+            trial = self.plan_for(replace(smallest.placement, checkpointing=True))
             if trial.fits(self.budget):
                 remedies.append("set checkpointing=auto")
         for side in (128, 96, 64, 32):
@@ -179,7 +179,7 @@ class TrainPlanner(Planner):
         try:
             settings = self.settings.model_copy(update={"roi_size": roi_size})
             smaller = TrainPlanner(settings, self._scans, self.budget, self._ranks)
-            return smaller.size(placement).fits(self.budget)
+            return smaller.plan_for(placement).fits(self.budget)
         except LowmemError:  # the network cannot take that size
             return False
 

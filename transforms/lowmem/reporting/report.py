@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from lowmem.reporting.overlays import class_colour
-from lowmem.reporting.stats import RunRecord
+from lowmem.reporting.stats import TrainingRecord
 from lowmem.settings.schema import ModelSettings
 from lowmem.utils.atomic import atomic_write
 from lowmem.utils.progress import duration_text
@@ -22,7 +22,7 @@ _MOST_POINTS = 400
 _MOST_LABEL_CURVES = 16
 
 
-def write_report(path: Path, name: str, settings: ModelSettings, record: RunRecord) -> None:
+def write_report(path: Path, name: str, settings: ModelSettings, record: TrainingRecord) -> None:
     history = record.history
     colours = {label: "rgb({},{},{})".format(*class_colour(number)) for label, number in settings.class_numbers.items()}
     scored = [epoch for epoch in history.epochs if epoch.dice is not None]

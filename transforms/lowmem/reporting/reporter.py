@@ -10,7 +10,7 @@ from pathlib import Path
 from lowmem.models.model import Model
 from lowmem.reporting.history import Overlay
 from lowmem.reporting.report import write_report
-from lowmem.reporting.stats import RunRecord
+from lowmem.reporting.stats import TrainingRecord
 from lowmem.reporting.tracking import MLflow, TensorBoard
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.progress import duration_text
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_WRITES = 0.25
 class Reporter:
     """Every rank has a reporter. Only the leader opens its own, so the others report nothing."""
 
-    def __init__(self, model: Model, record: RunRecord) -> None:
+    def __init__(self, model: Model, record: TrainingRecord) -> None:
         self._model, self.record = model, record
         self._write_report: Callable[[], None] | None = None
         self._trackers: list[MLflow | TensorBoard] = []

@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 @dataclass
-class RunRecord:
+class TrainingRecord:
     """The stats, the report and the result of `train` are all made from this record.
 
     Its `history` is the part that is saved for resuming. The fields after that are keys of the stats.
@@ -67,9 +67,9 @@ class RunRecord:
             logger.warning("%s", error)
 
 
-def start_record(model: Model, total_epochs: int, is_written: bool = True) -> RunRecord:
+def start_record(model: Model, total_epochs: int, is_written: bool = True) -> TrainingRecord:
     """Begin the record of a new run, whose stats replace those of the last run."""
-    record = RunRecord(_stats_path(model) if is_written else None, History(), total_epochs)
+    record = TrainingRecord(_stats_path(model) if is_written else None, History(), total_epochs)
     record.write()
     return record
 

@@ -1,4 +1,4 @@
-"""Declare every setting with its type, its limits and its default, in one class for each group of users.
+"""Declare every setting with its type, its limits and its default, grouped by the code that reads them.
 
 A setting has the same flat name in model files, flags and requests. docs/reference/settings.md says what each means.
 """

@@ -101,7 +101,7 @@ def plan_memory(
     def make_planner(budget: Budget) -> TrainPlanner:
         return TrainPlanner(settings, scans, _share_of_rank(budget, settings, group), group.size)
 
-    return start_job(settings, make_planner, cache.root, lasting=True)
+    return start_job(settings, make_planner, cache.root, is_long_running=True)
 
 
 def _share_of_rank(budget: Budget, settings: ResourceSettings, group: ProcessGroup) -> Budget:

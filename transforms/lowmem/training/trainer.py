@@ -18,12 +18,12 @@ from lowmem.devices.process_group import ProcessGroup, joined_group
 from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
 from lowmem.reporting.reporter import Reporter
-from lowmem.reporting.stats import RunRecord, start_record
+from lowmem.reporting.stats import TrainingRecord, start_record
+from lowmem.training.fit import TrainingRun
 from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
 from lowmem.training.preparation import check_weights, complete_setup, draft_setup, plan_memory, split_cases
 from lowmem.training.resuming import resume_path
-from lowmem.training.run import TrainingRun
 from lowmem.utils.progress import duration_text
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def _locked_and_reported(model: Model, group: ProcessGroup) -> Iterator[Reporter
                 resume_path(model).unlink(missing_ok=True)
 
 
-def _summary(model: Model, record: RunRecord) -> Training:
+def _summary(model: Model, record: TrainingRecord) -> Training:
     history = record.history
     return Training(
         published=history.published,

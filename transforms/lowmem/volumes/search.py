@@ -16,6 +16,7 @@ from lowmem.volumes.names import extension_of, joined_name, scan_name, split_nam
 logger = logging.getLogger(__name__)
 
 _LABEL_FOLDERS = {"labels", "labelstr", "labelsts", "segmentations", "masks"}
+_STUDIES_ENTRIES = (["labels"], ["datastore_v2.json"])
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def find_scans(folder: Path, entries: Iterable[Path] | None = None, takes_nested
     taken = set(files)
     reason = "a volume file in a subfolder, which is read if that folder is given"
     left_out += [(reason, path) for path in tree.volumes if path not in taken]
+    if takes_nested and (folder / "labels" / "final").is_dir():  # A studies folder's own files are no left-out scans.
+        left_out = [(why, path) for why, path in left_out if _parts(folder, path)[:1] not in _STUDIES_ENTRIES]
     scans = [FoundScan(joined_name([*_parts(folder, path.parent), split_name(path)[0]]), path) for path in files]
     for series in all_series:
         # Slices that lie loose in a studies folder keep their name when more arrive.

@@ -178,16 +178,16 @@ class TrainingRun:
             return epochs_since >= settings.val_interval
         passes = sum(passes_for(case, settings) for case in self._split.held_out)
         cost_in_epochs = passes / self._group.size / _PASSES_PER_STEP / (settings.steps_per_epoch * settings.batch_size)
-        if settings.max_minutes and total_epochs - epochs < 2 * cost_in_epochs:  # it would use up the rate's decay
-            return False
+        if settings.max_minutes and total_epochs - epochs < 2 * cost_in_epochs:
+            return False  # Validating now would use up the time that is left for lowering the learning rate.
         return epochs_since >= min(9 * cost_in_epochs, max(total_epochs // _FEWEST_VALIDATIONS, cost_in_epochs))
 
 
 def _make_learner(model: Model, settings: TrainSettings, resumed: ResumeState | None, group: ProcessGroup) -> Learner:
     if resumed is None:  # the other ranks get the leader's weights when they join the group
-        network = starting_network(model, settings) if group.is_leader else build_network(settings)
+        network = starting_network(model, settings) if group.is_leader else build_network(settings, settings.seed)
         return Learner(network, settings, group)
     logger.info("Resuming at step %d, with the optimiser and the schedule.", resumed.history.steps)
-    learner = Learner(build_network(settings), settings, group, resumed.learner)
+    learner = Learner(build_network(settings, settings.seed), settings, group, resumed.learner)
     resumed.learner.clear()  # or the run would hold its state twice
     return learner
