@@ -167,6 +167,7 @@ def test_a_start_parses_only_the_dicom_folders_that_have_changed(start, monkeypa
     assert segments(start()) == {"P1_CT": "liver"}
 
 
+@pytest.mark.slow
 def test_changes_that_send_no_event_are_noticed_too(start, monkeypatch):
     monkeypatch.setattr("monailabel.config.settings.MONAI_LABEL_DATASTORE_AUTO_RELOAD", True)
     monkeypatch.setattr("lowmem_app.datastore.watcher.Watcher._observe", lambda _: None)

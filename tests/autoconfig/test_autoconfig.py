@@ -84,6 +84,7 @@ def test_more_time_and_more_memory_buy_a_larger_model_that_fits():
     assert max(chosen(small), chosen(large, max_minutes=5)) < chosen(large)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offset", "modality", "intensity"), [(-1000, "", (-100, 500)), (0, "", "zscore"), (-1000, "MR", "zscore")]
 )
@@ -133,6 +134,7 @@ def test_a_new_label_that_the_kept_window_clips_is_warned_of(tmp_path):
     assert "clips labels" in str(lowmem.train(labels_only(tmp_path, labels="liver: 1, lung: 5"), cases).notes)
 
 
+@pytest.mark.slow
 def test_run_keeps_to_the_choice_and_says_what_conflicts(tmp_path, studies):
     model, case = labels_only(tmp_path), lowmem.find_cases(studies)[0]
     lowmem.train(model, [case])
@@ -199,6 +201,7 @@ def test_several_channels_a_bad_case_and_a_budget_that_nothing_fits(tmp_path):
     assert model.run_settings().channels == 2
 
 
+@pytest.mark.slow
 def test_plan_shows_the_choice_before_any_training(tmp_path, studies, capsys):
     model = labels_only(tmp_path)
     assert main(["plan", "studies", "--model", "m.yaml", "--json", "--set=max_minutes=1", "--set=device=cpu"]) == 0

@@ -117,6 +117,7 @@ def test_what_is_in_use_is_neither_evicted_nor_cleared(tmp_path, scans, room_for
     assert cached_names(tmp_path) == list("bc")
 
 
+@pytest.mark.slow
 def test_training_works_under_a_limit_smaller_than_one_scan(tmp_path, studies, caplog):
     assert lowmem.train(quick_model(tmp_path, cache_limit="2KiB"), lowmem.find_cases(studies)).skipped == {}
     assert "made anew" not in caplog.text

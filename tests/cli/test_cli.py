@@ -52,6 +52,7 @@ def test_one_bad_scan_does_not_end_a_batch(lowmem, trained, tmp_path, studies):
     assert len(list((tmp_path / "masks").iterdir())) == 4
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_unasked(lowmem, trained, studies):
     before = {path: path.read_bytes() for path in studies.rglob("*.gz")}
     assert "--overwrite" in lowmem("segment studies --model m.yaml -o studies/labels/final", status=1)

@@ -54,6 +54,7 @@ def test_weights_carry_their_settings_and_what_they_were_trained_on(release, fil
     assert new["warnings"] == old["warnings"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", stored.TRAINED)
 def test_weights_give_the_same_mask_with_the_old_cache_and_without(release, files, name):
     with np.load(release / "masks.npz") as masks:
@@ -77,6 +78,7 @@ def test_train_resumes_and_ends_as_the_release_would_have(release, files, name):
     assert interface.differences(old_split, json.loads(split.read_bytes())) == []
 
 
+@pytest.mark.slow
 def test_the_split_holds_when_a_case_is_added(files):
     split = files / "app" / "model" / "organs" / "split.json"
     old, studies = json.loads(split.read_bytes()), files / "studies"
@@ -90,6 +92,7 @@ def test_the_split_holds_when_a_case_is_added(files):
     assert (new["validation"], new["train"]) == (old["validation"], [*old["train"], name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_renamed", [False, True])
 def test_submitted_labels_keep_the_names_of_their_segments(files, is_renamed):
     """A renamed label has no record in the datastore, so only `.segment_names` can name its values."""

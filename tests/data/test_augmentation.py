@@ -23,6 +23,7 @@ def case_of(folder, voxels, classes, affine=None, **settings):
     return cache_case(Case("one", *files), settings), settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_warped_patch_is_that_of_the_whole_volume_and_reads_only_what_it_covers(tmp_path, monkeypatch, seed):
     random = np.random.default_rng(seed)
@@ -72,6 +73,7 @@ def test_right_stays_right_unless_mirroring_is_asked_for(tmp_path, mirror, sides
     assert all(image[truth == 2].mean() > image[truth == 1].mean() + 50 for image, truth in patches)
 
 
+@pytest.mark.slow
 def test_mirroring_sided_labels_is_warned_of(tmp_path, studies):
     notes = lowmem.train(quick_model(tmp_path, mirror="r", max_epochs=1), lowmem.find_cases(studies)).notes
     assert notes == ["'mirror' has R, so the model cannot tell the sides of: kidney_right."]

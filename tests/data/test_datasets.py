@@ -277,6 +277,7 @@ def test_only_the_structures_that_the_model_wants_are_read():
         cached("cases", "heart")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scans", "labels"), [(".", "labels/final"), ("images", "labels")])
 def test_scans_and_labels_of_every_kind_meet(scans, labels, caplog):
     scans, labels, voxels = Path("set", scans), Path("set", labels), balls.scanned(*GRID)

@@ -130,6 +130,7 @@ def test_segmentations_that_slicer_saved(name):
     assert ("overlapping sphere" in notes) == (len(stored) == 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_dicom_segmentation_goes_by_its_names_and_positions(tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -173,6 +174,7 @@ def test_what_is_no_label_of_this_model_is_refused(read, label, message):
         read(label)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_label_on_another_grid_is_resampled_as_itk_does(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(label_cache, "_VOXELS_PER_READ", 2000)
@@ -313,6 +315,7 @@ def test_the_advice_for_a_label_without_the_models_names_works(read, kind):
         assert "rename it" in read(*label("liver", "Segment_2", "lesion"))[1]
 
 
+@pytest.mark.slow
 def test_two_labels_of_one_name_cost_one_case_and_absent_labels_are_named(tmp_path, studies):
     (studies / "labels" / "final" / "phantom_001.nrrd").touch()
     (studies / "labels" / "final" / "phantom_002_seg.nrrd").touch()
@@ -327,6 +330,7 @@ def test_two_labels_of_one_name_cost_one_case_and_absent_labels_are_named(tmp_pa
     assert "phantom_002_seg.nrrd is left out" in result.notes[-1]
 
 
+@pytest.mark.slow
 def test_reordered_labels_still_have_to_match_the_served_weights(tmp_path):
     for name in "abc":
         save_nifti(tmp_path / f"{name}.nii", balls.scanned(SHAPE, AFFINE), AFFINE)

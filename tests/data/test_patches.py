@@ -23,6 +23,7 @@ from tests.support.helpers import (
 )
 
 
+@pytest.mark.slow
 def test_single_patches_show_a_one_voxel_class_as_often_as_a_large_one(tmp_path):
     values = np.zeros((90, 80, 70), np.uint8)
     values[:30, :30], values[85, 70, 3] = 1, 2
@@ -52,6 +53,7 @@ def test_image_and_label_patches_line_up_in_a_scan_thinner_than_the_patch(tmp_pa
         assert torch.equal(image > 20, classes == 1)
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_batches_and_the_workers_do_not(tmp_path, studies):
     def first_images(**given):
         settings = quick_model(tmp_path, batch_size=2, **given).configured

@@ -15,6 +15,7 @@ from tests.support.gpus import spy
 from tests.support.helpers import ORGANS, affine_for, blobs, quick_model
 
 
+@pytest.mark.slow
 def test_a_train_that_chooses_its_settings_surveys_each_scan_once(tmp_path, studies, monkeypatch):
     (tmp_path / "m.yaml").write_text(f"labels: [{ORGANS}]\nmax_epochs: 1\nsteps_per_epoch: 1\nmax_minutes: 1")
     cases, opened = lowmem.find_cases(studies), []
@@ -34,6 +35,7 @@ def test_a_surveyed_dicom_series_keeps_nothing_for_each_slice_and_can_still_be_r
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.slow
 def test_train_and_evaluate_take_a_folder_or_monais_dictionaries(tmp_path, studies):
     model, cases = quick_model(tmp_path, max_epochs=1), lowmem.find_cases(studies)
     lowmem.train(model, str(studies))

@@ -36,6 +36,7 @@ def test_precision_follows_the_gpu(monkeypatch, name, capability, asked, for_tra
     assert [choose_precision(asked, gpu, training) for training in (True, False)] == [for_train, for_run]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("make", "shape"),

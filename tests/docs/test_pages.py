@@ -52,6 +52,7 @@ def strings_in(source):
     return "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
 
 
+@pytest.mark.slow
 def test_every_message_under_troubleshooting_is_in_the_source():
     files = [*(ROOT / "transforms").rglob("*.py"), ROOT / "run.py", SLICER_EXTENSION / "MONAILabel.py"]
     sources = [strings_in(file) for file in files]

@@ -69,6 +69,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.slow
 @on_linux
 def test_each_bad_scan_is_refused_by_name_in_little_memory_and_ends_no_training(tmp_path, studies):
     model = quick_model(tmp_path)

@@ -69,6 +69,7 @@ def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, s
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "blended"), [(4, 4), (40, 8)])
 def test_a_segresnet_gives_the_whole_volume_mask_also_when_blended_before_its_head(tmp_path, scan, classes, blended):
     model = make_model(tmp_path, network=TINY_NETWORK, labels=[f"l{n}" for n in range(1, classes)])

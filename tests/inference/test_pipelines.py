@@ -43,6 +43,7 @@ def vertebrae(tmp_path):
     return pipeline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codes", ["LPS", "IRA"])
 def test_each_label_found_inside_the_first_mask_is_segmented_from_its_centre(tmp_path, vertebrae, codes):
     scan, truth = patient(tmp_path, codes)

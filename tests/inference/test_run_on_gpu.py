@@ -183,6 +183,7 @@ def test_other_errors_end_the_run_and_leave_nothing_on_the_gpu(tmp_path, scan, g
     assert not (tmp_path / "mask.nii").exists()
 
 
+@pytest.mark.slow
 def test_an_overflow_in_fp16_falls_back_to_fp32(tmp_path, scan, gpu):
     model = make_model(tmp_path, device="cuda", precision="fp16", intensity="none")
     network = publish_random_weights(model)

@@ -127,6 +127,7 @@ def test_evaluate_scores_the_mask_that_run_would_write(tmp_path):
     assert scores == pytest.approx([2 * 216 / (2 * 216 + 27), 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intensity", ["none", "zscore", "radiology", "-1000,400"])
 @pytest.mark.parametrize(("modality", "shift", "windows"), [("", 0, 2), ("MR", 0, 27), ("", 1100, 27)])
 def test_fast_gives_the_network_one_window_of_a_cts_air(tmp_path, windows_run, intensity, modality, shift, windows):
@@ -140,6 +141,7 @@ def test_fast_gives_the_network_one_window_of_a_cts_air(tmp_path, windows_run, i
     assert len(windows_run) == windows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("speed", "has_bf16", "asked", "used"),
     [

@@ -23,6 +23,7 @@ def spleen(tmp_path):
     return model
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("codes", ["LPS", "SAR"])
 def test_the_mask_is_that_of_the_stock_steps_also_on_a_scan_thinner_than_the_window(tmp_path, spleen, codes):
@@ -37,6 +38,7 @@ def test_the_mask_is_that_of_the_stock_steps_also_on_a_scan_thinner_than_the_win
     assert np.mean(read_with_itk(lowmem.segment(scan, spleen, tmp_path / "mask.nii").path)[0] == expected) >= 0.9995
 
 
+@pytest.mark.slow
 def test_trained_weights_keep_the_stretch_and_are_padded_as_they_were_trained(spleen, studies):
     assert (spleen.run_settings().padding, spleen.training_settings().padding) == ("zero", "edge")
     model = lowmem.load_model("segmentation_spleen", spleen.stated | {"val_split": 0}, spleen.weights_dir.parent)

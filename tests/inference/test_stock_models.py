@@ -153,6 +153,7 @@ def test_the_network_the_labels_and_the_files_are_those_of_the_stock_config(comp
     assert [model.pretrained_path.name, model.published_path.name] == stock["files"]
 
 
+@pytest.mark.slow
 def test_the_masks_are_those_of_the_stock_tasks(compared):
     ours, jobs, differing = *compared[:2], {}
     for (name, mask), job in zip(ours.items(), jobs, strict=True):

@@ -54,6 +54,7 @@ def test_the_large_networks_fit_small_gpus_with_their_patch_unchanged(plan, budg
     assert plans["train"]["checkpointing"]
 
 
+@pytest.mark.slow
 def test_run_and_train_fit_side_by_side_in_8_gib_without_checkpointing(plan):
     run, train = plan(model="segmentation", device="cuda", gpu_budget="8GiB").values()
     assert run["gpu_bytes_with_margin"] + train["gpu_bytes_with_margin"] < 8 * GIB
@@ -68,6 +69,7 @@ def test_the_number_of_classes_does_not_change_the_plan_beyond_the_heads_own_wei
         assert many[job]["ram_bytes"] == pytest.approx(few[job]["ram_bytes"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_on_the_cpu_the_ram_budget_decides(plan):
     roomy = plan(model="segmentation", device="cpu", ram_budget="20GiB")
     tight = plan(model="segmentation", device="cpu", ram_budget=roomy["train"]["ram_bytes"] * 4 // 5)
@@ -85,6 +87,7 @@ def test_what_a_refusal_advises_works(plan, name, device):
         assert plan(status=int(job == "run"), **given, **{name: advised})[job]["fits"]
 
 
+@pytest.mark.slow
 def test_a_refusal_names_checkpointing_and_a_smaller_patch(plan):
     refusal = plan(status=1, model="segmentation", device="cuda", gpu_budget="2GiB", checkpointing=False)["train"][
         "refusal"
@@ -129,6 +132,7 @@ class Choosy(torch.nn.Conv3d):
         return super().forward(voxels if voxels.max() < 1e9 else -voxels)
 
 
+@pytest.mark.slow
 def test_a_network_that_needs_values_is_planned_and_trained(tmp_path, studies):
     model = quick_model(tmp_path, network={"_target_": "tests.memory.test_plan.Choosy"}, batch_size=2)
     assert lowmem.train(model, lowmem.find_cases(studies)).memory["planned"]["ram_bytes"] > 0

@@ -6,6 +6,7 @@ from benchmarks.counting import counting
 from lowmem.memory.spill import SpillBuffer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_spill_buffer_gives_back_what_it_was_given_within_limits_that_shrink(tmp_path, gpu, seed):
     random, kept = np.random.default_rng(seed), {}

@@ -181,6 +181,7 @@ def test_the_builtin_model_downloads_and_loads_stock_weights(tmp_path, download_
     assert load_model("segmentation", {"use_pretrained_model": False}).weights_path() == served.checkpoint.path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["offline", "missing", "login page"])
 def test_a_failed_download_says_what_is_missing_and_leaves_nothing(tmp_path, download_site, fault):
     site, url = download_site

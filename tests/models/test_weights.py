@@ -82,6 +82,7 @@ def test_a_model_whose_name_ends_in_pt_keeps_its_weights(tmp_path):
     assert load_model("v1.pt").served().checkpoint.path == tmp_path / "model" / "v1.pt.pt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dice", "is_published"), [(0.9, True), (0.1, False)])
 def test_train_starts_from_chosen_weights_and_loses_none(tmp_path, studies, monkeypatch, dice, is_published):
     start = publish_random_weights(other := quick_model(tmp_path, name="other", seed=1))
@@ -127,6 +128,7 @@ def test_a_download_must_have_the_stated_checksum(tmp_path, offered):
         wrong.served()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["changed", "cut"])
 def test_a_download_that_is_damaged_later_is_refused_until_it_is_deleted(tmp_path, offered, fault):
     model = make_model(tmp_path, **offered[0])

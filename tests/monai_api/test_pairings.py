@@ -144,6 +144,7 @@ def test_settings_take_arrays_tuples_and_another_models_settings(tmp_path):
         assert lowmem.load_model("other", given, tmp_path).run_settings() == settings
 
 
+@pytest.mark.slow
 def test_the_results_of_train_and_segment_go_on(tmp_path, studies):
     model, cases = make_model(tmp_path, labels=ORGANS, max_epochs=1, steps_per_epoch=1), lowmem.find_cases(studies)
     publish_random_weights(model)

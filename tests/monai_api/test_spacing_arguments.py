@@ -53,6 +53,7 @@ def test_each_padding_mode_equals_monais_both_ways(mode, padding_mode, align_cor
     assert differs_from_border == (padding_mode != "border")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding_mode", ["zeros", "reflection"])
 def test_round_spacings_equal_monais(padding_mode):
     for size, spacing, pixdim, mode in itertools.product(range(6, 12), (0.5, 1, 2), (1.5, 2), ("bilinear", "nearest")):

@@ -148,6 +148,7 @@ def test_the_inferer_gives_the_logits_of_the_sliding_window_inferer(seed):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_from_a_loader_is_restored_without_its_logits(scan, monkeypatch):
     monkeypatch.setattr("lowmem.monai_api.inferer.SPILL_BYTES", 10**5)
     network = SegResNet(out_channels=100, blocks_down=(1, 1), blocks_up=(1,)).eval()
@@ -178,6 +179,7 @@ def test_the_callers_network_gives_logits_even_while_the_inferer_leaves_out_its_
     assert channels == [20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blend_on_gpu", [False, True])
 def test_the_inferer_steps_down_and_leaves_the_network_where_it_was(gpu, blend_on_gpu):
     inputs, network = torch.from_numpy(blobs((20, 15, 14))).float()[None, None], convolution()

@@ -7,6 +7,7 @@ from monai.networks.nets import SegResNet
 from lowmem.networks.channels_last import with_channels_last
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(1, 1, 64, 64, 48), (3, 1, 16, 8, 24)])
 def test_channels_last_gives_the_logits_of_a_segresnet_also_on_flat_air(shape):

@@ -72,6 +72,7 @@ def test_slope_and_intercept_come_before_everything(tmp_path):
     np.testing.assert_allclose(streamed_input(tmp_path / "scan.nii", settings)[1], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_the_grid_has_monais_shape(seed):
     random = np.random.default_rng(seed)

@@ -34,6 +34,7 @@ def test_voxels_points_boxes_and_positions_turn_alike(axes):
         assert orientation.box_from_ras(orientation.box_to_ras(box)) == box
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_resizing_in_tiles_is_torchs_area_mode(tmp_path, monkeypatch, seed):
     random = np.random.default_rng(seed)

@@ -52,6 +52,7 @@ def upward_imports(graph):
     return [(module, other) for module, other in edges if depth(other) < depth(module)]
 
 
+@pytest.mark.slow
 def test_imports_point_down():
     assert upward_imports(import_graph(SOURCE)) == []
 
@@ -71,6 +72,7 @@ def test_faults_inside_functions_are_seen(tmp_path):
         TopologicalSorter(graph).prepare()
 
 
+@pytest.mark.slow
 def test_only_the_app_imports_monai_label():
     graph = import_graph(SOURCE)
     users = {module for module, imports in graph.items() if any(other.startswith("monailabel") for other in imports)}
@@ -83,6 +85,7 @@ def test_no_former_module_is_imported():
     assert ours - set(graph) <= {"lowmem"}
 
 
+@pytest.mark.slow
 def test_the_sliding_window_cannot_ask_which_mode_is_on():
     """A model family brings its own grid, window plan, predictor or decoder, and adds no branch to these packages."""
     graph, packages = import_graph(SOURCE), ("lowmem.sliding_window.", "lowmem.postprocessing.")

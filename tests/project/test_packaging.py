@@ -7,6 +7,8 @@ import sys
 import zipfile
 from importlib.metadata import packages_distributions
 
+import pytest
+
 
 def imported_modules(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
@@ -16,6 +18,7 @@ def imported_modules(file):
             yield node.module
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_package_and_the_whole_app(pytestconfig, tmp_path):
     source = tmp_path / "source"
     junk = shutil.ignore_patterns("__pycache__", "*.egg-info", "model", "logs", "bin")
@@ -36,6 +39,7 @@ def test_the_wheel_holds_the_package_and_the_whole_app(pytestconfig, tmp_path):
     assert {name.removeprefix("transforms/") for name in expected} <= packed
 
 
+@pytest.mark.slow
 def test_what_is_imported_is_declared(pytestconfig):
     root, setup = pytestconfig.rootpath, configparser.ConfigParser()
     setup.read(root / "setup.cfg")

@@ -81,6 +81,7 @@ def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
     assert len(events.Tags()["images"]) == 3
 
 
+@pytest.mark.slow
 def test_training_leaves_every_random_state_alone_and_says_that_one_scan_gives_no_score(tmp_path, studies):
     def states():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
@@ -94,6 +95,7 @@ def test_training_leaves_every_random_state_alone_and_says_that_one_scan_gives_n
     assert 0 < result.data_wait_share < 1
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, studies, monkeypatch, caplog):
     def fail(*_):
         raise OSError("No space left on device")
@@ -158,6 +160,7 @@ def test_segment_writes_a_preview_and_drops_one_that_is_out_of_date(tmp_path, sc
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["mask.nii.gz"]
 
 
+@pytest.mark.slow
 def test_the_stats_pass_through_each_stage_with_what_slicer_needs(tmp_path, studies, monkeypatch):
     written = []
     spy(monkeypatch, stats, "write_json", lambda _, content: written.append(json.loads(json.dumps(content))))

@@ -190,6 +190,7 @@ PAST_THE_LIMITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PAST_THE_LIMITS)
 def test_yaml_past_the_limits_is_refused_from_every_source(load, kind):
     text, message = PAST_THE_LIMITS[kind]

@@ -59,6 +59,7 @@ def test_each_kind_trains_on_a_gpu_in_its_planned_memory_and_then_runs(tmp_path,
     assert np.mean(read_with_itk(on_gpu.path)[0] == read_with_itk(on_cpu.path)[0]) > 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_patches_labels_and_clicks_lie_on_each_other(tmp_path, name):
     given = {"labels": "liver,spleen,lesion", "intensity": "none", "augment": False, "mirror": "R,S", "workers": 0}
@@ -103,6 +104,7 @@ def test_a_click_teaches_which_of_two_like_objects_is_meant(tmp_path):
         assert not mask[..., [0, 1, 3, 4]].any()
 
 
+@pytest.mark.slow
 def test_an_object_needs_no_label_to_be_learnt_and_scored(tmp_path):
     model, cases = small(tmp_path, "deepgrow_3d", labels="kidney:9,spleen:2"), ball_cases(tmp_path)
     cached, skipped = cache_cases(cases, model.training_settings())
@@ -115,6 +117,7 @@ def test_an_object_needs_no_label_to_be_learnt_and_scored(tmp_path):
     assert scores["other objects"] == pytest.approx((declared["kidney"] + declared["spleen"]) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "given"),
     [("localization_spine", {"axes": "ras"}), ("segmentation_spleen", {"roi_size": 16, "intensity": "zscore"})],
@@ -176,6 +179,7 @@ def test_only_weights_that_an_earlier_release_would_misread_are_in_format_2(tmp_
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepedit", "deepedit_seg", "localization_spine", "vertebra_pipeline", "deepgrow_3d"])
 def test_format_1_weights_under_a_name_that_is_now_built_in_give_the_mask_that_they_gave(tmp_path, scan, name):
     stored = {"labels": {"a": 1, "b": 2}, "spacing": [2.0] * 3, "roi_size": [16] * 3, "intensity": "radiology"}

@@ -23,6 +23,7 @@ def test_kills_lose_nothing(tmp_path):
     assert {"writing weights", "between writes"} <= set(kill_trainers(tmp_path, kills=8))
 
 
+@pytest.mark.slow
 def test_a_scan_too_large_for_the_disk_is_skipped(tmp_path, studies, monkeypatch):
     cases = lowmem.find_cases(studies)
     with cases[3].scan.open("ab") as file:
@@ -46,6 +47,7 @@ def test_weights_that_arrive_during_training_are_kept(tmp_path, studies, monkeyp
     assert [path.read_bytes() for path in sorted((model.run_dir / "earlier").iterdir())] == arrived
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, studies, monkeypatch):
     model = quick_model(tmp_path, network=TINY_NETWORK)
@@ -66,6 +68,7 @@ def test_a_disk_that_fills_during_training_keeps_the_served_weights(tmp_path, st
     load_network(model.served())
 
 
+@pytest.mark.slow
 def test_a_label_replaced_during_training_does_not_disturb_it(tmp_path, studies, monkeypatch):
     cases, score = lowmem.find_cases(studies), fit.score
 

@@ -22,6 +22,7 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("labels", ["c,a,b", "New,C,a,b", "a,b,c,new"])
 def test_a_changed_label_list_starts_with_the_logits_of_the_labels_that_remain(tmp_path, network, labels):

@@ -75,6 +75,7 @@ def test_a_resumed_run_ends_with_the_very_same_weights(tmp_path, cases, monkeypa
     assert (resume_path(cut).exists(), len(list(cut.runs_dir.iterdir())), cut.earlier_dir.exists()) == (False, 1, False)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stopped_in_its_last_validation_only_validates(tmp_path, cases, monkeypatch):
     model = model_in(tmp_path, val_interval=9)
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
@@ -128,6 +129,7 @@ def test_new_labels_and_other_workers_do_not_but_the_scores_start_afresh(tmp_pat
     assert (read_stats(model)["resumed_at"], result.dice, result.published) == (3, max(served_now, 0.5), True)
 
 
+@pytest.mark.slow
 def test_weights_that_were_put_there_since_are_what_training_goes_on_from(tmp_path, cases):
     model = model_in(tmp_path)
     rates_of(model, cases[:2], stop_after=4)
@@ -153,6 +155,7 @@ def test_a_state_that_cannot_be_read_is_kept_and_training_starts_anew(tmp_path, 
     assert [kept.read_bytes() for kept in model.run_dir.glob("*.resume")] == [content]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dice", "published"), [(0.5, False), (0.58, True)])
 def test_weights_for_more_labels_must_come_near_the_served_ones(tmp_path, cases, monkeypatch, dice, published):
     publish_random_weights(quick_model(tmp_path, labels="spleen,liver"))
@@ -163,6 +166,7 @@ def test_weights_for_more_labels_must_come_near_the_served_ones(tmp_path, cases,
     assert read_stats(model)["served_dice"] == pytest.approx(0.6)
 
 
+@pytest.mark.slow
 def test_one_command_restores_the_earlier_weights_and_loses_none(tmp_path, cases, capsys):
     def restore(*more, status=0):
         assert main(["restore", "--model=m", f"--set=labels={ORGANS}", *map(str, more)]) == status
@@ -187,6 +191,7 @@ def test_one_command_restores_the_earlier_weights_and_loses_none(tmp_path, cases
     assert model.published_path.read_bytes() == versions[0]
 
 
+@pytest.mark.slow
 def test_the_weights_that_training_began_with_can_be_restored(tmp_path, cases):
     torch.save(build_network(quick_model(tmp_path).configured).state_dict(), "first.pt")
     model = quick_model(tmp_path, weights="first.pt", spacing=1.5)

@@ -123,6 +123,7 @@ def test_training_steps_down_in_order_and_tries_the_gpu_again_in_the_next_epoch(
     assert_same_weights(result, expected)
 
 
+@pytest.mark.slow
 def test_validation_has_a_dry_run_before_the_first_step(train, monkeypatch):
     steps = []
     spy(monkeypatch, Learner, "step", lambda *_: steps.append(None))

@@ -37,6 +37,7 @@ def test_a_small_segresnet_learns_clear_organs_in_600_steps_with_default_setting
     assert min(unseen.values()) > 0.9
 
 
+@pytest.mark.slow
 def test_one_scan_trains_and_the_stock_loader_reads_the_result(tmp_path, studies, caplog):
     model, random_state = quick_model(tmp_path, network=TINY_NETWORK | {"dropout_prob": 0.1}), torch.get_rng_state()
     result = lowmem.train(model, lowmem.find_cases(studies)[:1])

@@ -175,6 +175,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["IM{:04d}", "1.2.840.{}.77.dcm", "{:X}BC0F3A9"])
 def test_an_unreadable_slice_at_the_end_is_named(tmp_path, damage, name):
@@ -184,6 +185,7 @@ def test_an_unreadable_slice_at_the_end_is_named(tmp_path, damage, name):
         open_volume(tmp_path / "ct")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_preamble", [True, False])
 def test_a_slice_is_named_wherever_it_is_cut(tmp_path, has_preamble):
     last = clean(tmp_path / "ct", voxels=VOXELS[:3, :2, :3])[-1]
@@ -209,6 +211,7 @@ def test_a_damaged_slice_costs_only_its_own_series(tmp_path):
     assert sorted(map(str, outcomes)) == ["True", "refused"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spacing", [0.5, 0.625, 0.67, 1.25, 3.75])
 def test_rounded_positions_give_the_even_grid(tmp_path, spacing):
     at_heights(tmp_path / "ct", 0.04 + spacing * np.arange(30), digits=1)
@@ -233,6 +236,7 @@ def test_uneven_slices_are_interpolated_to_where_they_lie(tmp_path, gaps):
     assert "interpolated" in volume.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [[1], [5], [10], [4, 5, 6], [3, 5], [3, 5, 7, 9], [2, 8]], ids=str)
 @pytest.mark.parametrize("step", [1, -3])
 def test_missing_slices_are_not_taken_for_thicker_ones(tmp_path, absent, step):
@@ -256,6 +260,7 @@ def test_slices_without_positions_are_stacked_with_a_warning(tmp_path, by):
         open_volume(tmp_path / "ct")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tag", ["EchoNumbers", "TemporalPositionIdentifier", "InstanceNumber", "multi-frame"])
 def test_each_phase_of_a_series_is_a_scan(tmp_path, tag):
     phases, paths = [blobs(VOXELS.shape, seed) * (np.arange(9) > 0) for seed in range(3)], []

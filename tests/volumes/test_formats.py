@@ -33,6 +33,7 @@ TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64
 TILT = np.array([[1, 0, 0], [0, 1, 0.3], [0, 0, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_any_nifti_is_read_as_nibabel_reads_it(tmp_path, seed):
     random = np.random.default_rng(seed)

@@ -115,6 +115,7 @@ def test_metaimage_in_several_files(tmp_path, field):
     assert_as_itk(write_metaimage(tmp_path / "scan.mhd", {}, b"", field.format(write_slices(tmp_path))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", [".nrrd", ".mha", ".nii", ".hdr"])
 def test_a_garbled_header_is_read_or_refused_by_name(tmp_path, extension):
     sitk.WriteImage(itk_image(VOXELS, affine_for()), str(path := tmp_path / f"scan{extension}"))
