@@ -137,9 +137,10 @@ def score(
 ) -> Scores:
     """Each rank scores its part of `cases`. All get the same scores, or the same error."""
     own, by_case, fault, settings = group.shard(cases), {}, None, _without_largest_cc(settings)
+    needs_clicks = not input_mode(settings).covers_scan
     try:
         for case in with_progress(own, len(own), "Scoring"):
-            if not input_mode(settings).covers_scan:
+            if needs_clicks:
                 by_case[case.name] = clicked_dice(case, network, settings, fallback)
                 continue
             with closing(predict(case.image.scan, network, settings, fallback)) as blocks:

@@ -1,7 +1,5 @@
 """Refuse a scan that a model cannot take, from its header alone."""
 
-from pathlib import Path
-
 import numpy as np
 
 from lowmem.errors import LowmemError
@@ -9,7 +7,6 @@ from lowmem.inference.input_modes import input_mode
 from lowmem.preprocessing.grid import checked_shape, oriented_scan
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RunSettings
-from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
 MOST_WINDOWS = 2**23
@@ -22,19 +19,15 @@ def check_scan(scan: Volume, settings: RunSettings) -> None:
             f"{scan.path} has {scan.channels} channel(s), and the model takes {settings.channels}. "
             f"Use a scan with {settings.channels}, or train a model with network.in_channels={scan.channels}."
         )
-    check_grid(scan.path, scan.geometry, settings)
-
-
-def check_grid(path: Path, file: Geometry, settings: RunSettings) -> None:
-    geometry, spacing = oriented_scan(file, settings)
-    shape = checked_shape(path, geometry, spacing)
+    geometry, spacing = oriented_scan(scan.geometry, settings)
+    shape = checked_shape(scan.path, geometry, spacing)
     if np.min(spacing / geometry.spacing_mm) > _FINEST_RATIO:
         raise LowmemError(
-            f"{path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
+            f"{scan.path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "
             f"{as_text(settings.spacing)} mm. Check the units in its header, and the setting 'spacing'."
         )
     if (windows := len(input_mode(settings).windows(shape))) > MOST_WINDOWS:
         raise LowmemError(
-            f"{path} would take {windows:,} patches, which is past the limit of {MOST_WINDOWS:,}. "
+            f"{scan.path} would take {windows:,} patches, which is past the limit of {MOST_WINDOWS:,}. "
             "Check the spacing in its header, raise 'roi_size' or lower 'overlap'."
         )
