@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any
 
 _STUDIES = "a studies folder, or a data set such as nnU-Net's or the Decathlon's"
+_MODEL = (
+    "a model's name, such as totalsegmentator, its YAML file, a .pt file that Train wrote, "
+    "or the folder of an nnU-Net model, a MONAI bundle or an Auto3DSeg model"
+)
 _SET = "change a setting, as in --set device=cpu; repeat it for more (docs/reference/settings.md lists them)"
 
 
@@ -56,8 +60,7 @@ def _add_command(
     """Add a command with the options that choose a model and its settings."""
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(chosen_weights=None)
-    text = "a model's name, its YAML file, or a .pt file that Train wrote"
-    parser.add_argument("--model", required=needs_model, metavar="NAME_OR_FILE", help=text)
+    parser.add_argument("--model", required=needs_model, metavar="NAME_OR_FILE", help=_MODEL)
     if needs_model and takes_weights:
         text = "use these weights, or start training from them, in place of the published ones"
         parser.add_argument("--weights", dest="chosen_weights", type=Path, metavar="FILE", help=text)
@@ -72,6 +75,8 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scans", nargs="+", type=Path, metavar="SCAN", help=text)
     text = "a folder for the masks or, for one scan, a .nii.gz, .nii, .nrrd or .seg.nrrd file"
     parser.add_argument("-o", "--output", type=Path, required=True, help=text)
+    text = "write NAME.nii.gz for each structure into the --output folder or, for several scans, into a folder for each"
+    parser.add_argument("--per-structure", action="store_true", help=text)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace masks that exist")
     existing.add_argument("--resume", action="store_true", help="skip scans that have a mask (default under torchrun)")
