@@ -81,6 +81,8 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace masks that exist")
     existing.add_argument("--resume", action="store_true", help="skip scans that have a mask (default under torchrun)")
     parser.add_argument("--preview", action="store_true", help="also draw three planes of a mask in NAME.preview.png")
+    # Scripts may abbreviate --preview like this, which --per-structure would make ambiguous.
+    parser.add_argument("--p", dest="preview", action="store_true", help=argparse.SUPPRESS)
     text = "segment only this box of the file's voxel indices, in which I1, J1 and K1 are not included"
     parser.add_argument("--roi", nargs=6, type=int, metavar=("I0", "I1", "J0", "J1", "K0", "K1"), help=text)
     text = "click the voxel I J K as LABEL or as background, if the model takes clicks; repeat it for more"
