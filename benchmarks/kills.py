@@ -22,9 +22,9 @@ import psutil
 import lowmem
 from benchmarks.common import scratch_folder
 from lowmem.cache.store import Cache
-from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
+from lowmem.models.networks import load_network
 from lowmem.reporting.stats import read_stats
 from sample_data.phantom import write_studies
 

@@ -6,8 +6,8 @@ from scipy.spatial.transform import Rotation
 
 import lowmem
 from lowmem.inference import planning
-from lowmem.inference.predict import load_network
 from lowmem.memory.tensor_counter import LiveBytes
+from lowmem.models.networks import load_network
 from lowmem.networks.build import build_network
 from lowmem.postprocessing import restore, slabs
 from lowmem.preprocessing import model_input

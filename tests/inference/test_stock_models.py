@@ -14,8 +14,8 @@ import torch
 from monai.networks.nets import SegResNet
 
 import lowmem
-from lowmem.inference.predict import load_network
 from lowmem.models.files import builtin_files
+from lowmem.models.networks import load_network
 from lowmem.networks.build import build_network, meta_network
 from tests.support.helpers import CONVOLUTION, ORIENTATIONS, affine_for, blobs, documented_code, layers_of, save_nifti
 

@@ -5,8 +5,8 @@ import torch
 from monai.networks.nets import SegResNet
 
 from lowmem import LowmemError, load_model
-from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.networks import load_network
 from lowmem.networks.build import build_network
 from tests.support.helpers import CONVOLUTION, TINY_NETWORK, make_model, publish_random_weights
 
@@ -139,7 +139,7 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     served = load_model("m", {"weights": "w.pt"}).served()
     assert (served.settings.labels, served.settings.intensity) == ({"a": 4}, (0, 9))
     assert load_network(served).conv.bias.tolist() == [1, 1]
-    content["lowmem"]["format"] = 3
+    content["lowmem"]["format"] = 4
     torch.save(content, tmp_path / "w.pt")
     with pytest.raises(LowmemError, match="upgrade"):
         read_checkpoint(tmp_path / "w.pt")

@@ -34,7 +34,7 @@ def test_every_grid_hands_its_logits_to_the_decoder(tmp_path, scan, settings):
 
     def mask_with(decoder):
         mask = np.full((30, 26, 21), 255, np.uint8)
-        with start_run(settings, [open_volume(scan).geometry]) as (cache, job):
+        with start_run(model.served(), [open_volume(scan).geometry]) as (cache, job):
             for block in predict(cache.scan(scan), network, settings, job.fallback, decoder=decoder):
                 mask[slices(block.box)] = block.classes
         return mask

@@ -9,8 +9,8 @@ import torch
 
 import lowmem
 from lowmem import LowmemError, load_model
-from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
+from lowmem.models.networks import load_network
 from lowmem.networks.build import build_network, meta_network
 from lowmem.settings.schema import NAMES
 from lowmem.settings.yaml_reader import read_yaml

@@ -10,7 +10,7 @@ import lowmem
 from benchmarks.kills import kill_trainers
 from lowmem import LowmemError
 from lowmem.cache.store import Cache
-from lowmem.inference.predict import load_network
+from lowmem.models.networks import load_network
 from lowmem.reporting.stats import read_stats
 from lowmem.training import fit, publishing
 from lowmem.utils.units import MIB

@@ -115,7 +115,8 @@ class RadiologyLowmem(MONAILabelApp):
         for name, model in self._models.items():
             try:
                 if (served := served_now(model)).settings.preload:
-                    loaded_network(served)
+                    for network in served.networks():
+                        loaded_network(network)
                 logger.info("Model %r is served with %s", name, served.checkpoint.path)
             except LowmemError as error:
                 logger.warning("Run is not possible yet. %s", error)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,17 @@ from lowmem.data.dataset_labels import with_dataset_labels
 from lowmem.data.survey import read_header
 from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, NoGpuError, find_gpu
 from lowmem.errors import LowmemError
-from lowmem.inference.planning import RunPlanner
+from lowmem.inference.planning import RunPlanner, run_planner
 from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.budget import Budget, find_budget
 from lowmem.memory.plan import STAGES, NoFitError, Planner
+from lowmem.models.model import Model
+from lowmem.models.served import Served
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.preprocessing.grid import checked_shape, oriented_scan
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import ResourceSettings
+from lowmem.training.fine_tuning import trainable
 from lowmem.training.preparation import settings_for_scans
 from lowmem.utils.units import GIB, size_text
 from lowmem.volumes.geometry import Geometry
@@ -35,6 +39,7 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
     model = with_dataset_labels([case for cases in labelled.values() for case in cases], model_from(args))
+    served, model, untrainable = _imported(model) if model.is_imported else (None, model, None)
     volumes: list[Volume] = []
     for path, cases in labelled.items():
         volumes += map(read_header, [case.scan for case in cases] or [scan.path for scan in scans_at(path)])
@@ -44,15 +49,17 @@ def run(args: argparse.Namespace) -> int:
     # The labels and the voxels are not read, and they decide the intensity and how coarse the spacing may be.
     names = [name for name in model.to_choose() if name != "intensity"]
     for_train = choose_settings(for_train, names, Fingerprint.from_headers(scans), scans, budget)
-    for_run = model.run_settings() if model.weights_path() else for_train
+    for_run = served.settings if served else model.run_settings() if model.weights_path() else for_train
     for volume in volumes:
         check_scan(volume, for_train)
         checked_shape(volume.path, *oriented_scan(volume.geometry, for_run))
     plans = {
-        "run": _describe(RunPlanner(for_run, scans, budget)),
+        "run": _describe(run_planner(served, scans, budget) if served else RunPlanner(for_run, scans, budget)),
         "train": _describe(TrainPlanner(for_train, scans, budget)),
     }
     plans["train"]["chosen"] = chosen = settings_as_text(for_train, [name for name in names if name != "workers"])
+    if untrainable:
+        plans["train"] = {"fits": False, "refusal": untrainable}
     if args.json:
         print(json.dumps(plans, indent=1))
     else:
@@ -64,10 +71,22 @@ def run(args: argparse.Namespace) -> int:
             print("By the headers, Train would choose the following. Thin labels would make the spacing finer.")
             print("\n".join(f"  {name}: {text}" for name, text in chosen.items()))
         for name, plan in plans.items():
-            print(f"\n{_table(name.title(), plan)}")
-    if refusals := [plan["refusal"] for plan in plans.values() if not plan["fits"]]:
+            print(f"\n{_table(name.title(), plan) if 'stages' in plan else plan['refusal']}")
+    if refusals := [plan["refusal"] for plan in plans.values() if "stages" in plan and not plan["fits"]]:
         raise LowmemError("\n".join(refusals))
     return 0
+
+
+def _imported(model: Model) -> tuple[Served, Model, str | None]:
+    """Return what an imported model serves, its network for Train, and the reason if Train has none.
+
+    Only its files say what its networks are, so they are downloaded if need be.
+    """
+    served = model.served()
+    try:
+        return served, trainable(model), None
+    except LowmemError as error:
+        return served, replace(model, part=model.imported_parts()[0]), str(error)
 
 
 def _budget(settings: ResourceSettings) -> Budget:

@@ -10,9 +10,9 @@ from lowmem.cli.options import model_from
 from lowmem.cli.outputs import mask_paths, scans_to_segment
 from lowmem.devices.process_group import joined_group
 from lowmem.errors import LowmemError
-from lowmem.inference.predict import load_network
 from lowmem.inference.segment import segment
 from lowmem.models.model import Model
+from lowmem.models.networks import load_network
 from lowmem.models.pipeline import Pipeline, load_pipeline, pipeline_file
 from lowmem.reporting.preview import preview_path, write_preview
 from lowmem.utils.atomic import remove_abandoned
@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
         if args.click and len(masks) > 1:
             raise LowmemError("--click names voxels of one scan. Give only that scan.")
         for stage in _stages(model):
-            load_network(stage.served())  # A fault of the model is reported once, not for every scan.
+            for network in stage.served().networks():  # A fault of the model is reported once, not for every scan.
+                load_network(network)
         remove_abandoned(*{mask.parent for mask in masks.values()})
         # A mask that exists is complete. No rank may fail before all are done, or torchrun would end the others.
         share = group.shard(list(masks.items()))

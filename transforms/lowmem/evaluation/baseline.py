@@ -12,8 +12,9 @@ from lowmem.devices.process_group import LostRankError, ProcessGroup
 from lowmem.errors import DiskError, LowmemError, OutOfGpuMemoryError
 from lowmem.evaluation.validation import Scores
 from lowmem.inference.input_modes import input_mode
-from lowmem.inference.predict import load_network
-from lowmem.models.model import Model, Served
+from lowmem.models.model import Model
+from lowmem.models.networks import load_network
+from lowmem.models.served import Served
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import INPUT_MODE, TRAINED, RunSettings, TrainSettings
 from lowmem.volumes.labels import class_named

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import CachedCase, cache_cases
@@ -18,9 +17,10 @@ from lowmem.data.survey import survey_cases, usable_geometries
 from lowmem.errors import LowmemError
 from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, surface_dice, tolerance_voxels
 from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
+from lowmem.inference.output import mask_slabs
+from lowmem.inference.parts import Segmenter
 from lowmem.inference.planning import RunPlanner
-from lowmem.inference.predict import load_network
-from lowmem.inference.run import mask_slabs, start_run
+from lowmem.inference.run import start_run
 from lowmem.memory.job import Job
 from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
@@ -49,14 +49,14 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
     for note in (*served.notes, *dataset_notes(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
-    with start_run(settings, usable_geometries(cases, settings), is_long_running=True) as (cache, job):
-        network = load_network(served)
+    with start_run(served, usable_geometries(cases, settings), is_long_running=True) as (cache, job):
+        segmenter = Segmenter(served, job.fallback)
         cached, skipped = cache_cases(cases, settings, cache=cache)
         for note in (note for case in cached for note in served.notes_on(case.image.scan)):
             logger.warning("%s", note)
         dice, surface, seen = {}, {}, training_case_names(model, served.checkpoint, cached)
         for case in with_progress(cached, len(cached), "Scoring"):
-            dice[case.name], surface[case.name] = _case_scores(case, network, job, cache, tolerance_mm)
+            dice[case.name], surface[case.name] = _case_scores(case, segmenter, job, cache, tolerance_mm)
 
     def scores_for(names: Collection[str]) -> Scores:
         their_dice, their_surface = ({name: each[name] for name in dice if name in names} for each in (dice, surface))
@@ -79,15 +79,15 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
 
 
 def _case_scores(
-    case: CachedCase, network: torch.nn.Module, job: Job[RunPlanner], cache: Cache, tolerance_mm: float
+    case: CachedCase, segmenter: Segmenter, job: Job[RunPlanner], cache: Cache, tolerance_mm: float
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return a case's Dice and surface Dice by label. A surface needs its neighbours, so the mask goes to disk."""
-    settings, geometry = job.planner.settings, case.label.geometry
+    settings, geometry = segmenter.served.settings, case.label.geometry
     if not job.planner.mode.covers_scan:
-        return clicked_dice(case, network, settings, job.fallback), {}
+        return clicked_dice(case, segmenter.network(segmenter.served), settings, job.fallback), {}
     with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
         path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
-        with mask_slabs(case.image.scan, plain, network, job, cache) as slabs:
+        with mask_slabs(case.image.scan, plain, segmenter, job, cache) as slabs:
             write_volume(path, plain, np.uint8, slabs)
         mask = Cache(Path(folder)).label(path)
         dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)

@@ -57,7 +57,7 @@ def make_prompt(mode: InputMode, named: NamedClicks, model: str) -> Prompt:
     """Make the prompt for the model of this name. By default, its mask has all of its labels."""
     if not mode.settings.click_channels and any(map(len, named.values())):
         raise LowmemError(f"Model {model!r} takes no clicks. Train it with the setting clicks=labels.")
-    return _with_labels(_joined(named, _classes(named, mode.settings, model)), mode.settings.labels, mode.settings)
+    return _with_labels(_joined(named, _classes(named, mode.settings, model)), mode.settings.mask_labels, mode.settings)
 
 
 @make_prompt.register
@@ -99,7 +99,9 @@ def _classes(named: NamedClicks, settings: RunSettings, model: str) -> dict[str,
 
 def _with_labels(clicks: Clicks, labels: Mapping[str, int], settings: RunSettings) -> Prompt:
     if settings.merged:
-        return Prompt(clicks, {settings.merged: 1}, [0] + [1] * len(settings.labels))
+        return Prompt(
+            clicks, {settings.merged: 1}, [0, *(int(name in settings.mask_labels) for name in settings.labels)]
+        )
     places = {name: number for number, name in enumerate(labels, start=1)}
     return Prompt(clicks, dict(labels), [0, *(places.get(name, 0) for name in settings.labels)])
 

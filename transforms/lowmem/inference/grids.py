@@ -16,7 +16,7 @@ from lowmem.cache.memo import Memo
 from lowmem.devices.placement import CPU
 from lowmem.memory.plan import Plan
 from lowmem.postprocessing.components import largest_components
-from lowmem.postprocessing.decoders import Decoder
+from lowmem.postprocessing.decoders import Activation, Decoder
 from lowmem.postprocessing.nearest import BLOCK_SIDE, NearestVoxels
 from lowmem.postprocessing.restore import Block, cut_into_cells, decode, restore, restored_box
 from lowmem.postprocessing.slabs import file_slabs
@@ -48,9 +48,11 @@ class SpacingGrid(Grid):
     """This is the grid of MONAI's `Spacing`. Logits go back by linear interpolation, and are decoded on the scan."""
 
     model_grid: ModelGrid
+    activation: Activation | None = None  # If there is one, its results are interpolated in place of the logits.
 
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
-        return loop.run(self.source, lambda cell: restore(cell, self.model_grid, self.source.plan.window, decoder))
+        window = self.source.plan.window
+        return loop.run(self.source, lambda cell: restore(cell, self.model_grid, window, decoder, self.activation))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
 from lowmem.inference.fast_mode import air_level, effective_overlap
 from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SpacingGrid
+from lowmem.postprocessing.decoders import ACTIVATIONS
 from lowmem.postprocessing.nearest import NearestVoxels
 from lowmem.postprocessing.restore import region_for
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks, with_clicks
@@ -41,7 +42,7 @@ def input_mode(settings: RunSettings) -> "InputMode":
         return SliceCrops(settings) if settings.crop[0] == 1 else ObjectCrop(settings)
     if settings.resize:
         return WholeScan(settings)
-    return NearestPatches(settings) if settings.restoring == "nearest" else Patches(settings)
+    return NearestPatches(settings) if settings.restoring.startswith("nearest") else Patches(settings)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class Patches(InputMode):
         grid, source = image.grid, self._source(image, clicks, box and region_for(box, image.grid))
         if memo and isinstance(source.plan, TiledWindows):
             return [MemoisedGrid(source, grid, source.plan, clicks.at(grid.nearest_to(clicks.voxels)), memo)]
-        return [SpacingGrid(source, grid)]
+        is_activated = self.settings.restoring == "probabilities"
+        return [SpacingGrid(source, grid, ACTIVATIONS[self.settings.activation] if is_activated else None)]
 
     def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
         settings, overlap = self.settings, effective_overlap(self.settings)
@@ -126,7 +128,7 @@ class NearestPatches(Patches):
 
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
         shape = image.grid.shape
-        nearest = NearestVoxels.of(image.grid, whole(shape), shape)
+        nearest = NearestVoxels.of(image.grid, whole(shape), shape, self.settings.restoring == "nearest_exact")
         source = self._source(image, clicks, box and nearest.region_for(box, shape))
         return [NearestGrid(source, shape, nearest, self.settings.largest_cc)]
 

@@ -10,8 +10,9 @@ import numpy as np
 from lowmem.errors import LowmemError
 from lowmem.inference.clicks import BACKGROUND
 from lowmem.inference.input_modes import CentreCrops, InputMode, ObjectCrop, input_mode
+from lowmem.inference.request import Request
 from lowmem.inference.roi import grown
-from lowmem.inference.run import Request, Segmentation, run_model
+from lowmem.inference.run import Segmentation, run_model
 from lowmem.inference.stage_mask import StageMask
 from lowmem.models.pipeline import Pipeline
 from lowmem.utils.label_names import name_key

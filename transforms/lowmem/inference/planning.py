@@ -12,15 +12,16 @@ from lowmem.cache.arrays import caching_peak_bytes
 from lowmem.devices.placement import CPU, Placement
 from lowmem.inference.input_modes import input_mode
 from lowmem.memory.budget import Budget
-from lowmem.memory.estimate import profile_of
+from lowmem.memory.estimate import Peak, profile_of
 from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, split_gpu_peak, with_overhead
+from lowmem.models.served import Served
 from lowmem.postprocessing.components import component_bytes, component_scratch_bytes
 from lowmem.postprocessing.restore import RestoreLimits
 from lowmem.postprocessing.slabs import slab_bytes
 from lowmem.preprocessing.grid import ModelGrid, oriented_scan
 from lowmem.preprocessing.model_input import read_bytes
 from lowmem.settings.schema import RunSettings
-from lowmem.sliding_window.predictors import TorchPredictor
+from lowmem.sliding_window.predictors import AveragingPredictor, Predictor, TorchPredictor
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
 
@@ -36,16 +37,35 @@ _ROUNDING_BYTES = 2  # These stay free, so that rounding up cannot push a plan p
 def blended_head(settings: RunSettings) -> str | None:
     """Name the network's head if its input is narrower than the logits. That input is then blended in their place."""
     profile = profile_of(settings)
-    return profile.head if profile.channels_before(profile.head) < settings.classes else None
+    return profile.head if profile.channels_before(profile.head) < settings.outputs and not settings.ensemble else None
 
 
 def blended_channels(settings: RunSettings) -> int:
     return profile_of(settings).channels_before(blended_head(settings))
 
 
-def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> TorchPredictor:
-    """Make the predictor whose memory `RunPlanner` counts."""
-    return TorchPredictor(network.eval(), placement, blended_head(settings), settings.classes)
+def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> Predictor:
+    """Make the predictor whose memory `RunPlanner` counts. An ensemble is a `ModuleList` of its members."""
+    members = network if type(network) is torch.nn.ModuleList else [network]
+    predictors = [TorchPredictor(each.eval(), placement, blended_head(settings), settings.outputs) for each in members]
+    return AveragingPredictor(predictors, settings.flips) if _averages(settings) else predictors[0]
+
+
+def _averages(settings: RunSettings) -> bool:
+    return bool(settings.ensemble) or len(settings.flips) > 1
+
+
+def run_planner(
+    served: Served, scans: Sequence[Geometry], budget: Budget, pipeline_largest_cc: bool = False
+) -> "RunPlanner":
+    """Return the planner for the model's largest network. They run one at a time, so its plan serves them all."""
+    first, *others = (RunPlanner(each.settings, scans, budget, pipeline_largest_cc) for each in served.networks())
+
+    def needs(planner: RunPlanner) -> tuple[int, int]:
+        plan = planner.plan_for(planner.candidates()[-1])
+        return plan.gpu_bytes, plan.ram_bytes
+
+    return max(first, *others, key=needs) if others else first
 
 
 def _steps(scan: Geometry, spacing_mm: tuple[float, ...], window: Size) -> np.ndarray:
@@ -119,11 +139,11 @@ class RunPlanner(Planner):
         """Return the disk space for the overlap that waits."""
         return max(self._all_overlap_bytes - plan.spill_bytes, 0)
 
-    def mask_scratch_bytes(self, plan: Plan, scan: Geometry) -> int:
+    def mask_scratch_bytes(self, plan: Plan, scan: Geometry, passes: int = 1) -> int:
         """Return the disk space for a mask whose blocks do not come in its file's order, and for its components."""
         is_plain = self.settings.axes == "ras" and self._windows.keeps_order and not self._filters_on_grid
         is_in_order = is_plain and self._windows.axes[0] == scan.slab_axis and not scan.slabs_descend
-        waiting = 0 if is_in_order else max(math.prod(scan.shape) - plan.mask_spill_bytes, 0)
+        waiting = 0 if is_in_order and passes == 1 else max(passes * math.prod(scan.shape) - plan.mask_spill_bytes, 0)
         on_the_grid = self._filters_on_grid * 2 * component_scratch_bytes(self._network_grid.shape)
         return waiting + on_the_grid + self.filters_components * component_scratch_bytes(scan.shape)
 
@@ -134,18 +154,19 @@ class RunPlanner(Planner):
 
     def plan_for(self, placement: Placement) -> Plan:
         """Add up a Run's bytes on the CPU, with only the network on the GPU, or with everything on the GPU."""
-        window, weights = self.settings.roi_size, self.profile.weight_bytes
-        peak = self.profile.peak("run", self._forward, replace(placement, work=CPU))
+        window, one_network = self.settings.roi_size, self.profile.weight_bytes
+        weights = one_network * (1 + len(self.settings.ensemble))
         one_channel = placement.batch * 4 * math.prod(window)
         images, outputs = one_channel * self.settings.inputs, one_channel * self._channels
+        peak = self._forward_peak(placement, images, outputs)
         blender = self._windows.aggregator_bytes(self._channels)
         scan_plane = math.ceil(math.prod((np.array(window) + 2)[1:] * np.maximum(self._scan_steps[1:], 1) + 1))
-        restoring = max(RestoreLimits(window, self._channels, self.settings.classes).most_bytes(scan_plane), blender)
+        restoring = max(RestoreLimits(window, self._channels, self.settings.outputs).most_bytes(scan_plane), blender)
         last_image = images // placement.batch  # The next window takes its overlap from this one.
         reading = self.reading_bytes(window) + 2 * (images + last_image)
 
         gpu: dict[str, int] = {}
-        ram = {"weights": 2 * weights, "data": reading + self._slab_bytes}
+        ram = {"weights": weights + one_network, "data": reading + self._slab_bytes}
         gpu_spill = 0
         if placement.network == CPU:
             busiest = max(peak.on_cpu - weights, outputs + restoring)
@@ -177,8 +198,17 @@ class RunPlanner(Planner):
         ram["data"] += mask_spill
         return Plan(placement, gpu, with_overhead(ram, self.caching_bytes), spill, gpu_spill, mask_spill)
 
+    def _forward_peak(self, placement: Placement, images: int, outputs: int) -> Peak:
+        """Count one pass of one network, and add what averaging holds beside it: the sum, and flipped copies."""
+        one = self.profile.peak(f"run {blended_head(self.settings)}", self._forward, replace(placement, work=CPU))
+        if not _averages(self.settings):
+            return one
+        weights = self.profile.weight_bytes
+        more = len(self.settings.ensemble) * weights + images + outputs
+        return Peak(*(max(peak, weights + 2 * outputs) + more for peak in (one.on_gpu, one.on_cpu)))
+
     @torch.no_grad()
     def _forward(self, network: torch.nn.Module, placement: Placement) -> None:
-        settings = self.settings
-        predictor = torch_predictor(network, settings, replace(placement, work=placement.network))
+        settings, placement = self.settings, replace(placement, work=placement.network)
+        predictor = TorchPredictor(network.eval(), placement, blended_head(settings), settings.outputs)
         predictor(torch.zeros((placement.batch, settings.inputs, *settings.roi_size), device=placement.network))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
-from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import version_of
-from lowmem.models.model import Model, Served
+from lowmem.models.model import Model
+from lowmem.models.networks import load_network
+from lowmem.models.served import Served
 from lowmem.settings.schema import INPUT_MODE, TRAINED
 
 
@@ -46,4 +47,5 @@ def loaded_network(served: Served) -> torch.nn.Module:
 def weights_identity(served: Served, *also: str) -> str:
     """Return a text that changes with the weights, with what gives them their meaning, and with the settings `also`."""
     settings = served.settings.model_dump_json(include={*TRAINED, *INPUT_MODE, *also})
-    return f"{served.checkpoint.path} {served.checkpoint.version} {settings}"
+    members = "".join(f" {path} {version_of(path)}" for path in served.settings.ensemble)
+    return f"{served.checkpoint.path} {served.checkpoint.version} {settings}{members}"

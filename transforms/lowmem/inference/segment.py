@@ -8,9 +8,10 @@ from lowmem.errors import LowmemError
 from lowmem.inference.clicks import named_clicks
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.pipeline import run_pipeline
+from lowmem.inference.request import Request
 from lowmem.inference.roi import roi_box
-from lowmem.inference.run import Request, run_model
 from lowmem.inference.run import Segmentation as Segmentation
+from lowmem.inference.run import run_model
 from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline

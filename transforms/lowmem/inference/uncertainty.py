@@ -10,10 +10,11 @@ from lowmem.devices.placement import Placement
 from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import torch_predictor
-from lowmem.inference.predict import load_network, model_input
+from lowmem.inference.predict import model_input
 from lowmem.inference.run import start_run
 from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
+from lowmem.models.networks import load_network
 from lowmem.networks.head import Head
 from lowmem.networks.mc_dropout import MCDropout
 from lowmem.postprocessing.restore import decode
@@ -26,16 +27,20 @@ from lowmem.volumes.geometry import whole
 
 MOST_SAMPLES = 20
 _PLAIN_RUN = {"overlap": 0.0, "blending": "constant", "speed": "normal", "precision": "fp32", "largest_cc": False}
+_ONE_PASS = {"sw_batch_size": 1, "ensemble": (), "mirroring": False}
 
 
 def uncertainty(scan: Path, model: Model, samples: int) -> float:
     """Return the entropy of the votes for a voxel's class, in nats, averaged over the scan. It is 0 if all agree."""
     volume, served = open_volume(scan), model.served()
-    settings = served.settings.model_copy(update=_PLAIN_RUN | {"sw_batch_size": 1})
+    settings = served.settings.model_copy(update=_PLAIN_RUN | _ONE_PASS)
     if not (mode := input_mode(settings)).covers_scan:
         raise LowmemError(f"Model {model.name!r} crops around clicks, so it cannot score a whole scan.")
+    if len(list(served.networks())) > 1 or served.parts:
+        raise LowmemError(f"Model {model.name!r} has several networks, and only a single one can score a scan.")
+    served = replace(served, settings=settings)
     check_scan(volume, settings)
-    with start_run(settings, [volume.geometry], is_long_running=True) as (cache, job):
+    with start_run(served, [volume.geometry], is_long_running=True) as (cache, job):
         network = load_network(served).eval()
         dropout = MCDropout(network, samples, settings.seed)
 

@@ -71,7 +71,7 @@ class NetworkProfile:
         return self._dry_run(count)
 
     def channels_before(self, head: str | None) -> int:
-        return self._settings.classes if head is None else Head.from_network(self._meta_network, head).weight.shape[1]
+        return self._settings.outputs if head is None else Head.from_network(self._meta_network, head).weight.shape[1]
 
     def peak(self, name: str, work: Work, placement: Placement) -> Peak:
         """Return the most bytes that `work` holds at once. The answer is cached under `name` and `placement`."""
@@ -98,7 +98,7 @@ class NetworkProfile:
         @torch.no_grad()
         def find(network: torch.nn.Module, device: torch.device) -> str | None:
             patches = self._patches(2 if training else 1, device)
-            return find_head(network.train(training), lambda: output_of(network, patches, self._settings.classes))
+            return find_head(network.train(training), lambda: output_of(network, patches, self._settings.outputs))
 
         return self._dry_run(find)
 
@@ -117,7 +117,7 @@ _profiles: dict[str, NetworkProfile] = {}
 
 
 def profile_of(settings: ModelSettings) -> NetworkProfile:
-    shape = [settings.network, settings.roi_size, settings.classes, settings.inputs]
+    shape = [settings.network, settings.roi_size, settings.outputs, settings.inputs]
     key = json.dumps([*shape, has_onednn()], default=repr)
     if key not in _profiles:
         _profiles[key] = NetworkProfile(settings)

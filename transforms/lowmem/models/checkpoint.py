@@ -17,13 +17,20 @@ import torch
 from lowmem.errors import LowmemError
 from lowmem.models.checksums import require_as_downloaded
 from lowmem.models.training_ranges import TrainingRanges
-from lowmem.settings.layers import Layer, changed_input_mode, parse_layer, with_default_input_mode, without_auto
+from lowmem.settings.layers import (
+    Layer,
+    changed_input_mode,
+    parse_layer,
+    stored_format,
+    with_default_input_mode,
+    without_auto,
+)
 from lowmem.settings.limits import LARGEST_BATCH
 from lowmem.settings.schema import INPUT_MODE, RECIPE, TRAINED, TrainSettings
 from lowmem.utils.atomic import atomic_write
 
-# Format 2 adds the settings in `INPUT_MODE`, which a reader of format 1 would ignore. Other weights stay in 1.
-FORMAT = 2
+# Formats 2 and 3 each add settings to `INPUT_MODE`, which an older reader would ignore. `stored_format` chooses.
+FORMAT = 3
 _ALWAYS_STORED = {*TRAINED, *RECIPE}
 # No forward pass uses these tensors. Whether a transformer block has them depends on the version of MONAI.
 _UNUSED = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
@@ -41,6 +48,7 @@ class Checkpoint:
     version: str = ""  # the result of `version_of` for the file as it was read
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
+    is_imported: bool = False  # whether an importer has supplied `trained`. The tensors may then lack their values.
 
     def mismatched_tensors(self, network: torch.nn.Module) -> list[str]:
         """Name the tensors that differ in shape, or that only this checkpoint or only `network` has."""
@@ -129,7 +137,7 @@ def write_checkpoint(
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
     stored, input_mode = settings.model_dump(mode="json", include=_ALWAYS_STORED), changed_input_mode(settings)
-    record: dict[str, Any] = {"format": FORMAT if input_mode else 1, "settings": stored | input_mode}
+    record: dict[str, Any] = {"format": stored_format(settings), "settings": stored | input_mode}
     if run:
         record["run"] = run
     if is_of_builtin:

@@ -10,15 +10,20 @@ from typing import Any
 from lowmem.errors import LowmemError
 from lowmem.models import files
 from lowmem.models.checkpoint import meta_checkpoint
+from lowmem.models.imported import ImportedModel
+from lowmem.models.importers.registry import find_imported
 from lowmem.models.model import Model
 from lowmem.networks.arguments import typed_arguments
 from lowmem.networks.build import is_plain_monai, network_class
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name, with_default_input_mode
+from lowmem.settings.recipes import channel_recipes
 from lowmem.settings.schema import AUTO, AUTOMATIC, NAMES
 
 _DEFAULT_BASE = "segmentation"
 _STOCK_SUFFIXES = {"deepedit": "_dynunet", "deepedit_unetr": "_unetr"}  # The stock app adds them to the name.
 _NOT_INHERITED = ("description", "modality", "pretrained_file", "pretrained_sha256")
+# Imported weights have been trained for days, and Train's own learning rate would undo that.
+_FINE_TUNING = {"learning_rate": 0.0003}
 WITHOUT_CLICKS = "_seg"  # After the name of a model that takes clicks, this names the same model without them.
 
 
@@ -33,19 +38,44 @@ def load_model(
 
     Args:
         name_or_file: a built-in name, the name of a file in `app_dir/models`, the path of a model
-            file or of weights that Train wrote, or a new name, which extends `segmentation`.
+            file or of weights that Train wrote, a TotalSegmentator task, the path of an nnU-Net model, a
+            bundle or an Auto3DSeg model, or a new name, which extends `segmentation`.
         settings: settings that override the model's own. Text is read as on the command line.
         app_dir: the folder whose `model` subfolder holds the published weights.
         weights: a file to use in place of the published weights. It also gives the labels if nothing else does.
     """
     name_or_file, app_dir = str(name_or_file), Path(app_dir).absolute()
-    name = files.model_name(name_or_file, app_dir)
+    imported = imported_model(name_or_file, app_dir)
+    name = imported.name if imported else files.model_name(name_or_file, app_dir)
     flags = parse_layer(dict(settings or {}), f"Model {name!r}", Path.cwd())
+    if imported:
+        model = _with_imported(Model(name, app_dir / "model", {}, flags, is_builtin=False, requested={}), imported)
+        return _checked(model.with_weights(weights) if weights else model)
     if weights_file := files.find_weights(name_or_file, app_dir):
         model = _from_weights_file(weights_file, flags, app_dir)
         return model.with_weights(weights) if weights else model
     model = _with_typed_arguments(_from_model_file(name, file_of(name_or_file, app_dir), flags, app_dir))
     return _checked(model.with_weights(weights) if weights else model)
+
+
+def imported_model(name_or_path: str, app_dir: Path) -> ImportedModel | None:
+    """Return the model of another program that is named, unless one of the user's own has that name."""
+    if files.find_file(name_or_path, app_dir) or _is_trained_as_new_name(name_or_path, app_dir):
+        return None
+    with suppress(LowmemError, OSError):
+        if (weights := files.find_weights(name_or_path, app_dir)) and meta_checkpoint(weights).trained:
+            return None
+    return find_imported(name_or_path, app_dir)
+
+
+def name_of(name_or_path: str, app_dir: Path) -> str:
+    """Return the name under which a model is served, and its weights are published."""
+    imported = imported_model(name_or_path, app_dir)
+    return imported.name if imported else files.model_name(name_or_path, app_dir)
+
+
+def _with_imported(model: Model, imported: ImportedModel) -> Model:
+    return replace(model, inherited=_FINE_TUNING | imported.defaults, imported=imported)
 
 
 def _from_model_file(name: str, file: Path | None, flags: Layer, app_dir: Path) -> Model:
@@ -59,7 +89,12 @@ def _from_model_file(name: str, file: Path | None, flags: Layer, app_dir: Path) 
         return replace(model, inherited=_builtin_layer(file), is_builtin=True, file_name=file_name)
     base, in_file = _read_model_file(file)
     model = replace(model, stated=merge(in_file, flags))
+    if base is not None and base.lower() not in files.builtin_files():
+        beside = file.parent / Path(base).expanduser()
+        if imported := find_imported(str(beside) if beside.exists() else base, app_dir):
+            return _with_imported(model, imported)
     if base is not None:
+        base = base.lower()
         return replace(model, inherited=_inherited_from(base, str(file)), file_name=_stock_stem(name, base, app_dir))
     # Train chooses what the file leaves out, unless it names a network, which is made for one patch and spacing.
     names_network = model.stated.get("network", AUTO) != AUTO
@@ -135,6 +170,13 @@ def _checked(model: Model) -> Model:
     if weights and not weights.is_file() and not model.published_path.is_file():
         raise LowmemError(f"Model {model.name!r}: 'weights' names {weights}, which is not a file.")
     network_class(settings.network)
+    if model.is_imported:
+        model.imported_parts()  # A missing fold or a mistyped structure is refused at once.
+    if len(recipes := channel_recipes(settings.intensity, 1)) > 1 and len(recipes) != settings.channels:
+        raise LowmemError(
+            f"Model {model.name!r}: 'intensity' has {len(recipes)} recipes for {settings.channels} channel(s). "
+            f"Give one recipe, or set network.in_channels={len(recipes)}."
+        )
     automatic = [name for name in model.automatic if name in ("spacing", "roi_size", "network")]
     if automatic and not settings.can_be_automatic:
         raise LowmemError(
@@ -168,7 +210,10 @@ def _builtin_layer(file: Path) -> Layer:
 def _inherited_from(base: str, source: str) -> Layer:
     builtin = {name: file for name, file in files.builtin_files().items() if not name.endswith("_pipeline")}
     if base not in builtin:
-        raise LowmemError(f"{source}: extends cannot be {base!r}. The built-in models are: {', '.join(builtin)}.")
+        raise LowmemError(
+            f"{source}: extends cannot be {base!r}. Give a TotalSegmentator task, the path of an nnU-Net model or a "
+            f"bundle, or a built-in model. The built-in models are: {', '.join(builtin)}."
+        )
     return {name: value for name, value in _builtin_layer(builtin[base]).items() if name not in _NOT_INHERITED}
 
 
@@ -177,7 +222,7 @@ def _read_model_file(file: Path) -> tuple[str | None, Layer]:
     content = files.read_file(file)
     if "stages" in content:
         raise pipeline_is_no_model(file.stem, content["stages"])
-    base = None if (extends := content.pop("extends", None)) is None else str(extends).strip().lower()
+    base = None if (extends := content.pop("extends", None)) is None else str(extends).strip()
     optional = set(NAMES) - {"clicks"}  # But `clicks: null` turns off the clicks of the model that it extends.
     stated = {key: value for key, value in content.items() if value is not None or setting_name(key) not in optional}
     return base, parse_layer(stated, str(file), file.parent, other_names=["extends"])

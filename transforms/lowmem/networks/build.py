@@ -79,16 +79,17 @@ def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
     cls = network_class(settings.network)
     is_2d = settings.network.get("spatial_dims") == 2
     size = settings.roi_size[1:] if is_2d else settings.roi_size
-    implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.classes, "img_size": size}
+    implied = {"spatial_dims": 3, "in_channels": 1, "out_channels": settings.outputs, "img_size": size}
     spec = {name: value for name, value in implied.items() if name in inspect.signature(cls).parameters}
     spec |= settings.network | {"_target_": f"{cls.__module__}.{cls.__qualname__}"}
-    if settings.click_channels and "in_channels" in spec:
+    if settings.inputs > settings.channels and "in_channels" in spec:
         spec["in_channels"] = settings.inputs
     has_one_logit = settings.is_cropped and spec.get("out_channels") == 1
-    if spec.get("out_channels", settings.classes) != settings.classes and not has_one_logit:
+    if spec.get("out_channels", settings.outputs) != settings.outputs and not has_one_logit:
         raise LowmemError(
-            f"network: out_channels is {spec['out_channels']}, but {settings.classes - 1} labels and the background "
-            f"need {settings.classes}. Leave it out to have it filled in."
+            f"network: out_channels is {spec['out_channels']}, but {settings.classes - 1} labels "
+            f"{'and the background ' if settings.activation == 'softmax' else ''}need {settings.outputs}. "
+            "Leave it out to have it filled in."
         )
     try:
         with torch.random.fork_rng(devices=[]):

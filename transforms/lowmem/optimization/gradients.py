@@ -39,7 +39,7 @@ def backpropagate(
         recomputes = placement.checkpointing and torch.is_grad_enabled()
         checkpointing = recomputing(recomputed_chains(network), casts) if recomputes else nullcontext()
         with checkpointing, _seeded(batch.seed + start, placement.network), headless(network, head), casts():
-            output = output_of(network, images, last.weight.shape[1] if last else settings.classes)
+            output = output_of(network, images, last.weight.shape[1] if last else settings.outputs)
         return class_sums(output, truth, last)
 
     starts = range(0, len(batch.images), placement.batch)

@@ -1,6 +1,7 @@
 """Define the decoder, which turns logits into labels."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -9,6 +10,13 @@ from lowmem.errors import NotFiniteError
 from lowmem.sliding_window.loop import NOT_FINITE
 
 _POOLED_PARTS = 16
+
+# An activation turns (classes, N) logits into probabilities, less a constant that lets them be decoded as logits are.
+Activation = Callable[[torch.Tensor], torch.Tensor]
+ACTIVATIONS: dict[str, Activation] = {
+    "softmax": lambda logits: logits.softmax(dim=0),
+    "sigmoid": lambda logits: logits.sigmoid().sub_(0.5),
+}
 
 
 class Decoder(Protocol):

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from lowmem.postprocessing.decoders import Decoder, argmax
+from lowmem.postprocessing.decoders import Activation, Decoder, argmax
 from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, tiles
 
@@ -83,7 +83,9 @@ class _AxisSamples:
         return _AxisSamples(self.span[cut], self.lower[cut], self.fraction[cut])
 
 
-def restore(cell: Cell, grid: Coordinates, window: Size, decoder: Decoder = argmax) -> Block:
+def restore(
+    cell: Cell, grid: Coordinates, window: Size, decoder: Decoder = argmax, activation: Activation | None = None
+) -> Block:
     """Label the scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
     limits = RestoreLimits(window, len(cell.values), cell.classes)
     axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
@@ -92,7 +94,7 @@ def restore(cell: Cell, grid: Coordinates, window: Size, decoder: Decoder = argm
         agreed = _agreed_class(decode(cell, window, decoder))
         rows = cell.values.permute(1, 2, 3, 0).contiguous()
         for part in spans(len(mask), max(limits.scan_voxels // mask[0].size, 1)):
-            layer = _restore_layer(cell, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder)
+            layer = _restore_layer(cell, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder, activation)
             mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
     return Block(tuple(axis.span for axis in axes), mask)
 
@@ -104,6 +106,7 @@ def _restore_layer(
     axes: list[_AxisSamples],
     limits: RestoreLimits,
     decoder: Decoder,
+    activation: Activation | None,
 ) -> torch.Tensor:
     """Copy the `agreed` classes to the scan voxels of `axes`, and interpolate the cell's `rows` at the borders."""
     first, second, third = (axis.lower for axis in axes)
@@ -112,7 +115,7 @@ def _restore_layer(
     borders = (classes.flatten() == _BORDER).nonzero()[:, 0]
     for part in spans(len(borders), limits.logit_voxels):
         places = borders[part.start : part.stop]
-        classes.view(-1)[places] = decoder(cell.logits(_interpolate(rows, axes, places).T))
+        classes.view(-1)[places] = decoder(_interpolate(cell, rows, axes, places, activation))
     return classes
 
 
@@ -172,8 +175,10 @@ def _agreed_class(classes: torch.Tensor) -> torch.Tensor:
     return classes
 
 
-def _interpolate(rows: torch.Tensor, axes: list[_AxisSamples], places: torch.Tensor) -> torch.Tensor:
-    """Interpolate (R, A, S, channels) `rows` at N flat `places` in the box of `axes`, and return (N, channels)."""
+def _interpolate(
+    cell: Cell, rows: torch.Tensor, axes: list[_AxisSamples], places: torch.Tensor, activation: Activation | None
+) -> torch.Tensor:
+    """Interpolate a cell's (R, A, S, channels) `rows` at N flat `places` in the box of `axes`, to (classes, N)."""
     _, height, depth, channels = rows.shape
     strides = (height * depth, depth, 1)
     base, weights = torch.zeros_like(places), torch.ones((1, len(places)), device=rows.device)
@@ -185,6 +190,11 @@ def _interpolate(rows: torch.Tensor, axes: list[_AxisSamples], places: torch.Ten
         weights = torch.cat([weights - far, far])
     steps = ((0, stride if size > 1 else 0) for stride, size in zip(strides, rows.shape[:3], strict=True))
     corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)]).to(rows.device)
-    return torch.nn.functional.embedding_bag(
-        base[:, None] + corners, rows.view(-1, channels), per_sample_weights=weights.T.contiguous(), mode="sum"
-    )
+    rows = rows.view(-1, channels)
+    if activation:  # It is not linear, so each corner needs its own logits.
+        total = rows.new_zeros((cell.classes, len(base)))
+        for corner, weight in zip(corners, weights, strict=True):
+            total.addcmul_(activation(cell.logits(rows.index_select(0, base + corner).T)), weight)
+        return total
+    bags, shares = base[:, None] + corners, weights.T.contiguous()
+    return cell.logits(torch.nn.functional.embedding_bag(bags, rows, per_sample_weights=shares, mode="sum").T)

@@ -21,7 +21,7 @@ _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
 def oriented_scan(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
     """Return the scan with its axes in the model's order, and the spacing of the model's grid along them."""
     scan = Orientation.of(file, settings.axes).geometry(file.in_ras_order())
-    kept = 3 if settings.resize else settings.axes == "slices"
+    kept = 3 if settings.resize or settings.resampling == "none" else settings.axes == "slices"
     return scan, (*scan.spacing_mm[:kept].tolist(), *settings.spacing[kept:])
 
 

@@ -9,6 +9,7 @@ import torch
 from monai.networks.layers import gaussian_1d
 
 from lowmem.preprocessing.percentiles import percentiles
+from lowmem.settings.recipes import Recipe
 
 _STOCK_SIGMA = 0.4
 
@@ -42,7 +43,7 @@ class Intensity:
 
 
 def fit_intensity(
-    recipe: str | tuple[float, float],
+    recipe: Recipe,
     scan: Callable[[Intensity], Iterable[torch.Tensor]],
     own_voxels: Callable[[], Iterable[np.ndarray]],
 ) -> Intensity:
@@ -51,21 +52,22 @@ def fit_intensity(
     `scan(steps)` makes a pass over the model's grid, in tiles, with `steps` applied.
     `own_voxels()` makes one over the scan's own grid.
     """
-    if isinstance(recipe, tuple):
-        low, high = recipe
-        return Intensity(mean=low, deviation=high - low, clip=True)
-    if recipe == "none":
+    words = recipe.words
+    if recipe.name == "none":
         return Intensity()
-    if recipe == "zscore":
-        return Intensity(*_mean_and_deviation(scan(Intensity()), skip_zeros=False))
+    if recipe.name == "zscore":
+        tiles = map(torch.from_numpy, own_voxels()) if "first" in words else scan(Intensity())
+        mean, deviation = _mean_and_deviation(tiles, skip_zeros="nonzero" in words)
+        return Intensity(mean, deviation, keep_zeros="nonzero" in words, first="first" in words)
 
-    if recipe != "radiology":  # It is a range of intensities, followed by words.
-        low, high = map(float, (words := recipe.split(","))[:2])
-        if "percentiles" in words:
-            low, high = percentiles(own_voxels, (low, high))
-        steps = Intensity(low, high - low or 1.0, clip="unclipped" not in words, first="percentiles" in words)
+    if recipe.name == "window":
+        low, high = percentiles(own_voxels, recipe.window) if "percentiles" in words else recipe.window
+        is_first = "percentiles" in words or "first" in words
+        steps = Intensity(low, high - low or 1.0, clip="unclipped" not in words, first=is_first)
         steps = replace(steps, sigma=_STOCK_SIGMA * ("smooth" in words))
-        return _stretched(steps, scan) if "stretch" in words else steps
+        if "stretch" in words:
+            return _stretched(steps, scan)
+        return replace(steps, gain=recipe.to[1] - recipe.to[0], offset=recipe.to[0])
 
     # The stock recipe: z-score the non-zero voxels, smooth, and stretch the range onto -1..1.
     mean, deviation = _mean_and_deviation(scan(Intensity()), skip_zeros=True)

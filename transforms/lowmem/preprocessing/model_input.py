@@ -17,6 +17,7 @@ from lowmem.preprocessing.intensity import Intensity, fit_intensity
 from lowmem.preprocessing.orientation import Orientation, Reoriented
 from lowmem.preprocessing.resample import read_linear, read_linear_bytes
 from lowmem.preprocessing.separable import apply_taps, kernel_taps
+from lowmem.settings.recipes import channel_recipes
 from lowmem.settings.schema import ModelSettings
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, Geometry, Size, tiles
@@ -34,7 +35,14 @@ class ModelInput:
     intensities: tuple[Intensity, ...]  # Each channel is normalised by itself.
 
     @classmethod
-    def of(cls, scan: Entry, settings: ModelSettings, device: torch.device = CPU) -> "ModelInput":
+    def of(
+        cls,
+        scan: Entry,
+        settings: ModelSettings,
+        device: torch.device = CPU,
+        crop: Box | None = None,
+        previous: Entry | None = None,
+    ) -> "ModelInput":
         """The first time for a spacing and recipe, this makes up to two passes over the cached scan."""
         assert scan.file, "only a scan that was found by its file has the file's axes"
         geometry, spacing = oriented_scan(scan.file, settings)
@@ -52,8 +60,8 @@ class ModelInput:
 
         def fit() -> list[dict[str, Any]]:
             fitted = [
-                asdict(fit_intensity(settings.intensity, partial(whole_scan, n), partial(own_voxels, n)))
-                for n in range(scan.channels)
+                asdict(fit_intensity(recipe, partial(whole_scan, n), partial(own_voxels, n)))
+                for n, recipe in enumerate(channel_recipes(settings.intensity, scan.channels))
             ]
             if not all(math.isfinite(number) for numbers in fitted for number in numbers.values()):
                 raise LowmemError(f"The values of {scan.source} are too large to compute with. Check its slope.")

@@ -8,6 +8,7 @@ from lowmem.cache.entry import Entry
 from lowmem.volumes.geometry import Box, Geometry, Size
 
 _RAS = ((0, False), (1, False), (2, False))
+_DIRECTIONS = {letter: (axis, letter in "lpi") for axis, pair in enumerate(("rl", "ap", "si")) for letter in pair}
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,10 @@ class Orientation:
 
     @classmethod
     def of(cls, file: Geometry, axes: str) -> "Orientation":
-        """Follow the setting `axes`, which is `ras`, `file` for (I, J, K), or `slices` for (K, I, J)."""
-        i, j, k = file.ras_axes
-        return cls(file.in_ras_order().shape, {"ras": _RAS, "file": (i, j, k), "slices": (k, i, j)}[axes])
+        """Follow the setting `axes`, whose letters name the file's axes, or else the direction of each axis."""
+        letters = {"file": "ijk", "slices": "kij"}.get(axes, axes)
+        named = dict(zip("ijk", file.ras_axes, strict=True)) if "j" in letters else _DIRECTIONS
+        return cls(file.in_ras_order().shape, tuple(named[letter] for letter in letters))
 
     @property
     def changes_nothing(self) -> bool:

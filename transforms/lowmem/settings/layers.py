@@ -14,6 +14,7 @@ from lowmem.settings.values import MOST_LABELS
 from lowmem.settings.yaml_reader import read_yaml
 
 Layer = dict[str, Any]  # A layer holds the parsed settings that one source states.
+_FORMAT_2 = {"clicks", "click_sigma", "click_shape", "axes", "resize", "crop"}
 
 
 def setting_name(key: object) -> str:
@@ -62,10 +63,14 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
         if "network" in automatic:
             raise LowmemError(f"{source}: network.{min(network_arguments)} needs a stated 'network', not {AUTO}.")
         layer["network"] = layer.get("network", {}) | network_arguments
-    return {
-        name: (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
-        for name, value in layer.items()
-    }
+    return {name: _anchored(value, folder) for name, value in layer.items()}
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """Make a path, or each of several, absolute."""
+    if isinstance(value, tuple):
+        return tuple(_anchored(item, folder) for item in value)
+    return (folder / value.expanduser()).absolute() if isinstance(value, Path) else value
 
 
 def _plain(value: Any) -> Any:
@@ -120,6 +125,12 @@ def parse_arguments(**arguments: Any) -> Settings:
 def changed_input_mode(settings: ModelSettings) -> Layer:
     """Return, as JSON, the settings of `INPUT_MODE` that differ from their defaults."""
     return settings.model_dump(mode="json", include=set(INPUT_MODE), exclude_defaults=True)
+
+
+def stored_format(settings: ModelSettings) -> int:
+    """Return the oldest format of weights, and of a run's state, whose readers know all that `settings` change."""
+    changed = changed_input_mode(settings)
+    return 1 if not changed else 2 if changed.keys() <= _FORMAT_2 else 3
 
 
 def with_default_input_mode(stored: Layer) -> Layer:

@@ -3,6 +3,7 @@
 A setting has the same flat name in model files, flags and requests. docs/reference/settings.md says what each means.
 """
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,11 +11,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lowmem.settings import limits, values
 from lowmem.settings.labels import read_labels
+from lowmem.settings.recipes import Recipes, read_intensity
+from lowmem.utils.label_names import name_key
 
 _Spacing = Annotated[float, Field(gt=0, le=limits.WIDEST_SPACING_MM)]
 _Side = Annotated[int, Field(gt=0, le=limits.LONGEST_PATCH_SIDE)]
 _PatchSize = Annotated[tuple[_Side, ...], BeforeValidator(values.triple), AfterValidator(values.patch_size)]
 _CropSide = Annotated[int, Field(ge=0, le=limits.LONGEST_PATCH_SIDE)]
+_Zoom = Annotated[float, Field(ge=0, le=limits.WIDEST_SPACING_MM)]
+_Axis = Annotated[int, Field(ge=0, le=2)]
+_Names = Annotated[tuple[str, ...], BeforeValidator(values.names)]
 _Steps = Annotated[int, Field(gt=0, le=limits.MOST_STEPS)]
 _Switch = Annotated[bool | Literal["auto"], BeforeValidator(values.switch)]
 _Bytes = Annotated[int | None, BeforeValidator(values.byte_size)]
@@ -30,15 +36,22 @@ class ModelSettings(_Frozen):
     labels: Annotated[dict[str, int], BeforeValidator(read_labels)] = {}
     spacing: Annotated[tuple[_Spacing, ...], BeforeValidator(values.triple)] = (1.5, 1.5, 1.5)
     roi_size: _PatchSize = (96, 96, 96)
-    intensity: Annotated[str | tuple[float, float], BeforeValidator(values.intensity)] = "radiology"
+    intensity: Annotated[Recipes, BeforeValidator(read_intensity)] = "radiology"
     network: Annotated[dict[str, Any], BeforeValidator(values.network)] = {"_target_": "SegResNet", "init_filters": 16}
     modality: Annotated[str, BeforeValidator(values.modality)] = ""
     clicks: Annotated[str, BeforeValidator(values.clicks)] = "none"
     click_sigma: Annotated[float, Field(gt=0, le=32)] = 2.0
     click_shape: Literal["gaussian", "ball", "scan_ball"] = "gaussian"
-    axes: Literal["ras", "file", "slices"] = "ras"
+    axes: Annotated[str, BeforeValidator(values.axes)] = "ras"
     resize: bool = False
     crop: Annotated[tuple[_CropSide, ...], BeforeValidator(values.triple)] = (0, 0, 0)
+    resampling: Literal["monai", "nnunet", "none"] = "monai"
+    zoom: Annotated[tuple[_Zoom, ...], BeforeValidator(values.triple)] = (0.0, 0.0, 0.0)
+    crop_above: float | None = None
+    crop_margin: _CropSide = 0
+    cascade_channels: Annotated[int, Field(ge=0, le=values.MOST_LABELS)] = 0
+    activation: Literal["softmax", "sigmoid"] = "softmax"
+    mirror_axes: Annotated[tuple[_Axis, ...], BeforeValidator(values.axis_numbers)] = ()
 
     @property
     def is_cropped(self) -> bool:
@@ -53,7 +66,7 @@ class ModelSettings(_Frozen):
     @property
     def can_be_automatic(self) -> bool:
         """Return whether Train can choose the spacing, patch size and network. It can for patches along R, A and S."""
-        return not self.is_resized and self.axes == "ras"
+        return not self.is_resized and self.axes == "ras" and self.resampling == "monai"
 
     @property
     def is_class_agnostic(self) -> bool:
@@ -62,8 +75,13 @@ class ModelSettings(_Frozen):
 
     @property
     def classes(self) -> int:
-        """Count the network's output classes, including the background."""
+        """Count the classes that a voxel can have, including the background."""
         return 2 if self.is_cropped else len(self.labels) + 1
+
+    @property
+    def outputs(self) -> int:
+        """Count the network's output channels. Under a sigmoid, the background has none."""
+        return self.classes - (self.activation == "sigmoid")
 
     @property
     def click_channels(self) -> int:
@@ -71,8 +89,8 @@ class ModelSettings(_Frozen):
 
     @property
     def inputs(self) -> int:
-        """Count the network's input channels, which are the scan's and then those of the clicks."""
-        return self.channels + self.click_channels
+        """Count the network's input channels, which are the scan's, the previous stage's, and the clicks'."""
+        return self.channels + self.cascade_channels + self.click_channels
 
     @property
     def channels(self) -> int:
@@ -103,19 +121,37 @@ class RunSettings(ResourceSettings, ModelSettings):
     """These settings say how a model is run on a scan."""
 
     overlap: Annotated[float, Field(ge=0, lt=1)] = 0.4
-    blending: Literal["gaussian", "constant", "none"] = "gaussian"
+    blending: Literal["gaussian", "nnunet", "constant", "none"] = "gaussian"
     padding: Literal["edge", "zero"] = "edge"
     largest_cc: bool = False
     speed: Annotated[str, BeforeValidator(lambda value: values.one_of(values.SPEEDS, value))] = "normal"
-    restoring: Literal["logits", "nearest"] = "logits"
+    restoring: Literal["logits", "probabilities", "nearest", "nearest_exact"] = "logits"
     merged: str = ""
     sw_batch_size: Annotated[int, Field(ge=0, le=limits.LARGEST_BATCH), BeforeValidator(values.count_or_auto)] = 0
     preload: bool = False
+    structures: _Names = ()
+    folds: Annotated[tuple[str, ...], BeforeValidator(values.folds)] = ()
+    ensemble: Annotated[tuple[Path, ...], BeforeValidator(values.names)] = ()
+    mirroring: bool = False
+    painted: bool = False
+    paint_order: _Names = ()
+
+    @property
+    def mask_labels(self) -> dict[str, int]:
+        """Return those of the labels that `structures` asks for, which by default are all."""
+        wanted = set(map(name_key, self.structures or self.labels))
+        return {name: value for name, value in self.labels.items() if name_key(name) in wanted}
+
+    @property
+    def flips(self) -> list[tuple[int, ...]]:
+        """List the axes along which a patch is flipped for each of its passes. The first pass flips none."""
+        axes = self.mirror_axes if self.mirroring else ()
+        return [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
 
     @property
     def stretches_labels(self) -> bool:
         """Return whether the argmax and `largest_cc` are taken on the network's grid, and not on the scan's."""
-        return self.is_cropped or (self.restoring == "nearest" and not self.resize)
+        return self.is_cropped or (self.restoring.startswith("nearest") and not self.resize)
 
 
 class TrainSettings(RunSettings):
@@ -157,7 +193,7 @@ class Settings(WeightsSettings, TrainSettings):
 NAMES = tuple(Settings.model_fields)
 # Every checkpoint that Train writes stores these.
 TRAINED = ("labels", "spacing", "roi_size", "intensity", "network")
-# These say how the network is shown a scan and clicks. A checkpoint stores the ones that are not at their default.
+# These say how the network is shown a scan, and how its output is read. A checkpoint stores those not at their default.
 INPUT_MODE = tuple(name for name in ModelSettings.model_fields if name not in (*TRAINED, "modality"))
 # A checkpoint stores these too, for a later Train in which they are `auto`.
 RECIPE = ("batch_size", "learning_rate")
@@ -167,5 +203,5 @@ RECORDED = (*TRAINED, *RECIPE, "max_epochs", "steps_per_epoch", "max_minutes", "
 AUTOMATIC = ("spacing", "roi_size", "intensity", "network", *RECIPE, "workers")
 AUTO = "auto"
 # A request never chooses code, weights or a path, nor what the classes are.
-_LOCATIONS = (*WeightsSettings.model_fields, "cache_dir", "cache_limit", "tracking_uri")
+_LOCATIONS = (*WeightsSettings.model_fields, "cache_dir", "cache_limit", "tracking_uri", "ensemble")
 NOT_BY_REQUEST = ("labels", "merged", "network", *INPUT_MODE, *_LOCATIONS)

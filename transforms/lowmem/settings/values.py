@@ -9,16 +9,14 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from lowmem.settings.limits import MOST_PATCH_VOXELS
 from lowmem.settings.yaml_reader import read_yaml
 
-INTENSITIES = ("radiology", "zscore", "none")
 SPEEDS = ("normal", "fast")
-WINDOW_WORDS = ("percentiles", "unclipped", "smooth", "stretch")  # in the order in which they apply
 CLICKS = ("none", "labels", "object", "centre")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # Masks are uint8.
 _BOOL, _BYTE_SIZE = TypeAdapter(bool), TypeAdapter(ByteSize)
 
 
-def _items(value: Any) -> list[Any]:
+def items(value: Any) -> list[Any]:
     if isinstance(value, str):
         return re.split(r"\s*[,xX×]\s*|\s+", value.strip().strip("[]()").strip())
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -31,29 +29,40 @@ def one_of(choices: tuple[str, ...], value: Any) -> str:
 
 
 def triple(value: Any) -> list[Any]:
-    items = _items(value)
-    if len(items) not in (1, 3) or any(isinstance(item, bool) for item in items):
+    given = items(value)
+    if len(given) not in (1, 3) or any(isinstance(item, bool) for item in given):
         raise ValueError("give one number, or three as in 96,96,64")
-    return items * (3 // len(items))
+    return given * (3 // len(given))
 
 
-def intensity(value: Any) -> str | tuple[float, float]:
-    """Read a recipe's name, or a window from low to high. A window that `WINDOW_WORDS` follow is kept as text."""
-    if isinstance(value, str) and value.strip().lower() in INTENSITIES:
-        return value.strip().lower()
-    items = _items(value)
-    words = {str(item).lower() for item in items[2:]}
-    try:
-        low, high = map(float, items[:2])
-    except (TypeError, ValueError, OverflowError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ValueError(f"choose from {', '.join(INTENSITIES)}, or give a window from low to high, as in -175,250")
-    if not words <= set(WINDOW_WORDS):
-        raise ValueError(f"a window from low to high can only be followed by {', '.join(WINDOW_WORDS)}")
-    if "percentiles" in words and not 0 <= low < high <= 100:
-        raise ValueError("percentiles lie from 0 to 100")
-    return ",".join([str(low), str(high), *(word for word in WINDOW_WORDS if word in words)]) if words else (low, high)
+def names(value: Any) -> list[Any]:
+    """Read a list, or a text with commas between its items. An item may hold spaces, and counts only once."""
+    if isinstance(value, str):
+        value = read_yaml(value) if value.lstrip().startswith("[") else value.split(",")
+    given = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if any(isinstance(item, dict | list | tuple | bool) or item is None for item in given):
+        raise ValueError("give a list of names, as in liver,spleen")
+    return list(dict.fromkeys(filter(None, (str(item).strip() for item in given))))
+
+
+def folds(value: Any) -> list[str]:
+    """Read nnU-Net's folds, which are numbers or `all`. That one is the fold that was trained on all cases."""
+    given = [str(item).lower().removeprefix("fold_") for item in items(value) if item not in ("", None)]
+    if not all(re.fullmatch(r"[0-9]{1,4}|all", item) for item in given):
+        raise ValueError("give the folds' numbers, as in 0,1,2, or all for the folder fold_all")
+    return list(dict.fromkeys(item if item == "all" else str(int(item)) for item in given))
+
+
+def axes(value: Any) -> str:
+    name = str(value).strip().lower()
+    directions = name.translate(str.maketrans("lpi", "ras"))
+    if name not in ("file", "slices") and sorted(name) != list("ijk") and sorted(directions) != list("ars"):
+        raise ValueError("give file, slices, an order of the file's axes such as kji, or directions such as ras or lps")
+    return name
+
+
+def axis_numbers(value: Any) -> list[Any]:
+    return sorted({str(item) for item in items(value) if item not in ("", None)})
 
 
 def clicks(value: Any) -> str:
@@ -128,7 +137,7 @@ def modality(value: Any) -> str:
 
 def mirror_axes(value: Any) -> str:
     """Return some of the letters R, A and S, in that order."""
-    letters = "" if value in (None, False) else "".join(map(str, _items(value))).upper()
+    letters = "" if value in (None, False) else "".join(map(str, items(value))).upper()
     letters = "" if letters in ("NONE", "FALSE") else letters
     if not set(letters) <= set("RAS"):
         raise ValueError("give none, or some of the axes R (left-right), A (front-back) and S (up-down), as in A,S")

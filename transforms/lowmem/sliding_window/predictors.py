@@ -1,5 +1,6 @@
 """Define the predictor, which takes windows and gives logits, and the predictors that every model can use."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -42,6 +43,24 @@ class TorchPredictor:
         network, device = self._network, self._placement.network
         with headless(network, self._head_name), autocast(device, self._placement.precision):
             return output_of(network, windows.to(device), self._channels)
+
+
+class AveragingPredictor:
+    """This predictor averages the outputs of an ensemble's members and of mirrored windows, in one running sum.
+
+    Each of `flips` names the axes, from 0 to 2, along which the windows are flipped for one pass of every member.
+    """
+
+    def __init__(self, members: Sequence[Predictor], flips: Sequence[tuple[int, ...]]) -> None:
+        self.head = members[0].head  # Only a single network may leave out its head, since each has its own.
+        self._passes = [(member, [axis + 2 for axis in axes]) for member in members for axes in flips]
+
+    def __call__(self, windows: torch.Tensor) -> torch.Tensor:
+        (first, _), *others = self._passes
+        total = first(windows).to(torch.float32, copy=True)  # A network may return the windows themselves.
+        for member, dims in others:
+            total += member(windows.flip(dims)).flip(dims) if dims else member(windows)
+        return total.div_(len(self._passes))
 
 
 class AirSkippingPredictor:

@@ -38,10 +38,10 @@ def starting_network(model: Model, settings: TrainSettings) -> torch.nn.Module:
         logger.info("Starting from new weights.")
         return network
 
-    checkpoint, state = read_checkpoint(path), network.state_dict()
+    checkpoint, state = model.described(read_checkpoint(path)), network.state_dict()
     possible = _possible_labels(model, checkpoint, settings)
     if possible != [list(settings.labels)]:  # finding the class axes builds a second network
-        axes = _growing_axes(settings, state, settings.classes)
+        axes = _growing_axes(settings, state, settings.outputs)
         for labels in possible:
             if moved := _reorder_classes(checkpoint, labels, settings, state, axes):
                 checkpoint = replace(checkpoint, state={**checkpoint.state, **moved})
@@ -73,25 +73,30 @@ def _reorder_classes(
     """Return the tensors that have class `axes`, reordered from `labels` to the labels of `settings`.
 
     Tensors that do not fit `labels` are left out. A new label starts as a weaker copy of the background, so that the
-    masks start as they were.
+    masks start as they were. Under a sigmoid there is no background, and a new label starts as absent everywhere.
     """
-    sources = [0, *(class_named(name, labels) for name in settings.labels)]
-    is_new = torch.tensor([False, *(source == 0 for source in sources[1:])])
+    known, has_background = [class_named(name, labels) for name in settings.labels], settings.activation == "softmax"
+    sources = [0, *known] if has_background else [max(number - 1, 0) for number in known]
+    is_new = torch.tensor([False, *(number == 0 for number in known)])[-len(sources) :]
     moved = {}
     for name, dims in axes.items():
-        shape = tuple(len(labels) + 1 if dim in dims else size for dim, size in enumerate(state[name].shape))
+        shape = tuple(
+            len(labels) + has_background if dim in dims else size for dim, size in enumerate(state[name].shape)
+        )
         if name not in checkpoint.state or checkpoint.state[name].shape != shape:
             continue
         tensor = checkpoint.state[name]
         for dim in dims:
             tensor = tensor.index_select(dim, torch.tensor(sources))
+        if not has_background:
+            tensor.transpose(0, dims[0])[is_new] = 0
         if len(dims) == 2:  # a layer from classes to classes, in which the background must still count once
             tensor.transpose(0, dims[1])[is_new] = 0
         elif name.endswith("bias"):
             tensor[is_new] -= _NEW_CLASS_BIAS_OFFSET
         moved[name] = tensor
     if moved and list(labels) != list(settings.labels):
-        kept = [name for name, source in zip(settings.labels, sources[1:], strict=True) if source]
+        kept = [name for name, source in zip(settings.labels, known, strict=True) if source]
         logger.info("The labels have changed. What the weights know is kept for: %s", ", ".join(kept) or "none")
     return moved
 
@@ -119,7 +124,7 @@ def _reorder_clicks(
 
 def _growing_axes(settings: TrainSettings, state: dict[str, torch.Tensor], size: int) -> dict[str, list[int]]:
     """Return, by tensor, the axes of length `size` that grow by one when the network is built for one more label."""
-    network = settings.network | ({"out_channels": settings.classes + 1} if "out_channels" in settings.network else {})
+    network = settings.network | ({"out_channels": settings.outputs + 1} if "out_channels" in settings.network else {})
     wider = settings.model_copy(update={"labels": {**settings.labels, "": 0}, "network": network})
     if wider.classes == settings.classes:  # a network that tells one object from the rest has no axis of labels
         return {}

@@ -60,7 +60,8 @@ class Publisher:
 
     def _write(self, path: Path, network: torch.nn.Module) -> None:
         run, trained_on = self._history.run, self._history.trained_on
-        write_checkpoint(path, network, self._settings, self._ranges, run, self._model.is_builtin, trained_on)
+        is_known = self._model.is_builtin or self._model.imported is not None  # Its name is not one of the user's.
+        write_checkpoint(path, network, self._settings, self._ranges, run, is_known, trained_on)
 
 
 def has_published(model: Model, history: History) -> bool:
@@ -72,6 +73,7 @@ def has_published(model: Model, history: History) -> bool:
 
 def keep_served_weights(model: Model) -> None:
     """Copy the served weights before others replace them. The copies are the record of what has been served."""
-    if (path := model.without_chosen_weights().weights_path()) and path.is_file():
+    path, imported = model.without_chosen_weights().weights_path(), model.imported_parts() if model.is_imported else ()
+    if path and path.is_file() and not any(path in part.files for part in imported):  # Those stay where they are.
         copy = keep_copy(path, model.earlier_dir, ".pt")
         logger.info("The weights that were served until now are kept as %s", copy)

@@ -13,7 +13,7 @@ from lowmem.errors import DiskError
 from lowmem.models.model import Model
 from lowmem.networks.build import is_plain_monai
 from lowmem.reporting.history import History
-from lowmem.settings.layers import as_text, changed_input_mode, parse_layer, with_default_input_mode
+from lowmem.settings.layers import as_text, changed_input_mode, parse_layer, stored_format, with_default_input_mode
 from lowmem.settings.schema import INPUT_MODE, TRAINED, TrainSettings
 from lowmem.training.publishing import has_published
 from lowmem.utils.atomic import atomic_write
@@ -21,7 +21,7 @@ from lowmem.utils.backups import keep_copy
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2  # like weights, the file is written as format 1 if every setting in `INPUT_MODE` has its default
+FORMAT = 3  # like weights, the file is written in the oldest format that has all of its settings
 _SCHEDULE = ("max_epochs", "steps_per_epoch", "max_minutes", "learning_rate", "batch_size", "seed", "val_split")
 _KEPT = (*TRAINED, *_SCHEDULE)
 
@@ -47,7 +47,7 @@ def served_digest(model: Model) -> str:
 def write_state(model: Model, settings: TrainSettings, history: History, learner: dict[str, Any], served: str) -> None:
     """Save the state to resume from. `served` is the `served_digest` from before the run published anything."""
     kept, input_mode = settings.model_dump(mode="json", include={*_KEPT, "pretrained"}), changed_input_mode(settings)
-    state = {"format": FORMAT if input_mode else 1, "settings": kept | input_mode, "history": history.model_dump_json()}
+    state = {"format": stored_format(settings), "settings": kept | input_mode, "history": history.model_dump_json()}
     try:
         with atomic_write(resume_path(model)) as file:
             torch.save(state | {"learner": learner, "served": served}, file)

@@ -4,9 +4,9 @@ import filecmp
 from pathlib import Path
 
 from lowmem.errors import LowmemError
-from lowmem.inference.predict import load_network
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
+from lowmem.models.networks import load_network
 from lowmem.training.lock import training_lock
 from lowmem.training.publishing import keep_served_weights
 from lowmem.utils.atomic import copy_file
@@ -31,7 +31,8 @@ def serve_earlier_weights(model: Model, source: Path | None = None) -> Path:
             raise LowmemError(f"Model {model.name!r} has no earlier weights in {model.earlier_dir}.")
         if not source.is_file():
             raise LowmemError(f"There is no file {source}. 'lowmem restore --list' shows the weights that are kept.")
-        load_network(model.served_with(read_checkpoint(source)))  # nothing is replaced by what cannot run
+        for network in model.served_with(read_checkpoint(source)).networks():
+            load_network(network)  # nothing is replaced by what cannot run
         keep_served_weights(model)
         # Under their own name, pretrained weights keep to their labels.
         if (first := model.first_weights_path()) and first.is_file() and filecmp.cmp(first, source, shallow=False):

@@ -53,7 +53,7 @@ class LowmemInferTask(InferTask):
             "type": self._infer_type(first),
             "dimension": 2 if first.is_cropped and first.crop[0] == 1 else 3,
             # Clients need 1..N without the background, whatever values the model declares.
-            "labels": {last.merged: 1} if last.merged else last.class_numbers,
+            "labels": {last.merged: 1} if last.merged else {name: n for n, name in enumerate(last.mask_labels, 1)},
             "description": self.description or f"{self.model.name}, at {spacing}",
         }
 
