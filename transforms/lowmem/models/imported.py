@@ -33,6 +33,8 @@ class ImportedModel(ABC):
     name: str
     defaults: Layer  # It has `labels`, and may have `description`, `modality` and the program's own `RunSettings`.
     licence: str = ""
+    credit: str = ""  # It names the authors, and the papers to cite.
+    download_bytes: int = 0  # `fetch` downloads about this much. It is 0 if that is nothing, or not known.
 
     @abstractmethod
     def parts(self, settings: Settings) -> tuple[Part, ...]:

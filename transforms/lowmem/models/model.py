@@ -52,6 +52,7 @@ _SHARED_WITH_STAGES = (
     "sw_batch_size",
     "preload",
     "pretrained_path",
+    "use_pretrained_model",
 )
 _SHARED_IN_A_CASCADE = ("overlap", "mirroring")
 _TRAINING_PADDING = {"padding": "edge"}  # Train pads like this, so its weights are run like this too.

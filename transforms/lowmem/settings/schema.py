@@ -47,6 +47,7 @@ class ModelSettings(_Frozen):
     crop: Annotated[tuple[_CropSide, ...], BeforeValidator(values.triple)] = (0, 0, 0)
     resampling: Literal["monai", "nnunet", "none"] = "monai"
     zoom: Annotated[tuple[_Zoom, ...], BeforeValidator(values.triple)] = (0.0, 0.0, 0.0)
+    spacing_tolerance: Annotated[float, Field(ge=0, lt=1)] = 0.0
     crop_above: float | None = None
     crop_margin: _CropSide = 0
     cascade_channels: Annotated[int, Field(ge=0, le=values.MOST_LABELS)] = 0
