@@ -183,6 +183,8 @@ def _checked(model: Model) -> Model:
             f"Model {model.name!r}: Train chooses {automatic[0]} only for patches along R, A and S. "
             "State 'network', 'spacing' and 'roi_size', or extend a built-in model."
         )
+    if settings.activation == "sigmoid" and settings.clicks != "none":
+        raise LowmemError(f"Model {model.name!r}: a model with activation=sigmoid cannot take clicks. Leave out one.")
     if settings.resize and settings.is_cropped:
         raise LowmemError(f"Model {model.name!r}: clicks={settings.clicks} resizes a 'crop'. Leave out 'resize'.")
     return model

@@ -248,6 +248,8 @@ class Model:
                 "The stock segmentation model uses 1.5."
             )
         settings = self._run_settings(self._trusted(checkpoint))
+        if missing := [path for path in settings.ensemble if not path.is_file()]:
+            raise LowmemError(f"Model {self.name!r}: 'ensemble' names {missing[0]}, which is not a file.")
         if not self.part:
             check_structures(settings.structures, settings.labels, self.name)
         served = Served(settings, checkpoint, self._overruled(checkpoint, settings))

@@ -1,0 +1,111 @@
+"""A model of several networks gives what running each by itself, and then merging or cropping, would give."""
+
+import json
+import weakref
+
+import numpy as np
+import pytest
+
+import lowmem
+from lowmem import LowmemError
+from lowmem.cli import main
+from lowmem.inference import parts as parts_module
+from lowmem.settings.layers import resolve
+from tests.support.helpers import (
+    affine_for,
+    make_model,
+    publish_random_weights,
+    read_with_itk,
+    save_nifti,
+    whole_volume_mask,
+)
+from tests.support.imported import hand_made, load_imported, seeded_part
+
+
+@pytest.fixture
+def two_parts(tmp_path, scan):
+    """The second part has a label that the model lacks. Each part comes with its whole-volume mask."""
+    made = [seeded_part(tmp_path, "a,b", 1), seeded_part(tmp_path, "d,spare,c", 2, roi_size=12, spacing=1.7)]
+    masks = [whole_volume_mask(scan, network, resolve(part.trained)) for part, (network,) in made]
+    return hand_made("a:1,b:2,c:7,d:9", *(part for part, _ in made)), masks
+
+
+def mask_of(scan, model, **arguments):
+    return read_with_itk(lowmem.segment(scan, model, "mask.nii", declared_values=True, **arguments).path)[0]
+
+
+def merged(masks):
+    later = np.array([0, 9, 0, 7])[masks[1]]
+    return np.where(later, later, masks[0])
+
+
+def test_parts_are_merged_by_name_and_the_later_one_wins(tmp_path, scan, two_parts, monkeypatch):
+    imported, masks = two_parts
+    model = load_imported(monkeypatch, tmp_path, imported)
+    mask = mask_of(scan, model)
+    assert set(np.unique(mask)) == {0, 1, 2, 7, 9}
+    assert np.mean(mask == merged(masks)) > 0.999
+    in_box = mask_of(scan, model, roi=[3, 20, 5, 18, 2, 11])
+    np.testing.assert_array_equal(in_box[3:20, 5:18, 2:11], mask[3:20, 5:18, 2:11])
+    assert np.count_nonzero(in_box) == np.count_nonzero(mask[3:20, 5:18, 2:11])
+
+
+def test_only_one_network_is_held_at_a_time(tmp_path, scan, two_parts, monkeypatch):
+    held, load = [], parts_module.loaded_network
+
+    def watched(served):
+        assert not any(network() for network in held)
+        held.append(weakref.ref(network := load(served)))
+        return network
+
+    monkeypatch.setattr(parts_module, "loaded_network", watched)
+    mask_of(scan, load_imported(monkeypatch, tmp_path, two_parts[0]))
+    assert len(held) == 2
+
+
+def test_structures_run_only_their_parts_and_keep_their_values(tmp_path, scan, two_parts, monkeypatch):
+    imported, masks = two_parts
+    model = load_imported(monkeypatch, tmp_path, imported)
+    both = mask_of(scan, model.with_request({"structures": "C, b"}))
+    assert np.mean(both == np.where(np.isin(merged(masks), [2, 7]), merged(masks), 0)) > 0.999
+    imported.all_parts[1].files[0].unlink()
+    result = lowmem.segment(scan, model.with_request({"structures": ["b"]}), "b.nii", declared_values=False)
+    assert result.labels == {"b": 1}
+    assert np.mean(read_with_itk(result.path)[0] == (masks[0] == 2)) > 0.999
+
+
+def test_any_model_takes_structures_and_refuses_one_that_it_lacks(tmp_path, scan):
+    publish_random_weights(model := make_model(tmp_path, labels="liver,left kidney,spleen"))
+    whole = mask_of(scan, model)
+    np.testing.assert_array_equal(mask_of(scan, model.with_request({"structures": "Left_Kidney"})), 2 * (whole == 2))
+    with pytest.raises(LowmemError, match=r"no structure 'splen'\. The nearest one is 'spleen'"):
+        mask_of(scan, model.with_request({"structures": "liver,splen"}))
+
+
+def test_a_cut_file_of_the_last_part_is_refused_before_any_part_runs(tmp_path, scan, two_parts, monkeypatch):
+    last = two_parts[0].all_parts[1].files[0]
+    last.write_bytes(last.read_bytes()[:-200])
+    monkeypatch.setattr(parts_module, "predict", lambda *_: pytest.fail("A part has run."))
+    with pytest.raises(LowmemError, match=r"weights 2\.pth"):
+        mask_of(scan, load_imported(monkeypatch, tmp_path, two_parts[0]))
+
+
+def test_the_users_settings_cannot_change_what_imported_weights_mean(tmp_path, scan, two_parts, monkeypatch):
+    imported, masks = two_parts
+    model = load_imported(monkeypatch, tmp_path, imported, spacing=3, labels="b,new", intensity="zscore")
+    result = lowmem.segment(scan, model, "mask.nii", declared_values=True)
+    assert np.mean(read_with_itk(result.path)[0] == merged(masks)) > 0.999
+    assert any("applies to training only" in note for note in result.notes)
+
+
+def test_evaluate_and_plan_take_a_model_of_several_networks(tmp_path, scan, two_parts, monkeypatch, capsys):
+    imported, masks = two_parts
+    model = load_imported(monkeypatch, tmp_path, imported)
+    label = save_nifti("label.nii", merged(masks).astype(np.uint8), affine_for("LPS", (1.1, 0.9, 2.0)))
+    scores = lowmem.evaluate(model, [{"image": scan, "label": label}])
+    assert list(scores.by_label) == ["a", "b", "c", "d"]
+    assert min(scores.by_label.values()) > 0.99
+    assert main(["plan", str(scan), "--model", "foreign", "--set", "device=cpu", "--json"]) == 0
+    plans = json.loads(capsys.readouterr().out)
+    assert plans["run"]["ram_bytes"] == lowmem.segment(scan, model, "mask.nii").memory["planned"]["ram_bytes"]
+    assert "Train needs a single network" in plans["train"]["refusal"]

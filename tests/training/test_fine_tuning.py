@@ -1,0 +1,81 @@
+"""Train starts from an imported network, with its preprocessing and with labels matched by name."""
+
+import numpy as np
+import pytest
+import torch
+
+import lowmem
+from lowmem import LowmemError
+from lowmem.models.checkpoint import read_checkpoint
+from lowmem.training.fine_tuning import trainable
+from lowmem.training.initial_weights import starting_network
+from lowmem.training.rollback import serve_earlier_weights
+from tests.support.helpers import read_with_itk, scripted_validation
+from tests.support.imported import hand_made, load_imported, seeded_part
+
+
+@pytest.fixture
+def imported(tmp_path):
+    bones, _ = seeded_part(tmp_path, "rib,hip", 1)
+    organs, _ = seeded_part(tmp_path, "spleen,aorta,liver", 2, axes="sar", mirror_axes="0,1", spacing="2,1.5,1.5")
+    return hand_made("rib:4,hip:5,spleen:2,aorta:6,liver:1", bones, organs, mirroring=True)
+
+
+def test_rows_of_the_head_are_matched_by_name_and_a_new_label_starts_as_absent(tmp_path, imported, monkeypatch):
+    model = trainable(load_imported(monkeypatch, tmp_path, imported, labels="Liver,tumour,spleen"))
+    old, new = torch.load(imported.all_parts[1].files[0]), starting_network(model, model.training_settings()).conv
+    assert torch.equal(new.weight, old["conv.weight"][[0, 3, 0, 1]])
+    assert new.bias[2] < new.bias[0]
+
+
+def test_a_new_label_under_a_sigmoid_starts_as_absent(tmp_path, monkeypatch):
+    part, (old,) = seeded_part(tmp_path, "whole,core", 1, activation="sigmoid")
+    model = trainable(load_imported(monkeypatch, tmp_path, hand_made("whole,core", part), labels="core,new,whole"))
+    patch = torch.rand(1, 1, 8, 8, 8)
+    logits = starting_network(model, model.training_settings())(patch)
+    torch.testing.assert_close(logits[:, [2, 0]], old(patch))
+    assert logits[:, 1].max() < 0
+
+
+def test_structures_are_the_labels_to_train_and_have_the_whole_models_values(tmp_path, imported, monkeypatch):
+    settings = trainable(load_imported(monkeypatch, tmp_path, imported, structures="liver,spleen")).training_settings()
+    assert (settings.labels, settings.axes, settings.spacing) == ({"spleen": 2, "liver": 1}, "sar", (2, 1.5, 1.5))
+
+
+@pytest.mark.parametrize("stated", [{}, {"labels": "rib,liver"}, {"structures": "hip,spleen"}])
+def test_labels_of_several_networks_are_refused(tmp_path, imported, studies, monkeypatch, stated):
+    with pytest.raises(LowmemError, match="Train needs a single network, and these labels belong to 2"):
+        lowmem.train(load_imported(monkeypatch, tmp_path, imported, **stated), studies)
+
+
+def test_a_cascade_is_refused(tmp_path, studies, monkeypatch):
+    first, _ = seeded_part(tmp_path, "liver", 1)
+    second, _ = seeded_part(tmp_path, "liver", 2, previous_stage=first, cascade_channels=1)
+    with pytest.raises(LowmemError, match="is a cascade"):
+        lowmem.train(load_imported(monkeypatch, tmp_path, hand_made("liver", second)), studies)
+
+
+@pytest.mark.slow
+def test_fine_tuned_weights_stand_alone_and_the_imported_ones_can_be_restored(
+    tmp_path, imported, studies, scan, monkeypatch
+):
+    stated = {"labels": "liver,spleen,kidney_right", "max_epochs": 1, "steps_per_epoch": 3}
+    model = load_imported(monkeypatch, tmp_path, imported, **stated)
+    files = {file: file.read_bytes() for part in imported.all_parts for file in part.files}
+    before = lowmem.segment(scan, model, "before.nii", declared_values=True)
+    scripted_validation(monkeypatch, 0.1, 0.9)
+    assert lowmem.train(model, studies).published
+    assert files == {file: file.read_bytes() for file in files}
+    assert torch.load(model.published_path)["lowmem"]["format"] == 2
+    trained = read_checkpoint(model.published_path).trained
+    assert (trained["axes"], trained["intensity"], trained["mirror_axes"]) == ("sar", (-60, 90), ())
+
+    after = lowmem.segment(scan, load_imported(monkeypatch, tmp_path, imported, **stated), "after.nii")
+    assert (list(after.labels), after.weights) == (["liver", "spleen", "kidney_right"], model.published_path)
+    assert not any("mirroring" in note for note in after.notes)
+    alone = lowmem.segment(scan, lowmem.load_model(model.published_path, {"device": "cpu"}, "elsewhere"), "alone.nii")
+    np.testing.assert_array_equal(read_with_itk(alone.path)[0], read_with_itk(after.path)[0])
+
+    serve_earlier_weights(model)
+    again = lowmem.segment(scan, model, "again.nii", declared_values=True)
+    np.testing.assert_array_equal(read_with_itk(again.path)[0], read_with_itk(before.path)[0])
