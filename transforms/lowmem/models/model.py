@@ -19,8 +19,8 @@ from lowmem.models.download import download
 from lowmem.models.imported import ImportedModel, Part
 from lowmem.models.served import Served
 from lowmem.models.structures import check_structures, with_structures
-from lowmem.networks.arguments import unquoted
-from lowmem.networks.build import is_plain_monai, meta_network
+from lowmem.models.trust import trusted
+from lowmem.networks.build import meta_network
 from lowmem.settings.layers import (
     Layer,
     as_text,
@@ -140,7 +140,8 @@ class Model:
             raise LowmemError(f"There is no weights file {path}.")
         is_published = self.published_path.is_file() and path.samefile(self.published_path)
         model = replace(self, chosen_weights=None if is_published else path)
-        model._trusted(meta_checkpoint(path))  # Otherwise Train would silently ignore the settings that they store.
+        # Otherwise Train would silently ignore the settings that they store.
+        trusted(meta_checkpoint(path), self.configured.network)
         return model
 
     def without_chosen_weights(self) -> "Model":
@@ -170,9 +171,10 @@ class Model:
         return self.imported.parts(self.settings_for_importer())
 
     def settings_for_importer(self) -> Settings:
-        """Return the configured settings, with the imported labels, and `structures` spelt as those are."""
+        """Return the settings with the imported labels, `structures` spelt as those, and any `weights` of the user."""
         assert self.imported
-        return with_structures(self.configured, self.imported.defaults["labels"], self.name)
+        settings = self.configured.model_copy(update={"weights": self.chosen_weights} if self.chosen_weights else {})
+        return with_structures(settings, self.imported.defaults["labels"], self.name)
 
     @property
     def is_imported(self) -> bool:
@@ -247,7 +249,7 @@ class Model:
                 f"State 'spacing' in the model file, or use --conf {self.name}.spacing MM or --set spacing=MM. "
                 "The stock segmentation model uses 1.5."
             )
-        settings = self._run_settings(self._trusted(checkpoint))
+        settings = self._run_settings(trusted(checkpoint, self.configured.network))
         if missing := [path for path in settings.ensemble if not path.is_file()]:
             raise LowmemError(f"Model {self.name!r}: 'ensemble' names {missing[0]}, which is not a file.")
         if not self.part:
@@ -347,7 +349,7 @@ class Model:
         """Return the served weights without their values. A fault in them is reported later, when they are used."""
         path = self.weights_path()
         with suppress(LowmemError, OSError):
-            return self._trusted(self.described(meta_checkpoint(path))) if path else None
+            return trusted(self.described(meta_checkpoint(path)), self.configured.network) if path else None
         return None
 
     def _run_settings(self, weights: Checkpoint | None) -> Settings:
@@ -366,23 +368,6 @@ class Model:
                 if not weights.mismatched_tensors(meta_network(without_clicks)):
                     return without_clicks
         return resolve(layer, _TRAINING_PADDING if weights and stored and not weights.is_imported else {})
-
-    def _trusted(self, weights: Checkpoint) -> Checkpoint:
-        """Refuse weights that name code other than MONAI's. They are passed around, so only the user may name it."""
-        network, stated = weights.trained.get("network"), self.configured.network
-        if network and isinstance(channels := network.get("in_channels"), int):  # Train may have filled it in.
-            stated = stated | {"in_channels": channels}
-        if network and _networks_differ(network, stated) and not is_plain_monai(network):
-            raise LowmemError(
-                f"{weights.path} asks for the network {network}, which is not plain MONAI. "
-                "If you trust it, state the same 'network' in the model file."
-            )
-        return weights
-
-
-def _networks_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Return whether two networks differ in more than the quotes around their arguments."""
-    return first.keys() != second.keys() or any(unquoted(first[name]) != unquoted(second[name]) for name in first)
 
 
 def _without(layer: Layer, names: Collection[str]) -> Layer:

@@ -1,0 +1,27 @@
+"""Refuse weights that name code. They are passed around, so only the user may name code other than a listed network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import Checkpoint
+from lowmem.networks.arguments import unquoted
+from lowmem.networks.build import is_plain_monai
+
+
+def trusted(weights: Checkpoint, stated: Mapping[str, Any]) -> Checkpoint:
+    """Return `weights` if their network is a listed one, or the one that the user has `stated`."""
+    network = weights.trained.get("network")
+    if network and isinstance(channels := network.get("in_channels"), int):  # Train may have filled it in.
+        stated = {**stated, "in_channels": channels}
+    if network and _networks_differ(network, stated) and not is_plain_monai(network):
+        raise LowmemError(
+            f"{weights.path} asks for the network {network}, which is not plain MONAI. "
+            "If you trust it, state the same 'network' in the model file."
+        )
+    return weights
+
+
+def _networks_differ(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Return whether two networks differ in more than the quotes around their arguments."""
+    return first.keys() != second.keys() or any(unquoted(first[name]) != unquoted(second[name]) for name in first)
