@@ -11,7 +11,9 @@ from monai.networks.layers import gaussian_1d
 from lowmem.preprocessing.percentiles import percentiles
 from lowmem.settings.recipes import Recipe
 
-_STOCK_SIGMA = 0.4
+STOCK_SIGMA = 0.4
+_STOCK_RECIPE = Recipe("zscore", words=("nonzero", "smooth", "stretch"))
+_TANH_LIMIT = 3.0  # Auto3DSeg bends z-scores so that they stay within this many deviations.
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,23 @@ class Intensity:
     gain: float = 1.0
     offset: float = 0.0
     first: bool = False  # The scan's own voxels are standardised, before they are resampled.
+    start: float = 0.0  # Standardised values from 0 to 1 are mapped to the range of this start and width.
+    width: float = 1.0
+    sigmoid: bool = False
+    tanh: bool = False
 
     def standardise(self, voxels: torch.Tensor) -> torch.Tensor:
-        """Subtract the mean and divide by the deviation, in place."""
+        """Apply all the steps that act on each voxel by itself and come before the smoothing, in place."""
         # The sign's square is 1 except at zeros, and is several times faster than a boolean mask.
         shifted = voxels.sub_(voxels.sign().square_(), alpha=self.mean) if self.keep_zeros else voxels.sub_(self.mean)
         shifted.div_(self.deviation)
-        return shifted.clamp_(0, 1) if self.clip else shifted
+        if self.clip:
+            shifted.clamp_(0, 1)
+        if (self.start, self.width) != (0, 1):
+            shifted.mul_(self.width).add_(self.start)
+        if self.tanh:
+            shifted.div_(_TANH_LIMIT).tanh_().mul_(_TANH_LIMIT)
+        return shifted.sigmoid_() if self.sigmoid else shifted
 
     def kernel(self) -> np.ndarray:
         return gaussian_1d(torch.tensor(self.sigma)).numpy() if self.sigma else np.ones(1)
@@ -52,37 +64,41 @@ def fit_intensity(
     `scan(steps)` makes a pass over the model's grid, in tiles, with `steps` applied.
     `own_voxels()` makes one over the scan's own grid.
     """
+    recipe = _STOCK_RECIPE if recipe.name == "radiology" else recipe
     words = recipe.words
-    if recipe.name == "none":
-        return Intensity()
+    steps = Intensity(
+        first="first" in words or "percentiles" in words,
+        sigmoid="sigmoid" in words,
+        tanh="tanh" in words,
+        sigma=STOCK_SIGMA * ("smooth" in words),
+    )
     if recipe.name == "zscore":
-        tiles = map(torch.from_numpy, own_voxels()) if "first" in words else scan(Intensity())
-        mean, deviation = _mean_and_deviation(tiles, skip_zeros="nonzero" in words)
-        return Intensity(mean, deviation, keep_zeros="nonzero" in words, first="first" in words)
 
+        def tiles() -> Iterable[torch.Tensor]:
+            return map(torch.from_numpy, own_voxels()) if steps.first else scan(Intensity())
+
+        mean, deviation = _mean_and_deviation(tiles(), skip_zeros="nonzero" in words)
+        mean = _extremes(tiles())[0] if "minimum" in words else mean
+        steps = replace(steps, mean=mean, deviation=deviation, keep_zeros="nonzero" in words)
     if recipe.name == "window":
         low, high = percentiles(own_voxels, recipe.window) if "percentiles" in words else recipe.window
-        is_first = "percentiles" in words or "first" in words
-        steps = Intensity(low, high - low or 1.0, clip="unclipped" not in words, first=is_first)
-        steps = replace(steps, sigma=_STOCK_SIGMA * ("smooth" in words))
-        if "stretch" in words:
-            return _stretched(steps, scan)
-        return replace(steps, gain=recipe.to[1] - recipe.to[0], offset=recipe.to[0])
+        steps = replace(steps, mean=low, deviation=high - low or 1.0, clip="unclipped" not in words)
+    if "stretch" not in words:
+        return replace(steps, start=recipe.to[0], width=recipe.to[1] - recipe.to[0])
 
-    # The stock recipe: z-score the non-zero voxels, smooth, and stretch the range onto -1..1.
-    mean, deviation = _mean_and_deviation(scan(Intensity()), skip_zeros=True)
-    return _stretched(Intensity(mean, deviation, keep_zeros=True, sigma=_STOCK_SIGMA), scan)
+    (low, high), (start, end) = _extremes(scan(steps)), recipe.to if "to" in words else (-1.0, 1.0)
+    if low == high:
+        return replace(steps, gain=start)  # MONAI's ScaleIntensity treats a flat image so.
+    gain = (end - start) / (high - low)
+    return replace(steps, gain=gain, offset=start - low * gain)
 
 
-def _stretched(steps: Intensity, scan: Callable[[Intensity], Iterable[torch.Tensor]]) -> Intensity:
+def _extremes(tiles: Iterable[torch.Tensor]) -> tuple[float, float]:
     low, high = math.inf, -math.inf
-    for tile in scan(steps):
+    for tile in tiles:
         least, most = torch.aminmax(tile)
         low, high = min(low, least.item()), max(high, most.item())
-    if low == high:
-        return replace(steps, gain=-1.0)  # MONAI's ScaleIntensity treats a flat image so.
-    gain = 2 / (high - low)
-    return replace(steps, gain=gain, offset=-1 - low * gain)
+    return low, high
 
 
 def _mean_and_deviation(tiles: Iterable[torch.Tensor], skip_zeros: bool) -> tuple[float, float]:

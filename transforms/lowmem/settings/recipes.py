@@ -9,9 +9,14 @@ from lowmem.settings.values import items
 Recipes = str | tuple[float, float]  # This is the setting's value. A plain window is a pair, and all else is text.
 
 NAMED = ("radiology", "zscore", "none")
-# Each list of words is in the order in which they are written.
-_ZSCORE_WORDS = ("nonzero", "masked", "first")
-_WINDOW_WORDS = ("percentiles", "first", "unclipped", "to", "sigmoid", "smooth", "stretch")
+# These words may follow each kind of recipe, and are written in this order.
+_WORDS = {
+    "radiology": (),
+    "zscore": ("nonzero", "masked", "minimum", "first", "sigmoid", "tanh", "smooth", "stretch", "to"),
+    "none": ("smooth", "stretch", "to"),
+    "window": ("percentiles", "first", "unclipped", "to", "sigmoid", "smooth", "stretch"),
+}
+_EXCLUSIVE = (("nonzero", "masked", "minimum"), ("sigmoid", "tanh"))
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,10 @@ class Recipe:
     name: str  # It is one of `NAMED`, or "window".
     window: tuple[float, float] = (0.0, 1.0)
     words: tuple[str, ...] = ()
-    to: tuple[float, float] = (0.0, 1.0)  # The window is mapped to this range.
+    to: tuple[float, float] = (
+        0.0,
+        1.0,
+    )  # With `stretch` the scan's range is mapped to this one, and else the window is.
 
     def __str__(self) -> str:
         words = [f"to,{self.to[0]},{self.to[1]}" if word == "to" else word for word in self.words]
@@ -43,22 +51,24 @@ def channel_recipes(intensity: Recipes, channels: int) -> list[Recipe]:
 
 
 def _recipes(value: Any) -> list[Recipe]:
-    return [_recipe(items(each)) for each in (value.split(";") if isinstance(value, str) else [value])]
+    return [_recipe(items(each)) for each in (value.strip("; ").split(";") if isinstance(value, str) else [value])]
 
 
 def _recipe(given: list[Any]) -> Recipe:
     words = [str(item).lower() for item in given]
     if words and words[0] in NAMED:
-        return Recipe(words[0], words=_in_order(words[1:], _ZSCORE_WORDS if words[0] == "zscore" else (), words[0]))
-    advice = f"choose from {', '.join(NAMED)}, or give a window from low to high, as in -175,250"
-    window, words, to = _range(given[:2], advice), words[2:], (0.0, 1.0)
+        name, window, words, to = words[0], (0.0, 1.0), words[1:], (0.0, 1.0)
+    else:
+        advice = f"choose from {', '.join(NAMED)}, or give a window from low to high, as in -175,250"
+        name, window, words, to = "window", _range(given[:2], advice), words[2:], (0.0, 1.0)
     if "to" in words:
         numbers = slice(words.index("to") + 1, words.index("to") + 3)
         to = _range(words[numbers], "'to' must be followed by a range from low to high, as in to,-1,1")
         del words[numbers]
+    _check_words(name, words)
     if "percentiles" in words and not 0 <= window[0] < window[1] <= 100:
         raise ValueError("percentiles lie from 0 to 100")
-    return Recipe("window", window, _in_order(words, _WINDOW_WORDS, "a window from low to high"), to)
+    return Recipe(name, window, tuple(word for word in _WORDS[name] if word in words), to)
 
 
 def _range(given: list[Any], advice: str) -> tuple[float, float]:
@@ -71,7 +81,12 @@ def _range(given: list[Any], advice: str) -> tuple[float, float]:
     return low, high
 
 
-def _in_order(words: list[str], allowed: tuple[str, ...], after: str) -> tuple[str, ...]:
-    if not set(words) <= set(allowed):
-        raise ValueError(f"{after} can only be followed by {', '.join(allowed) or 'nothing'}")
-    return tuple(word for word in allowed if word in words)
+def _check_words(name: str, words: list[str]) -> None:
+    if not set(words) <= set(_WORDS[name]):
+        recipe = "a window from low to high" if name == "window" else name
+        raise ValueError(f"{recipe} can only be followed by {', '.join(_WORDS[name]) or 'nothing'}")
+    for choices in _EXCLUSIVE:
+        if len(set(choices) & set(words)) > 1:
+            raise ValueError(f"give only one of {', '.join(choices)}")
+    if "to" in words and name != "window" and "stretch" not in words:
+        raise ValueError("'to' gives the range of a window or of 'stretch', so it needs one of them")
