@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -52,19 +53,25 @@ def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float)
     )
     with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
         Path(folder, "job.json").write_text(json.dumps(asdict(job)))
-        with subprocess.Popen(
-            [_PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(_ROOT)},  # peers inherit our huge pages, and gain by them too
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as process:
-            try:
-                return _follow(peer, process, cap_gib)
-            finally:
-                kill_tree(process.pid)
+        return measure_program([_PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"], Path(folder), cap_gib)
+
+
+def measure_program(command: Sequence[object], folder: Path, cap_gib: float) -> Measurement:
+    """Measure a program that works in `folder`, and that does its work through `job.timed`."""
+    paths = [str(_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},  # peers inherit our huge pages, and gain by them too
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            return _follow(" ".join(map(str, command)), process, cap_gib)
+        finally:
+            kill_tree(process.pid)
 
 
 def _follow(peer: str, process: subprocess.Popen[str], cap_gib: float) -> Measurement:
