@@ -1,14 +1,15 @@
 """Read and write checkpoints, which are files of weights.
 
 Train writes `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
-which the stock app loads as well. Other programs write a state dict, bare or under "model" or "net".
+which the stock app loads as well. Other programs write a state dict, bare or under one of `_STATE_KEYS`.
 """
 
+import copy
 import functools
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,7 @@ import torch
 
 from lowmem.errors import LowmemError
 from lowmem.models.checksums import require_as_downloaded
+from lowmem.models.torch_files import load_file
 from lowmem.models.training_ranges import TrainingRanges
 from lowmem.settings.layers import (
     Layer,
@@ -34,6 +36,11 @@ FORMAT = 3
 _ALWAYS_STORED = {*TRAINED, *RECIPE}
 # No forward pass uses these tensors. Whether a transformer block has them depends on the version of MONAI.
 _UNUSED = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
+_STATE_KEYS = ("model", "net", "network_weights", "state_dict")
+# nnU-Net and Auto3DSeg use these keys, and may save a network within the wrappers of DDP and of torch.compile.
+_MAY_BE_WRAPPED = ("network_weights", "state_dict")
+_WRAPPERS = ("module.", "_orig_mod.", "module.")
+_ENTRIES = ("trainer_name", "init_args", "inference_allowed_mirroring_axes", "config")
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Checkpoint:
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
     is_imported: bool = False  # whether an importer has supplied `trained`. The tensors may then lack their values.
+    entries: Mapping[str, Any] = field(default_factory=dict)  # those of `_ENTRIES` that the file has, unchecked
 
     def mismatched_tensors(self, network: torch.nn.Module) -> list[str]:
         """Name the tensors that differ in shape, or that only this checkpoint or only `network` has."""
@@ -71,19 +79,28 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    if path.suffix != ".pth":
+        return _read(path, mapped=False)
+    # Half of such a file of nnU-Net's is the optimiser's state, which is never read from a mapped one.
+    checkpoint = _read(path, mapped=True)
+    checkpoint = replace(checkpoint, state=copy.deepcopy(checkpoint.state))
+    if version_of(path) != checkpoint.version:
+        raise LowmemError(f"{path} was written while it was being read. Try again once it is whole.")
+    return checkpoint
+
+
+def _read(path: Path, mapped: bool) -> Checkpoint:
     require_as_downloaded(path)
     try:
         with path.open("rb") as file:
             version = _version(file)
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = load_file(file, mapped)
     except Exception as error:  # Unpickling a damaged file can raise almost anything.
         raise LowmemError(
             f"{path} cannot be read as weights ({type(error).__name__}). "
-            "It must be a whole state dict saved by torch.save, bare or under 'model'."
+            "It must be a whole state dict saved by torch.save, bare or under 'model'. If it is cut, copy it again."
         ) from error
-    state = content.get("model", content.get("net", content)) if isinstance(content, Mapping) else None
-    if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
-        raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
+    state = _state_in(content, path)
     record = content.get("lowmem", {"format": FORMAT, "settings": {}})
     try:
         if record["format"] > FORMAT:
@@ -98,7 +115,21 @@ def read_checkpoint(path: Path) -> Checkpoint:
     trained_layer = without_auto(parse_layer(trained, str(path), path.parent))
     trained_layer = with_default_input_mode(trained_layer) if trained_layer else {}
     run, is_of_builtin = str(record.get("run", "")), record.get("builtin") is True
-    return Checkpoint(path, state, trained_layer, training_ranges, run, version, is_of_builtin, trained_on)
+    entries = {name: content[name] for name in _ENTRIES if name in content}
+    return Checkpoint(
+        path, state, trained_layer, training_ranges, run, version, is_of_builtin, trained_on, entries=entries
+    )
+
+
+def _state_in(content: Any, path: Path) -> dict[str, torch.Tensor]:
+    key = next((key for key in _STATE_KEYS if isinstance(content, Mapping) and key in content), None)
+    state = content if key is None else content[key]
+    if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
+        raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
+    for prefix in _WRAPPERS if key in _MAY_BE_WRAPPED else ():
+        if all(isinstance(name, str) and name.startswith(prefix) for name in state):
+            state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    return state
 
 
 def _version(file: BinaryIO) -> str:
@@ -120,7 +151,7 @@ def meta_checkpoint(path: Path) -> Checkpoint:
 
 @functools.lru_cache(maxsize=64)
 def _meta_checkpoint(path: Path, version: str) -> Checkpoint:
-    checkpoint = read_checkpoint(path)
+    checkpoint = _read(path, mapped=True)
     return replace(checkpoint, state={name: tensor.to("meta") for name, tensor in checkpoint.state.items()})
 
 
@@ -133,8 +164,11 @@ def write_checkpoint(
     is_of_builtin: bool = False,
     trained_on: Collection[str] | None = None,
 ) -> None:
-    state = {name: tensor.detach().cpu().contiguous() for name, tensor in network.state_dict().items()}
-    if not all(tensor.isfinite().all() for tensor in state.values()):
+    tensors = network.state_dict(keep_vars=True)
+    # nnU-Net's networks have a tensor under up to four keys, and it is to be stored once.
+    copies = {id(tensor): tensor.detach().cpu().contiguous() for tensor in tensors.values()}
+    state = {name: copies[id(tensor)] for name, tensor in tensors.items()}
+    if not all(tensor.isfinite().all() for tensor in copies.values()):
         raise LowmemError("Training produced NaN or infinite weights, which were not saved. Lower 'learning_rate'.")
     stored, input_mode = settings.model_dump(mode="json", include=_ALWAYS_STORED), changed_input_mode(settings)
     record: dict[str, Any] = {"format": stored_format(settings), "settings": stored | input_mode}

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from monai.networks import blocks
 from monai.networks.blocks import segresnet_block
-from monai.networks.nets import SegResNet, basic_unet, swin_unetr
+from monai.networks.nets import SegResNet, basic_unet, segresnet_ds, swin_unetr
 from torch.utils.checkpoint import checkpoint
 
 from lowmem.networks.head import replaced_forward
+from lowmem.networks.nnunet import NnUNet
 
 Chain = tuple[torch.nn.Module, ...]  # In a chain, each module feeds the next one and nothing else.
 Casts = Callable[[], AbstractContextManager[Any]]  # It enters the autocast of the forward pass.
 
-# These make up SegResNet, DynUNet, UNet, BasicUNet, UNETR and SwinUNETR. None of them changes its input in place.
+# These make up the SegResNets, DynUNet, UNet, BasicUNet, UNETR and SwinUNETR. None changes its input in place.
 _BLOCKS = (
     segresnet_block.ResBlock,
+    segresnet_ds.SegResBlock,
     blocks.UnetBasicBlock,
     blocks.UnetResBlock,
     blocks.ResidualUnit,
@@ -33,6 +35,8 @@ def recomputed_chains(module: Any) -> list[Chain]:
     """List, once each, the outermost chains in `module` whose activations can be recomputed."""
     if isinstance(module, _BLOCKS) or (isinstance(module, blocks.Convolution) and len(module) > 1):
         return [(module,)]
+    if isinstance(module, NnUNet):
+        return [(block,) for block in module.blocks()]
     if type(module) is SegResNet:
         # With the stem, the first layer keeps one channel at full size instead of `init_filters`.
         first, *others = module.down_layers

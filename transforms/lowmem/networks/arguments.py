@@ -9,15 +9,16 @@ _WORDS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "o
 _NUMBER = r"[-+]?(\d{1,50}(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
 
 
-def is_from_monai(cls: type) -> bool:
-    return cls.__module__.startswith("monai.")
+def is_known_network(cls: type) -> bool:
+    """Return whether `cls` is MONAI's or nnU-Net's, and so takes no text that spells a number."""
+    return cls.__module__.startswith(("monai.", "lowmem."))
 
 
 def typed_arguments(spec: Mapping[str, Any], cls: type) -> dict[str, Any]:
     """Turn texts that spell numbers or truth values into those, except where `cls` may want a text."""
     parameters = inspect.signature(cls).parameters
     return {
-        name: unquoted(value) if is_from_monai(cls) or _takes_no_text(parameters.get(name)) else value
+        name: unquoted(value) if is_known_network(cls) or _takes_no_text(parameters.get(name)) else value
         for name, value in spec.items()
     }
 

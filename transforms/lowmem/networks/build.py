@@ -15,8 +15,10 @@ from torch.overrides import TorchFunctionMode
 from lowmem.devices.onednn import prefer_onednn
 from lowmem.devices.out_of_memory import calls_for_step_down, is_out_of_ram
 from lowmem.errors import LowmemError
-from lowmem.networks.arguments import is_from_monai, numbers_in
+from lowmem.networks.arguments import is_known_network, numbers_in
 from lowmem.networks.copies import META, copy_to
+from lowmem.networks.deep_supervision import keep_main_output
+from lowmem.networks.nnunet import NNUNET_NETWORKS
 from lowmem.networks.skip_connections import join_in_slabs
 from lowmem.settings.layers import as_text, nearest
 from lowmem.settings.limits import LARGEST_ARGUMENT, MOST_TENSORS
@@ -27,7 +29,7 @@ def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
     """Return the class that `spec` names, after checking that it takes the arguments in `spec`."""
     target = str(spec["_target_"])
     try:
-        found = getattr(nets, target, None) or _locate(target)
+        found = NNUNET_NETWORKS.get(target) or getattr(nets, target, None) or _locate(target)
     except Exception as error:  # Importing a user's module can raise anything.
         raise LowmemError(f"network: {target!r} cannot be imported ({error}).") from error
     if not (inspect.isclass(found) and issubclass(found, torch.nn.Module)):
@@ -39,7 +41,7 @@ def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
             if not name.startswith("_") and name not in parameters:
                 guess = nearest(name, list(parameters))
                 raise LowmemError(f"network: {target} has no argument {name!r}. The nearest valid name is {guess!r}.")
-    for name, value in spec.items() if is_from_monai(found) else ():
+    for name, value in spec.items() if is_known_network(found) else ():
         if any(abs(number) > LARGEST_ARGUMENT for number in numbers_in(value)):
             raise LowmemError(f"network: {name} cannot be {value}: that is past the limit of {LARGEST_ARGUMENT:,}.")
     return found
@@ -55,7 +57,7 @@ def _locate(target: str) -> Any:
 
 
 def is_plain_monai(spec: Mapping[str, Any]) -> bool:
-    """Return whether building `spec` runs no code but that of one of MONAI's networks."""
+    """Return whether building `spec` runs no code but that of one of MONAI's networks, or of nnU-Net's two."""
     is_monai = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", str(spec.get("_target_")))
     return bool(is_monai) and _plain_arguments(spec) is not None
 
@@ -104,6 +106,7 @@ def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}{advice}") from error
     prefer_onednn(network)
     join_in_slabs(network)
+    keep_main_output(network)
     # Hooks leave the keys of the weights alone.
     if is_2d:
         network.register_forward_pre_hook(_to_slices)

@@ -1,6 +1,7 @@
 """Where a U-Net joins its upsampled features to a skip connection, convolve the two in slabs.
 
-They would be the largest tensors of a DynUNet or a BasicUNet. Neither the result nor the keys of the weights change.
+They would be the largest tensors of a DynUNet, a BasicUNet or nnU-Net's networks. Neither the result nor the keys of
+the weights change.
 """
 
 from collections.abc import Callable
@@ -27,13 +28,24 @@ def join_in_slabs(network: torch.nn.Module) -> None:
             module.__class__, module.convs.conv_0.__class__ = _UpCat, _Convolution
 
 
-def _is_local(upsample: torch.nn.Sequential, block: Convolution) -> bool:
+def upsample_and_join(coarse: torch.Tensor, upsample: Any, skip: torch.Tensor, convolution: torch.nn.Module) -> Any:
+    """Return the input of the layers that start with `convolution`. They must have been given to `accept_join`."""
+    join = _Join(coarse, skip, lambda coarse, skip: torch.cat([upsample(coarse), skip], dim=1))
+    in_slabs = _is_local([upsample], [convolution]) and join.is_worth_slabs(upsample.stride)
+    return join if in_slabs else join.joined(coarse, skip)
+
+
+def accept_join(layers: torch.nn.Sequential) -> None:
+    layers.__class__ = _Layers
+
+
+def _is_local(upsample: Any, layers: Any) -> bool:
     """Return whether each coarse plane is upsampled by itself, and a fine one needs only its two neighbours."""
-    up, convolution = upsample[0], block[0]
+    up, convolution = upsample[0], layers[0]
     return (
         (len(upsample), type(up), type(convolution)) == (1, torch.nn.ConvTranspose3d, torch.nn.Conv3d)
         and (up.kernel_size, up.padding, up.output_padding) == (up.stride, (0, 0, 0), (0, 0, 0))
-        and (convolution.kernel_size, convolution.padding) in (((3, 3, 3), (1, 1, 1)), ((1, 3, 3), (0, 1, 1)))
+        and (convolution.kernel_size[0], convolution.padding[0], convolution.stride[0]) in ((3, 1, 1), (1, 0, 1))
     )
 
 
@@ -63,11 +75,15 @@ class _Join(NamedTuple):
         return torch.cat(slabs, dim=2)
 
 
-class _Convolution(Convolution):
+class _Layers(torch.nn.Sequential):
     def forward(self, features: Any) -> torch.Tensor:
         for layer in self:
             features = features.convolve(layer) if isinstance(features, _Join) else layer(features)
         return features
+
+
+class _Convolution(_Layers, Convolution):
+    pass
 
 
 class _UnetUpBlock(UnetUpBlock):
