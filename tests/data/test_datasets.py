@@ -198,11 +198,10 @@ def test_dicom_says_whether_scans_are_ct():
     assert isinstance(Fingerprint.from_cases(cached("cases")[0], settings).intensity, tuple)
 
 
-def test_regions_are_refused_by_name_with_advice_that_works(tmp_path):
+def test_regions_are_refused_under_a_softmax_with_advice_that_works(tmp_path):
     raw = nnunet(names="a", labels={"background": 0, "whole": [1, 2, 3], "core": [2, 3], "enhancing": [3]})
-    for model in (lowmem.load_model("new"), quick_model(tmp_path, labels="whole,core,enhancing")):
-        with pytest.raises(LowmemError, match=r"dataset\.json has region-based labels \(whole, core\)"):
-            lowmem.train(model, lowmem.find_cases(raw))
+    with pytest.raises(LowmemError, match=r"dataset\.json has region-based labels \(whole, core\).*activation=sigmoid"):
+        lowmem.train(quick_model(tmp_path, labels="whole,core,enhancing"), lowmem.find_cases(raw))
     assert_all_right(cached(raw, "edema:1,necrosis:2,enhancing:3"), ["a"])
 
 

@@ -98,8 +98,9 @@ def test_in_a_cropped_layered_segmentation_the_smaller_segment_wins_in_any_order
     path = segmentation([layers[n] for n in order], [(name, order.index(n), v) for name, n, v in segments], (3, 2, 4))
     classes, notes = read(path, names=["positions", "do", "not", "count"])
     np.testing.assert_array_equal(classes, TRUTH)
-    assert (
-        notes == f"Segments overlap in {path}, and the smaller one wins: lesion over Liver in {BALL[3].sum()} voxels."
+    assert notes == (
+        f"Segments overlap in {path}, and the smaller one wins: lesion over Liver in {BALL[3].sum()} voxels. "
+        "To have each learnt whole, train a model with activation=sigmoid."
     )
 
 

@@ -53,8 +53,10 @@ def test_surface_dice_in_tiles_is_monais(monkeypatch, seed):
     noise, tolerance = blobs(shape, seed), float(random.choice([0.3, 1.0, 2.5]))
     truth, found = (np.digitize(each, [20, 50]).astype(np.uint8) for each in (noise, noise + blobs(shape, 99)))
     monkeypatch.setattr(surface_dice, "_TILE", (9, 13, 7))
-    readers = (lambda box: truth[slices(box)], lambda box: found[slices(box)])
-    ours = surface_dice.surface_dice(*readers, Geometry(shape, np.diag([*spacing, 1])), tolerance)
+    layer = truth, found, np.zeros(shape, bool)
+    ours = surface_dice.surface_dice(
+        lambda box: [[each[slices(box)] for each in layer]], Geometry(shape, np.diag([*spacing, 1])), tolerance
+    )
     assert list(ours.values()) == pytest.approx(monai_surface_dice(truth, found, spacing, tolerance))
 
 

@@ -44,11 +44,11 @@ class Fingerprint:
         is_ct = _are_ct(cases, settings)
         thicknesses, ranges = [], []
         cases = sorted(cases, key=lambda case: digest(case.name))
-        for number in sorted({number for case in cases for number in case.class_of.values()}):
+        for number in sorted({number for case in cases for number in case.present}):
             lengths_mm, crossings, values = np.zeros(3), np.zeros(3), []
             for case, box in _boxes(cases, number, max(_BOXES // len(settings.labels), _FEWEST_BOXES_PER_LABEL)):
                 scan, codes = case.image.scan, case.label.read(box)
-                inside, is_labelled = case.to_classes(codes) == number, ~case.is_ignored(codes)
+                inside, is_labelled = np.isin(codes, case.codes_of(number)), ~case.is_ignored(codes)
                 lengths_mm += inside.sum() * scan.geometry.spacing_mm
                 crossings += [_crossings(inside, is_labelled, axis) for axis in range(3)]
                 for channel in range(scan.channels if is_ct else 0):
@@ -81,7 +81,7 @@ def _crossings(inside: np.ndarray, is_labelled: np.ndarray, axis: int) -> int:
 
 def _boxes(cases: Sequence[CachedCase], number: int, count: int) -> Iterator[tuple[CachedCase, Box]]:
     """Yield `count` boxes around voxels of the class `number`, spread over the cases that hold it."""
-    holders = [case for case in cases if number in case.class_of.values()]
+    holders = [case for case in cases if number in case.present]
     random = np.random.default_rng(number)
     for n in range(count):
         case = holders[n % len(holders)]

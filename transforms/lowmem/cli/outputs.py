@@ -5,13 +5,14 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from lowmem.errors import LowmemError
 from lowmem.volumes.channels import channel_files, joined_path
-from lowmem.volumes.files import open_volume
+from lowmem.volumes.files import check_structure_folder, open_volume
 from lowmem.volumes.folders import left_out_messages, lines_to_choose_from
-from lowmem.volumes.names import EXTENSIONS, extension_of, joined_name, scan_name
+from lowmem.volumes.names import EXTENSIONS, LAYERED, extension_of, joined_name, scan_name, structure_files
 from lowmem.volumes.search import FoundScan, scans_at
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def _with_its_channels(scan: FoundScan, channels: int) -> FoundScan:
         return scan
 
 
-def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool) -> dict[Path, Path]:
+def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool, has_layers: bool = False) -> dict[Path, Path]:
     """Map the path of each scan to the path of its mask, and refuse to overwrite a scan or, unasked, a mask."""
     if output.name.lower().endswith(EXTENSIONS):
         if len(scans) > 1:
@@ -61,17 +62,33 @@ def mask_paths(scans: list[FoundScan], output: Path, may_exist: bool) -> dict[Pa
     elif output.suffix.lower() in (".gz", ".mha", ".mhd", ".nhdr", ".hdr", ".img", ".dcm", ".png"):
         raise LowmemError(f"{output}: masks can be written as {', '.join(EXTENSIONS)}, or into a folder.")
     else:
-        names = _distinct({scan.path: _mask_name(scan) for scan in scans})
+        names = _distinct({scan.path: scan.name + LAYERED if has_layers else _mask_name(scan) for scan in scans})
         masks = {scan: output / name for scan, name in names.items()}
-    sources, taken = {scan.resolve() for scan in masks}, dict[Path, Path]()
-    for scan, mask in masks.items():
+    _refuse_overwriting([*masks.items()], may_exist)
+    return masks
+
+
+def structure_folders(
+    scans: list[FoundScan], output: Path, names: Collection[str], may_exist: bool, is_one_scan: bool
+) -> dict[Path, Path]:
+    """Map the path of each scan to the folder for its structures, which is `output` itself if there `is_one_scan`."""
+    check_structure_folder(output)
+    subfolders = {} if is_one_scan else _distinct({scan.path: scan.name for scan in scans})
+    folders = {scan.path: output / subfolders.get(scan.path, "") for scan in scans}
+    files = [(scan, file) for scan, folder in folders.items() for file in structure_files(folder, names).values()]
+    _refuse_overwriting(files, may_exist)
+    return folders
+
+
+def _refuse_overwriting(masks: list[tuple[Path, Path]], may_exist: bool) -> None:
+    sources, taken = {scan.resolve() for scan, _ in masks}, dict[Path, Path]()
+    for scan, mask in masks:
         if taken.setdefault(mask, scan) != scan:
             raise LowmemError(f"Two scans would be written to {mask}: {taken[mask]} and {scan}. Rename one of them.")
         if mask.resolve() in sources:
             raise LowmemError(f"A mask would overwrite the scan {mask}. Choose another --output.")
         if mask.exists() and not may_exist:
             raise LowmemError(f"{mask} exists. Choose another --output, or add --overwrite or --resume.")
-    return masks
 
 
 def _mask_name(scan: FoundScan) -> str:

@@ -14,10 +14,11 @@ DRAWS = 3  # Each patch has a random number for its contrast, its brightness and
 @dataclass(frozen=True)
 class Batch:
     images: torch.Tensor  # (B, C, R, A, S)
-    classes: torch.Tensor  # (B, 1, R, A, S)
+    classes: torch.Tensor  # (B, 1, R, A, S) classes or, under a sigmoid, columns of `membership`
     draws: torch.Tensor | None  # These (DRAWS, B) numbers from -1 to 1 are for `augment`, if it is yet to be applied.
     seed: int  # It seeds the network's dropout and the corrective clicks.
     clicks: tuple[Clicks, ...] = ()  # Each patch has its clicks, if the model takes any.
+    membership: torch.Tensor | None = None  # Under a sigmoid, this joins the tables of `CachedCase.membership`.
 
     def part(self, part: slice, placement: Placement, settings: TrainSettings) -> tuple[torch.Tensor, torch.Tensor]:
         """Return some augmented images with their click channels, and their classes, on the network's device."""

@@ -27,8 +27,8 @@ _MOST_NOISE = 0.1  # This is a share of the patch's deviation.
 
 def draw_patch(
     sampler: PatchSampler, settings: TrainSettings, random: np.random.Generator
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Clicks]:
-    """Draw a (C, R, A, S) image, its (1, R, A, S) classes, the numbers for `augment`, and the clicks to start with."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Clicks, CachedCase]:
+    """Draw a (C, R, A, S) image, its (1, R, A, S) target, the numbers for `augment`, its first clicks, and its case."""
     mode = input_mode(settings)
     case, number, image, classes = _draw(mode, sampler, settings.augment, random)
     letters = ["RAS"[axis] for axis, _ in case.image.orientation.axes]
@@ -40,7 +40,7 @@ def draw_patch(
         image.addcmul_(noise, deviation, value=random.uniform(0, _MOST_NOISE))
     draws = random.uniform(-1, 1, DRAWS) * [1, 1, random.random() < _GAMMA_SHARE]
     clicks = first_clicks(mode, classes[0].numpy(), number, random)
-    return image, classes, torch.from_numpy(draws.astype(np.float32)), clicks
+    return image, classes, torch.from_numpy(draws.astype(np.float32)), clicks, case
 
 
 class _Sample(NamedTuple):
@@ -86,6 +86,15 @@ def _read_resized(case: CachedCase, number: int, view: Resized, warps: bool, ran
     return _Sample(case, number, image, classes)
 
 
+def _join_memberships(cases: Sequence[CachedCase], targets: torch.Tensor, labels: int) -> torch.Tensor:
+    """Put the tables of a batch's cases side by side, and renumber each patch's target in place to suit."""
+    tables = [case.membership(labels) for case in cases]
+    firsts = itertools.accumulate((table.shape[1] for table in tables[:-1]), initial=0)
+    for target, first in zip(targets, firsts, strict=True):
+        target += first
+    return torch.from_numpy(np.concatenate(tables, axis=1))
+
+
 def batches(
     cases: Sequence[CachedCase],
     settings: TrainSettings,
@@ -102,11 +111,12 @@ def batches(
     def prepare(step: int) -> Batch:
         randoms = [np.random.default_rng([settings.seed, step, first + n]) for n in range(settings.batch_size)]
         patches = [draw_patch(sampler, settings, random) for random in randoms]
-        *tensors, clicks = zip(*patches, strict=True)
+        *tensors, clicks, drawn = zip(*patches, strict=True)
         images, classes, draws = map(torch.stack, tensors)
         seed = int(randoms[0].integers(2**62))
+        membership = _join_memberships(drawn, classes, settings.outputs) if settings.activation == "sigmoid" else None
         if settings.augment and work != CPU:
-            return Batch(images, classes, draws.T, seed, clicks)
-        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed, clicks)
+            return Batch(images, classes, draws.T, seed, clicks, membership)
+        return Batch(augment(images, draws.T) if settings.augment else images, classes, None, seed, clicks, membership)
 
     return prefetch(prepare, itertools.count(first_step), settings.workers)

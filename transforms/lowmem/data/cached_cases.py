@@ -2,17 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
 from lowmem.data.ground_truth import IGNORED, GroundTruth, read_ground_truth
-from lowmem.data.survey import checked_header, nothing_usable
+from lowmem.data.survey import checked_header, nothing_usable, refuse_regions
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
 from lowmem.errors import DiskError, LowmemError, TooLargeError
+from lowmem.inference.decoding import paint_order
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.progress import with_progress
@@ -20,6 +21,11 @@ from lowmem.volumes.files import open_volume
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
+
+FLATTENED_ADVICE = (
+    "To keep overlaps, set Slicer's MONAI Label settings to allow overlapping segmentations and to the file extension "
+    ".seg.nrrd, and Submit again."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,34 @@ class CachedCase(GroundTruth):
     name: str
     image: ModelInput
     is_ct: bool | None  # None unless its data set or its DICOM header says
+    has_sigmoid: bool = field(default=False, kw_only=True)  # the model learns and is scored on each label by itself
+    # In a painted label, the classes that were painted earlier may or may not lie beneath a code.
+    hidden: Mapping[int, tuple[int, ...]] = field(default_factory=dict, kw_only=True)
+
+    def renumbered(self, numbers: Sequence[int]) -> "CachedCase":
+        """Return the case for a model in which class n is `numbers[n - 1]`. That is 0 if the model lacks it."""
+        beneath, hidden = (
+            {code: tuple(numbers[n - 1] for n in own) for code, own in each.items()}
+            for each in (self.beneath, self.hidden)
+        )
+        class_of = {code: numbers[n - 1] for code, n in self.class_of.items()}
+        return replace(self, class_of=class_of, beneath=beneath, hidden=hidden)
+
+    def membership(self, labels: int) -> np.ndarray:
+        """Return a (labels, combinations) int8 table of 1 inside a label, 0 outside, and -1 where that is not known."""
+        codes = sorted(self.label.voxel_counts)
+        table = np.zeros((max([labels, *self.present]) + 1, len(codes) + 1), np.int8)
+        for combination, code in enumerate(codes, start=1):
+            table[slice(None) if code == self.ignored else list(self.hidden.get(code, ())), combination] = -1
+            table[list(self.classes_of(code)), combination] = 1
+        return table[1 : labels + 1]
+
+    def to_combinations(self, codes: np.ndarray) -> np.ndarray:
+        """Turn codes read from `label` into int32 columns of `membership`."""
+        present = sorted(self.label.voxel_counts)
+        table = np.zeros(max(present, default=0) + 1, np.int32)
+        table[present] = range(1, len(present) + 1)
+        return table.take(codes)
 
     def to_classes(self, codes: np.ndarray) -> np.ndarray:
         """Turn codes read from `label` into uint8 classes. Ignored voxels come out as background."""
@@ -40,7 +74,12 @@ class CachedCase(GroundTruth):
         return codes == self.ignored if self.ignored else np.zeros(codes.shape, bool)
 
     def to_target(self, codes: np.ndarray, number: int = 0) -> np.ndarray:
-        """Return the training target: the classes, or 1 for the class `number` alone. Ignored voxels get `IGNORED`."""
+        """Return the training target: the classes, or 1 for the class `number` alone. Ignored voxels get `IGNORED`.
+
+        Under a sigmoid, the target is the combinations of labels, so that its size does not follow their number.
+        """
+        if self.has_sigmoid:
+            return self.to_combinations(codes)
         classes = self.to_classes(codes)
         target = (classes == number).view(np.uint8) if number else classes
         if self.ignored:
@@ -49,8 +88,7 @@ class CachedCase(GroundTruth):
 
     def sample_voxels(self, number: int) -> np.ndarray:
         """Return (N, 3) RAS indices that sample a class, or its largest part where segments overlap."""
-        codes = (code for code in self.class_of if self.class_of[code] == number)
-        return self.label.points(max(codes, key=self.label.voxel_counts.__getitem__))
+        return self.label.points(max(self.codes_of(number), key=self.label.voxel_counts.__getitem__))
 
 
 def cache_case(case: Case, settings: RunSettings) -> CachedCase:
@@ -62,12 +100,21 @@ def cache_case(case: Case, settings: RunSettings) -> CachedCase:
 
 
 def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -> CachedCase:
-    truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic)
+    refuse_regions([case], settings)
+    has_sigmoid = settings.activation == "sigmoid"
+    truth = read_ground_truth(case, file, settings.labels, cache, settings.is_class_agnostic, has_sigmoid)
     scan = cache.scan_of(file)
     image, notes = ModelInput.of(scan, settings), (*scan.notes, *truth.notes)
     if (is_ct := case.dataset.is_ct if case.dataset else None) is None and scan.modality in ("CT", "MR", "PT"):
         is_ct = scan.modality == "CT"
-    return CachedCase(truth.label, truth.class_of, notes, truth.ignored, case.name, image, is_ct)
+    hidden = {}
+    if has_sigmoid and truth.is_plain and settings.painted:
+        order = paint_order(settings)
+        hidden = {code: order[: order.index(number)] for code, number in truth.class_of.items()}
+    elif has_sigmoid and truth.is_plain and case.names and len(truth.present) > 1:
+        notes += (f"{case.label} was submitted with one label in each voxel, and is learnt so. {FLATTENED_ADVICE}",)
+    known = vars(truth) | {"notes": notes}
+    return CachedCase(**known, name=case.name, image=image, is_ct=is_ct, has_sigmoid=has_sigmoid, hidden=hidden)
 
 
 def cache_cases(

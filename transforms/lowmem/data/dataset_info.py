@@ -22,7 +22,8 @@ class DatasetInfo:
 
     source: Path  # the file or folder that messages name
     names: Mapping[int, str] = field(default_factory=dict)  # the name of each label value, in rising order
-    regions: tuple[str, ...] = ()  # the names that stand for several values
+    # If any name stands for several values, this has the values of every name, in the data set's order.
+    regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ignore: int | None = None  # the value of voxels that nobody has labelled
     channels: tuple[str, ...] = ()  # the channels' names, where they are stated
     file_ending: str = ""
@@ -38,8 +39,26 @@ class DatasetInfo:
 
     def as_model_labels(self) -> dict[str, int]:
         """Return the data set's names and values, as the `labels` of a model that states none."""
-        self._refuse_regions(self.regions)
+        if self.regions:
+            return {name: number for number, name in enumerate(self.regions, start=1)}
         return {name: value for value, name in self.names.items()}
+
+    def classes_by_value(self, labels: Mapping[str, int]) -> dict[int, tuple[int, ...]]:
+        """Return the classes of the regions that hold each value, the narrowest first, if `labels` name a region."""
+        classes: dict[int, tuple[int, ...]] = {}
+        for name in sorted(self.regions, key=lambda name: len(self.regions[name])) if self._regions_in(labels) else ():
+            if number := class_named(name, labels):
+                classes |= {value: (*classes.get(value, ()), number) for value in self.regions[name]}
+        return classes
+
+    def refuse_regions(self, labels: Mapping[str, int]) -> None:
+        """Refuse a model that has one label for each voxel, if its `labels` name a region."""
+        if regions := self._regions_in(labels):
+            raise LowmemError(
+                f"{self.source} has region-based labels ({list_text(regions)}), which overlap. Use a model with "
+                "activation=sigmoid. Or give each value of the label files a name that no region has, as in "
+                "labels=edema:1,necrosis:2."
+            )
 
     def ignored_for(self, labels: Mapping[str, int]) -> int | None:
         """Return the value to ignore, if there is one. A model that has a label named "ignore" learns it instead."""
@@ -49,11 +68,14 @@ class DatasetInfo:
         """Return the name of each value in the label files, for a model with these `labels`.
 
         Labels are matched by name. If all matches also agree in value, the model's other labels are matched by value.
+        A value in several of the model's regions has the name of the narrowest.
         """
-        self._refuse_regions(tuple(name for name in self.regions if class_named(name, labels)))
-        names = dict(self.names)
+        names, in_regions = dict(self.names), self.classes_by_value(labels)
         if self.ignore and not self.ignored_for(labels):
             names[self.ignore] = _IGNORE
+        if in_regions:
+            others = {value: name for name, values in self.regions.items() for value in values}
+            return others | names | {value: list(labels)[own[0] - 1] for value, own in in_regions.items()}
         values = list(labels.values())
         matches = {value: values[n - 1] for value, name in names.items() if (n := class_named(name, labels))}
         if self.has_values and all(value == declared for value, declared in matches.items()):
@@ -62,6 +84,9 @@ class DatasetInfo:
 
     def notes_for(self, labels: Mapping[str, int]) -> list[str]:
         """Warn where a model with these `labels` reads the values otherwise than the data set names them."""
+        if self._regions_in(labels):
+            unused = [name for name in self.regions if not class_named(name, labels)]
+            return [f"{self.source} has regions for which the model has no label: {list_text(unused)}."] * bool(unused)
         names, notes = self.names_for(labels), []
         renamed = [f"{name} ({value}) as {names[value]}" for value, name in self.names.items() if name != names[value]]
         if renamed:
@@ -81,12 +106,12 @@ class DatasetInfo:
             notes.append(f"{self.source} has structures for which the model has no label: {list_text(unused)}.")
         return notes
 
-    def _refuse_regions(self, regions: tuple[str, ...]) -> None:
-        if regions:
-            raise LowmemError(
-                f"{self.source} has region-based labels ({list_text(regions)}), which overlap and cannot be trained. "
-                "Give each value of its label files a name that no region has, as in labels=edema:1,necrosis:2."
-            )
+    def _regions_in(self, labels: Mapping[str, int]) -> list[str]:
+        """List the names that stand for several values and are among `labels`."""
+        regions = [name for name, values in self.regions.items() if len(values) > 1 and class_named(name, labels)]
+        if wrong := [name for name in regions if {0, self.ignore} & set(self.regions[name])]:
+            raise LowmemError(f"In {self.source}, {wrong[0]} holds the background or the ignore label. Take that out.")
+        return regions
 
 
 def read_dataset_info(path: Path) -> DatasetInfo:
@@ -109,7 +134,9 @@ def read_dataset_info(path: Path) -> DatasetInfo:
             if value in names:
                 raise LowmemError(f"{path} gives the value {value} to both {names[value]} and {name}. Keep one.")
             names[value] = name
-    regions = tuple(name for name, numbers in values if len(numbers) > 1)
+    regions = {name: tuple(dict.fromkeys(own)) for name, own in values if len(own) > 1 or name in names.values()}
+    if all(len(own) == 1 for _, own in values):
+        regions = {}
     channels = content.get("channel_names", content.get("modality"))
     if isinstance(channels, dict):  # order them by number, and leave out any remark among them
         numbers = sorted((key for key in channels if key.strip().isdecimal()), key=float)

@@ -24,18 +24,19 @@ def dataset_labels(cases: Sequence[Case]) -> dict[str, int]:
 def with_dataset_labels(cases: Sequence[Case], model: Model) -> Model:
     """Return the model as if a model file listed just the data set's labels, so that Train chooses the rest.
 
+    Regions overlap, so they give a model with a sigmoid.
     A model stays as it is if it has a file, states its labels, or has weights with other labels.
     """
     if not model.is_new_name or "labels" in model.stated:
         return model
     known = model.training_settings().labels if model.weights_path() else None
-    if known and any(dataset.regions for dataset in datasets_of(cases)):
-        return model
     if not (labels := dataset_labels(cases)) or (known and list(known) != list(labels)):
         return model
     source = datasets_of(cases)[0].source
     logger.info("The labels are those of %s: %s", source, list_text(labels))
-    inherited, settings = model.inherited | parse_layer({"labels": labels}, str(source), source), model.configured
+    has_regions = any(dataset.regions for dataset in datasets_of(cases))
+    implied = {"labels": labels} | ({"activation": "sigmoid"} if has_regions else {})
+    inherited, settings = model.inherited | parse_layer(implied, str(source), source), model.configured
     if model.stated.get("network", AUTO) == AUTO and settings.can_be_automatic:
         inherited |= dict.fromkeys(AUTOMATIC, AUTO)
     return replace(model, inherited=inherited)

@@ -1,7 +1,7 @@
 """Cache a case's label on its scan's grid, and find the model's class for each code in it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -30,17 +30,37 @@ class GroundTruth:
     """A cached label stores a code for each combination of segments. Its ground truth adds what the codes mean."""
 
     label: Entry
-    class_of: dict[int, int]  # the class number for each code that occurs
+    class_of: dict[int, int]  # the class number for each code that occurs; of several, that of the smallest segment
     notes: Sequence[str]
     ignored: int | None  # the code of the voxels that nobody has labelled, if there are any
+    # These are for a model whose labels may overlap.
+    beneath: Mapping[int, tuple[int, ...]] = field(default_factory=dict, kw_only=True)  # a code's other classes
+    is_plain: bool = field(default=True, kw_only=True)  # the label has no means to say that its classes overlap
+
+    @property
+    def present(self) -> set[int]:
+        """Return the classes that have voxels."""
+        return {number for code in self.class_of for number in self.classes_of(code)}
+
+    def classes_of(self, code: int) -> tuple[int, ...]:
+        return (self.class_of[code], *self.beneath.get(code, ())) if code in self.class_of else ()
+
+    def codes_of(self, number: int) -> list[int]:
+        return [code for code in self.class_of if number in self.classes_of(code)]
 
 
 def read_ground_truth(
-    case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool = False
+    case: Case,
+    scan: Volume,
+    labels: Mapping[str, int],
+    cache: Cache,
+    takes_any: bool = False,
+    may_overlap: bool = False,
 ) -> GroundTruth:
     """Read the case's label for a model with these `labels`. Without any, the file's values are the classes.
 
     A model that `takes_any` object also gets a class for each segment that is not among its labels.
+    If its labels `may_overlap`, a voxel keeps all its classes.
     """
     # A Submit at any moment must not pair one version's voxels with another's names.
     for _ in range(3):
@@ -48,7 +68,7 @@ def read_ground_truth(
         signature = file_signature(case.label)
         outcome: GroundTruth | LowmemError
         try:
-            outcome = _read(case, scan, labels, cache, takes_any)
+            outcome = _read(case, scan, labels, cache, takes_any, may_overlap)
         except DiskError:
             raise
         except LowmemError as error:
@@ -60,18 +80,25 @@ def read_ground_truth(
     raise LowmemError(f"{case.label} keeps changing while it is read. Try again once it has been written.")
 
 
-def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool) -> GroundTruth:
+def _read(
+    case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, takes_any: bool, may_overlap: bool
+) -> GroundTruth:
     only, about_files = _wanted_files(case, labels, takes_any)
     file = open_label(case.label, only)
     is_on_grid = shares_grid(file, scan)
     label = cache.label(case.label, only)
     ignored = _ignored_code(case, file, label, labels)
+    regions: dict[int, tuple[int, ...]] = {}
     if labels:
         if case.dataset and case.dataset.has_values and not case.names:
+            if file.channels == 1 and (regions := case.dataset.classes_by_value(labels)):
+                file = replace(file, segment_names={})  # Regions go by the file's values.
             file, names, about_names = _names_from_dataset(case.dataset, file, labels, ignored, takes_any)
         else:
             names, about_names = _names_from_submit(case, file, label, labels)
-        class_of, notes = classes_by_code(file, label.label_counts, names, labels, takes_any)
+        classes, notes = classes_by_code(file, label.label_counts, names, labels, takes_any, may_overlap)
+        if may_overlap:
+            classes = {value: regions.get(value, own) for value, own in classes.items()}
         notes += about_names
     elif file.channels > 1 or (largest := max(label.voxel_counts, default=0)) > MOST_LABELS:
         found = "several channels" if file.channels > 1 else f"the value {largest}"
@@ -79,10 +106,14 @@ def _read(case: Case, scan: Volume, labels: Mapping[str, int], cache: Cache, tak
             f"{case.label} holds {found}. Give 'labels', to have it renumbered into one channel of 0 to 255."
         )
     else:
-        class_of, notes = {value: value for value in label.voxel_counts}, []
+        classes, notes = {value: (value,) for value in label.voxel_counts}, []
     if not label.voxel_counts:
         notes.append(f"{case.label} is empty, so all of its scan counts as background.")
-    truth = GroundTruth(label, class_of, [*label.notes, *about_files, *notes], ignored)
+    is_plain = file.channels == 1 and not regions and not case.label.is_dir()
+    class_of = {code: own[0] for code, own in classes.items()}
+    beneath = {code: own[1:] for code, own in classes.items() if own[1:]}
+    notes = [*label.notes, *about_files, *notes]
+    truth = GroundTruth(label, class_of, notes, ignored, beneath=beneath, is_plain=is_plain)
     return truth if is_on_grid else _resampled(truth, file, scan, labels, cache)
 
 
@@ -208,7 +239,7 @@ def _resampled(truth: GroundTruth, file: Volume, scan: Volume, labels: Mapping[s
             f"{file.path} ({file.slicer_geometry}) is not on the grid of its scan ({scan.slicer_geometry}), and is "
             "resampled by its position. Check in Slicer that it lies on the anatomy."
         )
-    return GroundTruth(label, class_of, notes, truth.ignored)
+    return replace(truth, label=label, class_of=class_of, notes=notes)
 
 
 def _is_crop(to_scan: np.ndarray) -> bool:

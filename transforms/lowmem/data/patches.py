@@ -22,8 +22,12 @@ class PatchSampler:
         self._size = size
         holders = defaultdict(list)
         for case in cases:
-            for class_index in set(case.class_of.values()):
-                holders[class_index].append((case, [code for code, n in case.class_of.items() if n == class_index]))
+            codes = defaultdict(list)
+            for code in case.class_of:
+                for class_index in case.classes_of(code):
+                    codes[class_index].append(code)
+            for class_index, own in codes.items():
+                holders[class_index].append((case, own))
         self._holders = [holders[class_index] for class_index in sorted(holders)]
 
     def choose(self, random: np.random.Generator) -> tuple[CachedCase, Box]:
@@ -57,6 +61,6 @@ def patch_around(anchor: np.ndarray, shape: Size, size: Size, random: np.random.
 
 
 def read_patch(case: CachedCase, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
-    """Read a float32 (C, R, A, S) image and its uint8 (1, R, A, S) classes, on the CPU."""
+    """Read a float32 (C, R, A, S) image and its (1, R, A, S) training target, on the CPU."""
     classes = case.to_target(read_nearest(Reoriented(case.label, case.image.orientation), case.image.grid, box))
     return case.image.read(box), torch.from_numpy(classes)[None]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowmem.data.cases import Case
+from lowmem.data.cases import Case, datasets_of
 from lowmem.errors import LowmemError
 from lowmem.inference.scan_checks import check_scan
 from lowmem.networks.build import takes_channels
@@ -82,9 +82,17 @@ def checked_header(case: Case, settings: RunSettings | None) -> Volume:
 def usable_geometries(cases: Sequence[Case], settings: RunSettings | None) -> list[Geometry]:
     """Return the grids of the usable scans, or raise if there are none. Caching reports the other scans."""
     cases = survey_cases(cases, settings)
+    if settings:
+        refuse_regions(cases, settings)
     if not (geometries := [case.header.geometry for case in cases if case.header]):
         raise nothing_usable({case.name: case.fault for case in cases})
     return geometries
+
+
+def refuse_regions(cases: Sequence[Case], settings: RunSettings) -> None:
+    """Refuse labels that name overlapping regions of the cases' data sets, unless the model's labels may overlap."""
+    for dataset in datasets_of(cases) if settings.activation == "softmax" else ():
+        dataset.refuse_regions(settings.labels)
 
 
 def nothing_usable(faults: Mapping[str, str]) -> LowmemError:

@@ -45,7 +45,7 @@ def served_baseline(
     if takes_any := settings.is_class_agnostic:  # the network is told no label, so it lacks none
         served = replace(served, settings=served.settings.model_copy(update={"labels": settings.labels}))
     served_classes = [class_named(name, served.settings.labels) for name in settings.labels]
-    cases = held_out if takes_any else [_renumbered(case, served_classes) for case in held_out]
+    cases = held_out if takes_any else [case.renumbered(served_classes) for case in held_out]
     try:
         if any(getattr(served.settings, name) != getattr(settings, name) for name in INPUT_MODE):
             cases = [replace(case, image=ModelInput.of(case.image.scan, served.settings)) for case in cases]
@@ -56,7 +56,7 @@ def served_baseline(
         _warn(error)
         return Baseline()
     names = ["", *served.settings.labels]
-    present = {n for case in held_out for n in case.class_of.values()}
+    present = {n for case in held_out for n in case.present}
     if not present:
         return Baseline()
     by_label = (scores.by_label.get(names[served_classes[n - 1]], 0.0) for n in sorted(present))
@@ -64,10 +64,6 @@ def served_baseline(
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
     has_other_labels = sorted(served_classes) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
     return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE, 0.0) if has_other_labels else dice, scores)
-
-
-def _renumbered(case: CachedCase, served_classes: list[int]) -> CachedCase:
-    return replace(case, class_of={code: served_classes[n - 1] for code, n in case.class_of.items()})
 
 
 def _served(model: Model, settings: TrainSettings) -> Served | None:

@@ -3,7 +3,8 @@
 import logging
 import math
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from lowmem.data.cases import Cases, as_cases, dataset_notes
 from lowmem.data.provenance import training_case_names
 from lowmem.data.survey import survey_cases, usable_geometries
 from lowmem.errors import LowmemError
-from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, surface_dice, tolerance_voxels
+from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, ReadLayers, surface_dice, tolerance_voxels
 from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
-from lowmem.inference.output import mask_slabs
+from lowmem.inference.decoding import labels_overlap
+from lowmem.inference.output import mask_slabs, structure_masks
 from lowmem.inference.parts import Segmenter
 from lowmem.inference.planning import RunPlanner
 from lowmem.inference.run import start_run
@@ -28,7 +30,7 @@ from lowmem.postprocessing.restore import Block
 from lowmem.utils.progress import with_progress
 from lowmem.utils.text import list_text
 from lowmem.volumes.files import write_volume
-from lowmem.volumes.geometry import Geometry, tiles
+from lowmem.volumes.geometry import Box, Geometry, tiles
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
     for note in (*served.notes, *dataset_notes(cases, settings.labels)):
         logger.warning("%s", note)
     tolerance_mm = tolerance_mm or max(settings.spacing)
+    served = replace(served, settings=settings.model_copy(update={"painted": False}))  # Each label is scored whole.
     with start_run(served, usable_geometries(cases, settings), is_long_running=True) as (cache, job):
         segmenter = Segmenter(served, job.fallback)
         cached, skipped = cache_cases(cases, settings, cache=cache)
@@ -85,21 +88,50 @@ def _case_scores(
     settings, geometry = segmenter.served.settings, case.label.geometry
     if not job.planner.mode.covers_scan:
         return clicked_dice(case, segmenter.network(segmenter.served), settings, job.fallback), {}
-    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
-        path, plain = Path(folder) / "mask.nrrd", Geometry(geometry.shape, np.eye(4))
-        with mask_slabs(case.image.scan, plain, segmenter, job, cache) as slabs:
-            write_volume(path, plain, np.uint8, slabs)
-        mask = Cache(Path(folder)).label(path)
-        dice = dice_of(case, (Block(box, mask.read(box)) for box in tiles(geometry.shape, _TILE)), settings)
-        if tolerance_voxels(geometry, tolerance_mm).max() > MOST_TOLERANCE_VOXELS:
-            message = "%s gets no surface Dice: %g mm is over %d of its voxels. Give a smaller tolerance."
-            logger.warning(message, case.name, tolerance_mm, MOST_TOLERANCE_VOXELS)
-            return dice, {}
-        surface = surface_dice(
-            lambda box: case.to_classes(case.label.read(box)),
-            mask.read,
-            geometry,
-            tolerance_mm,
-            (lambda box: case.is_ignored(case.label.read(box))) if case.ignored else None,
-        )
+    if is_too_wide := tolerance_voxels(geometry, tolerance_mm).max() > MOST_TOLERANCE_VOXELS:
+        message = "%s gets no surface Dice: %g mm is over %d of its voxels. Give a smaller tolerance."
+        logger.warning(message, case.name, tolerance_mm, MOST_TOLERANCE_VOXELS)
+    dice_and_layers = _overlapping_mask if labels_overlap(settings) else _plain_mask
+    with dice_and_layers(case, segmenter, job, cache) as (dice, layers):
+        surface = {} if is_too_wide else surface_dice(layers, geometry, tolerance_mm)
     return dice, {label: surface[number] for label in dice if (number := settings.class_numbers[label]) in surface}
+
+
+@contextmanager
+def _plain_mask(
+    case: CachedCase, segmenter: Segmenter, job: Job[RunPlanner], cache: Cache
+) -> Iterator[tuple[dict[str, float], ReadLayers]]:
+    """Give the Dice by label, and a reader of the truth beside the mask."""
+    plain = Geometry(case.label.geometry.shape, np.eye(4))
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
+        with mask_slabs(case.image.scan, plain, segmenter, job, cache) as slabs:
+            write_volume(path := Path(folder) / "mask.nrrd", plain, np.uint8, slabs)
+        mask = Cache(Path(folder)).label(path)
+
+        def layers(box: Box) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+            codes = case.label.read(box)
+            yield case.to_classes(codes), mask.read(box), case.is_ignored(codes)
+
+        blocks = (Block(box, mask.read(box)) for box in tiles(plain.shape, _TILE))
+        yield dice_of(case, blocks, segmenter.served.settings), layers
+
+
+@contextmanager
+def _overlapping_mask(
+    case: CachedCase, segmenter: Segmenter, job: Job[RunPlanner], cache: Cache
+) -> Iterator[tuple[dict[str, float], ReadLayers]]:
+    """Do as `_plain_mask` does, with a layer for each label."""
+    plain, settings = Geometry(case.label.geometry.shape, np.eye(4)), segmenter.served.settings
+    membership, numbers = case.membership(len(settings.labels)), {n: n for n in settings.class_numbers.values()}
+    with structure_masks(case.image.scan, plain, segmenter, job, cache, numbers) as masks:
+
+        def layers(box: Box) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+            combinations = case.to_combinations(case.label.read(box))
+            is_true = (membership[:, np.bincount(combinations.ravel()).nonzero()[0]] == 1).any(axis=1)
+            for number in numbers:
+                if is_true[number - 1] or masks.reaches(number, box):
+                    states, value = membership[number - 1].take(combinations), np.uint8(number)
+                    yield (states == 1) * value, masks.read(number, box) * value, states < 0
+
+        blocks = (Block(box, masks.read_bits(box, len(numbers))) for box in tiles(plain.shape, _TILE))
+        yield dice_of(case, blocks, settings), layers

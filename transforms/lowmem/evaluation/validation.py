@@ -17,6 +17,7 @@ from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.predict import predict
 from lowmem.memory.fallback import OomFallback
+from lowmem.postprocessing.label_masks import label_masks
 from lowmem.postprocessing.restore import Block
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.reporting.overlays import central_voxel
@@ -52,13 +53,25 @@ class Scores:
 
 
 def dice_of(case: CachedCase, blocks: Iterable[Block], settings: RunSettings) -> dict[str, float]:
-    confusion = _confusion(case, blocks, settings.classes)
-    true, found = confusion.sum(axis=1), confusion.sum(axis=0)
-    return {
-        label: float(2 * confusion[n, n] / (true[n] + found[n]))
-        for n, label in enumerate(settings.labels, start=1)
-        if true[n]
-    }
+    """Score each label by its own mask, leaving out the voxels in which the ground truth does not know of it."""
+    true, found, shared = _voxel_counts(case, blocks, settings)
+    return {label: float(2 * shared[n] / (true[n] + found[n])) for n, label in enumerate(settings.labels) if true[n]}
+
+
+def _voxel_counts(case: CachedCase, blocks: Iterable[Block], settings: RunSettings) -> tuple[np.ndarray, ...]:
+    """Count, for each label, the voxels that are true, those that are found, and those that are both."""
+    membership = case.membership(max(len(settings.labels), 1))
+    true, found, shared = np.zeros((3, len(membership)), np.int64)
+    for block in blocks:
+        for tile in tiles(block.classes.shape, _TILE):
+            box = tuple(span[part] for span, part in zip(block.box, slices(tile), strict=True))
+            combinations = case.to_combinations(case.label.read(box))
+            true += (membership == 1) @ np.bincount(combinations[combinations != 0], minlength=membership.shape[1])
+            for number, within, inside in label_masks(block.classes[slices(tile)]):
+                states = membership[number - 1].take(combinations[slices(within)][inside])
+                found[number - 1] += np.count_nonzero(states >= 0)
+                shared[number - 1] += np.count_nonzero(states == 1)
+    return true, found, shared
 
 
 def clicked_dice(
@@ -98,19 +111,6 @@ def passes_for(case: CachedCase, settings: RunSettings) -> int:
     return len(mode.windows(case.image.grid.shape)) if mode.covers_scan else len(set(case.class_of.values()))
 
 
-def _confusion(case: CachedCase, blocks: Iterable[Block], classes: int) -> np.ndarray:
-    """Count voxels by true and found class, leaving out those that are ignored or that both call background."""
-    confusion = np.zeros((classes, classes), np.int64)
-    for block in blocks:
-        for tile in tiles(block.classes.shape, _TILE):
-            box = tuple(span[part] for span, part in zip(block.box, slices(tile), strict=True))
-            codes = case.label.read(box)
-            pairs = case.to_classes(codes).astype(np.uint16) * classes + block.classes[slices(tile)]
-            pairs[case.is_ignored(codes)] = 0
-            confusion += np.bincount(pairs[pairs != 0], minlength=classes**2).reshape(classes, classes)
-    return confusion
-
-
 def dry_run(
     cases: Sequence[CachedCase], network: torch.nn.Module, settings: RunSettings, fallback: OomFallback
 ) -> None:
@@ -118,13 +118,13 @@ def dry_run(
     case = max(cases, key=lambda case: math.prod(case.image.grid.scan_shape))
     middles = [] if input_mode(settings).covers_scan else _middle_clicks(case, settings)
     clicks = middles[0][1] if middles else NO_CLICKS
-    with closing(predict(case.image.scan, network, _without_largest_cc(settings), fallback, clicks=clicks)) as blocks:
-        classes = max([len(settings.labels), *case.class_of.values()]) + 1
-        _confusion(case, itertools.islice(blocks, fallback.plan.placement.batch), classes)
+    with closing(predict(case.image.scan, network, _as_validated(settings), fallback, clicks=clicks)) as blocks:
+        _voxel_counts(case, itertools.islice(blocks, fallback.plan.placement.batch), settings)
 
 
-def _without_largest_cc(settings: RunSettings) -> RunSettings:
-    return settings.model_copy(update={"largest_cc": False})
+def _as_validated(settings: RunSettings) -> RunSettings:
+    """Validation takes the labels as the network finds them, with all their components and their overlaps."""
+    return settings.model_copy(update={"largest_cc": False, "painted": False})
 
 
 def score(
@@ -136,7 +136,7 @@ def score(
     worst_cases: WorstCases | None = None,
 ) -> Scores:
     """Each rank scores its part of `cases`. All get the same scores, or the same error."""
-    own, by_case, fault, settings = group.shard(cases), {}, None, _without_largest_cc(settings)
+    own, by_case, fault, settings = group.shard(cases), {}, None, _as_validated(settings)
     needs_clicks = not input_mode(settings).covers_scan
     try:
         for case in with_progress(own, len(own), "Scoring"):

@@ -32,6 +32,8 @@ def run_pipeline(volume: Volume, pipeline: Pipeline, request: Request) -> Segmen
             asked = replace(request, pipeline_largest_cc=pipeline.file.largest_cc)
             if number < len(pipeline.stages) - 1:
                 asked = Request(Path(folder) / f"{number}.nrrd", request.box, request.clicks)
+                # The next stage starts from a plain mask, even if this one's labels overlap.
+                stage = replace(stage, requested=stage.requested | {"painted": True})
             if results:
                 before = StageMask(results[-1].path, list(results[-1].labels))
                 if (following := _next_request(input_mode(stage.run_settings()), before, asked, volume)) is None:

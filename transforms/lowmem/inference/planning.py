@@ -16,6 +16,7 @@ from lowmem.memory.estimate import Peak, profile_of
 from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, split_gpu_peak, with_overhead
 from lowmem.models.served import Served
 from lowmem.postprocessing.components import component_bytes, component_scratch_bytes
+from lowmem.postprocessing.label_masks import bits_dtype
 from lowmem.postprocessing.restore import RestoreLimits
 from lowmem.postprocessing.slabs import slab_bytes
 from lowmem.preprocessing.grid import ModelGrid, oriented_scan
@@ -167,6 +168,9 @@ class RunPlanner(Planner):
 
         gpu: dict[str, int] = {}
         ram = {"weights": weights + one_network, "data": reading + self._slab_bytes}
+        if self.settings.activation == "sigmoid":  # A block has a bit for each label, and is turned twice.
+            scan_voxels = math.ceil(math.prod((np.array(window) + 2) * np.maximum(self._scan_steps, 1)))
+            ram["data"] += 3 * bits_dtype(self.settings.outputs).itemsize * scan_voxels
         gpu_spill = 0
         if placement.network == CPU:
             busiest = max(peak.on_cpu - weights, outputs + restoring)

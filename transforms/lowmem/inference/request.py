@@ -18,3 +18,4 @@ class Request:
     pipeline_largest_cc: bool = False  # A pipeline wants only the largest components of the finished mask.
     clicks_reach_across: bool = False  # Clicks that the stage before has made also count in the slices nearby.
     compress: bool = True
+    per_structure: bool = False  # The output is a folder, with a file for each structure.

@@ -15,7 +15,7 @@ from lowmem.cache.memo import Memo
 from lowmem.cache.store import Cache
 from lowmem.inference.clicks import make_prompt
 from lowmem.inference.input_modes import input_mode
-from lowmem.inference.output import Output, mask_slabs
+from lowmem.inference.output import Output
 from lowmem.inference.parts import Segmenter
 from lowmem.inference.planning import RunPlanner, run_planner
 from lowmem.inference.request import Request
@@ -58,8 +58,7 @@ def run_model(volume: Volume, model: Model, request: Request) -> Segmentation:
         for note in notes:
             logger.warning("%s", note)
         clicks, memo = replace(prompt.clicks, reach_across=request.clicks_reach_across), _memo(scan, model, served)
-        with mask_slabs(scan, geometry, segmenter, job, cache, request.box, clicks, memo) as slabs:
-            centres = output.write(slabs)
+        centres = output.write(scan, segmenter, job, cache, clicks, memo)
         memory = job.report()
 
     notes, seconds = notes + segmenter.notes + memory["notes"], time.monotonic() - start

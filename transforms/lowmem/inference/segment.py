@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lowmem.cache.store import Cache
-from lowmem.errors import LowmemError
 from lowmem.inference.clicks import named_clicks
 from lowmem.inference.input_modes import input_mode
+from lowmem.inference.output import refuse_overwriting
 from lowmem.inference.pipeline import run_pipeline
 from lowmem.inference.request import Request
 from lowmem.inference.roi import roi_box
@@ -16,7 +16,7 @@ from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.volumes.files import open_volume, written_extension
+from lowmem.volumes.files import check_structure_folder, open_volume, written_extension
 
 
 def segment(
@@ -28,6 +28,7 @@ def segment(
     roi: Sequence[float] | None = None,
     clicks: Mapping[str, Sequence[Sequence[float]]] | None = None,
     compress: bool = True,
+    per_structure: bool = False,
 ) -> Segmentation:
     """Write the mask of `scan` to `output`, on the scan's grid, as the NIfTI or NRRD that its name calls for.
 
@@ -38,16 +39,20 @@ def segment(
     With `roi`, the voxel indices `[i0, i1, j0, j1, k0, k1]`, only that box is segmented and the rest is background.
     `clicks` are `[i, j, k]` voxel indices under the names of labels or `background`. The mask of a model that crops
     around them has only the labels that are named there.
-    Without `compress`, a NRRD mask is raw. A .seg.nrrd mask has the names of the labels.
+    Without `compress`, a NRRD mask is raw. A .seg.nrrd mask has the names of the labels. Labels that overlap
+    need one, or `per_structure`. With that, `output` is a folder, which gets a file NAME.nii.gz of 0 and 1 for each.
     A file at `output` is replaced, once the new one is whole.
     """
     scan, output = Path(scan), Path(output)
     volume = open_volume(scan)
-    written_extension(output)
-    if output.exists() and any(map(output.samefile, volume.files)):
-        raise LowmemError(f"The mask would overwrite the scan {scan}. Choose another output.")
+    if per_structure:
+        check_structure_folder(output)
+    else:
+        written_extension(output)
+        refuse_overwriting(volume, [output])
     box = None if roi is None else roi_box(roi, volume)
-    request = Request(output, box, named_clicks(clicks or {}, volume), declared_values, compress=compress)
+    named = named_clicks(clicks or {}, volume)
+    request = Request(output, box, named, declared_values, compress=compress, per_structure=per_structure)
     return run_pipeline(volume, model, request) if isinstance(model, Pipeline) else run_model(volume, model, request)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from lowmem.devices.placement import Placement
 from lowmem.errors import LowmemError
+from lowmem.inference.decoding import decoder_for
 from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import torch_predictor
 from lowmem.inference.predict import model_input
@@ -17,6 +18,7 @@ from lowmem.models.model import Model
 from lowmem.models.networks import load_network
 from lowmem.networks.head import Head
 from lowmem.networks.mc_dropout import MCDropout
+from lowmem.postprocessing.decoders import Decoder
 from lowmem.postprocessing.restore import decode
 from lowmem.preprocessing.clicks import NO_CLICKS
 from lowmem.sliding_window.cells import Cell
@@ -28,12 +30,13 @@ from lowmem.volumes.geometry import whole
 MOST_SAMPLES = 20
 _PLAIN_RUN = {"overlap": 0.0, "blending": "constant", "speed": "normal", "precision": "fp32", "largest_cc": False}
 _ONE_PASS = {"sw_batch_size": 1, "ensemble": (), "mirroring": False}
+_ONE_VOTE = {"painted": True, "structures": ()}  # Where labels overlap, a vote is for the one that is painted last.
 
 
 def uncertainty(scan: Path, model: Model, samples: int) -> float:
     """Return the entropy of the votes for a voxel's class, in nats, averaged over the scan. It is 0 if all agree."""
     volume, served = open_volume(scan), model.served()
-    settings = served.settings.model_copy(update=_PLAIN_RUN | _ONE_PASS)
+    settings = served.settings.model_copy(update=_PLAIN_RUN | _ONE_PASS | _ONE_VOTE)
     if not (mode := input_mode(settings)).covers_scan:
         raise LowmemError(f"Model {model.name!r} crops around clicks, so it cannot score a whole scan.")
     if len(list(served.networks())) > 1 or served.parts:
@@ -45,7 +48,8 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
         dropout = MCDropout(network, samples, settings.seed)
 
         def make_predictor(placement: Placement) -> Predictor:
-            return _VoteEntropy(torch_predictor(network, settings, replace(placement, work=placement.network)), dropout)
+            predictor = torch_predictor(network, settings, replace(placement, work=placement.network))
+            return _VoteEntropy(predictor, dropout, decoder_for(settings))
 
         image = model_input(cache.scan_of(volume), settings, job.fallback)
         (grid,) = mode.grids(image, NO_CLICKS, None, None)
@@ -60,9 +64,10 @@ class _VoteEntropy:
 
     head: Head | None = None
 
-    def __init__(self, predictor: Predictor, dropout: MCDropout) -> None:
+    def __init__(self, predictor: Predictor, dropout: MCDropout, decoder: Decoder) -> None:
         self._predictor = predictor
         self._dropout = dropout
+        self._decoder = decoder
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         votes = [self._vote(windows, sample) for sample in range(self._dropout.samples)]
@@ -78,4 +83,4 @@ class _VoteEntropy:
         self._dropout.chosen = sample
         (output,) = self._predictor(windows)
         size = tuple(output.shape[1:])
-        return decode(Cell(whole(size), output, self._predictor.head), size).to(torch.uint8)
+        return decode(Cell(whole(size), output, self._predictor.head), size, self._decoder).to(torch.uint8)

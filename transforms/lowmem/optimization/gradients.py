@@ -12,7 +12,7 @@ from lowmem.devices.precision import autocast
 from lowmem.networks.activation_checkpointing import recomputed_chains, recomputing, undoing_batch_norm_updates
 from lowmem.networks.build import output_of
 from lowmem.networks.head import Head, headless
-from lowmem.optimization.loss import class_sums, loss_of
+from lowmem.optimization.loss import class_sums, label_sums, loss_of, sigmoid_loss_of
 from lowmem.settings.schema import TrainSettings
 
 
@@ -32,6 +32,8 @@ def backpropagate(
     of other ranks: `exchange` trades this batch's sums for theirs. The ranks' gradients then add up to the true ones.
     """
     casts = partial(autocast, placement.network, placement.precision)
+    membership = None if batch.membership is None else batch.membership.to(placement.network)
+    loss_from = loss_of if membership is None else sigmoid_loss_of
 
     def sums_of(start: int) -> torch.Tensor:
         images, truth = batch.part(slice(start, start + placement.batch), placement, settings)
@@ -40,7 +42,7 @@ def backpropagate(
         checkpointing = recomputing(recomputed_chains(network), casts) if recomputes else nullcontext()
         with checkpointing, _seeded(batch.seed + start, placement.network), headless(network, head), casts():
             output = output_of(network, images, last.weight.shape[1] if last else settings.outputs)
-        return class_sums(output, truth, last)
+        return class_sums(output, truth, last) if membership is None else label_sums(output, truth, last, membership)
 
     starts = range(0, len(batch.images), placement.batch)
     with torch.no_grad(), undoing_batch_norm_updates(network):
@@ -48,7 +50,7 @@ def backpropagate(
     for start in starts:
         sums[start] = sums_of(start)
         total = torch.stack(list(sums.values())).sum(dim=0)
-        loss = loss_of(total + exchange(total.detach()) if exchange else total)
+        loss = loss_from(total + exchange(total.detach()) if exchange else total)
         (scale * loss).backward()
         sums[start] = sums[start].detach()
     return loss.detach()

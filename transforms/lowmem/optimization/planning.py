@@ -28,6 +28,7 @@ from lowmem.volumes.geometry import Geometry
 
 _DRIFT_BYTES = 256 * MIB  # how much other programs may grow during training without crowding a Run out
 _CLICKING_BYTES = 40  # for each voxel of a patch in which clicks are placed
+_COMBINATIONS = 1024  # of overlapping labels in a batch; they take far less memory than its patches
 
 
 class TrainPlanner(Planner):
@@ -42,6 +43,7 @@ class TrainPlanner(Planner):
         super().__init__(settings, budget)
         self.may_checkpoint = settings.checkpointing == "auto" and self.profile.can_checkpoint
         self._scans, self._ranks = scans, ranks
+        self._target_dtype = torch.int32 if settings.activation == "sigmoid" else torch.uint8
         # The optimiser has two tensors and a count of steps for each weight. DDP adds its buckets.
         copies = 3 if ranks > 1 else 2
         self._state_bytes = copies * self.profile.trainable_bytes + BLOCK_BYTES * self.profile.tensor_count
@@ -83,7 +85,7 @@ class TrainPlanner(Planner):
         """Estimate the peak bytes of each stage, on the GPU and in RAM, for steps with this placement."""
         settings, profile = self.settings, self.profile
         weights, voxels = profile.weight_bytes, math.prod(settings.roi_size)
-        patch = (4 * settings.channels + 1) * voxels  # with its classes
+        patch = (4 * settings.channels + self._target_dtype.itemsize) * voxels  # with its target
         # From the second micro-batch on, the gradients of the first lie beside the activations.
         accumulates = placement.batch < settings.batch_size
         peak = profile.peak(f"train {accumulates}", self._step, placement)
@@ -188,9 +190,11 @@ class TrainPlanner(Planner):
         """Take a step on blank patches, so that its peak memory can be counted."""
         count = placement.batch * (2 if placement.batch < self.settings.batch_size else 1)
         images = torch.zeros(()).expand(count, self.settings.channels, *self.settings.roi_size)
-        classes = torch.zeros((), dtype=torch.uint8).expand(count, 1, *self.settings.roi_size)
+        classes = torch.zeros((), dtype=self._target_dtype).expand(count, 1, *self.settings.roi_size)
         draws = torch.zeros((DRAWS, count)) if placement.work != CPU and self.settings.augment else None
         batch = Batch(images, classes, draws, seed=0, clicks=(NO_CLICKS,) * count)
+        if self.settings.activation == "sigmoid":
+            batch = replace(batch, membership=torch.zeros((self.settings.outputs, _COMBINATIONS), dtype=torch.int8))
         with undoing_batch_norm_updates(network):
             backpropagate(network.train(), self.profile.training_head, self.settings, batch, placement)
         if kernels := muon_kernels(network):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -41,6 +42,36 @@ def argmax(logits: torch.Tensor) -> torch.Tensor:
         best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
     else:
         top, best = logits.max(dim=0)
-    if not (top.amax() - top.amin()).isfinite():
-        raise NotFiniteError(NOT_FINITE)
+    _require_finite(top)
     return best.to(torch.int16)
+
+
+def overlapping(logits: torch.Tensor) -> torch.Tensor:
+    """Set a bit for each of up to eight labels whose logit is above 0. `restore` hands it eight labels at a time."""
+    _require_finite(logits)
+    bits = torch.zeros_like(logits[0], dtype=torch.int16)
+    for bit, channel in enumerate(logits):
+        bits.add_(channel > 0, alpha=1 << bit)
+    return bits
+
+
+@dataclass(frozen=True)
+class Painter:
+    """A painter gives each voxel the last class in `order` whose logit is above 0, where class n has logit n - 1.
+
+    That keeps a decoder's promise: a mean of voxels in which one logit is above 0, and no later one is, is like them.
+    """
+
+    order: tuple[int, ...]
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        _require_finite(logits)
+        classes = torch.zeros_like(logits[0], dtype=torch.int16)
+        for number in self.order:
+            classes.masked_fill_(logits[number - 1] > 0, number)
+        return classes
+
+
+def _require_finite(values: torch.Tensor) -> None:
+    if not (values.amax() - values.amin()).isfinite():
+        raise NotFiniteError(NOT_FINITE)

@@ -13,7 +13,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from lowmem.postprocessing.decoders import Activation, Decoder, argmax
+from lowmem.postprocessing.decoders import Activation, Decoder, argmax, overlapping
+from lowmem.postprocessing.label_masks import LABELS_A_BYTE, bits_dtype, bytes_of
 from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, tiles
 
@@ -37,7 +38,7 @@ class Block:
     """A block is a finished part of a mask."""
 
     box: Box  # It lies on the scan's grid and in RAS order, unless its maker says otherwise.
-    classes: np.ndarray  # uint8, with the shape of `box`
+    classes: np.ndarray  # These have the shape of `box`. They are uint8 or, as `label_masks` explains, bits.
 
     def cropped(self, box: Box) -> "Block":
         inside = intersection(self.box, box)
@@ -89,14 +90,27 @@ def restore(
     """Label the scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
     limits = RestoreLimits(window, len(cell.values), cell.classes)
     axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
-    mask = np.empty([len(axis.span) for axis in axes], np.uint8)
-    if mask.size:
-        agreed = _agreed_class(decode(cell, window, decoder))
-        rows = cell.values.permute(1, 2, 3, 0).contiguous()
-        for part in spans(len(mask), max(limits.scan_voxels // mask[0].size, 1)):
-            layer = _restore_layer(cell, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder, activation)
-            mask[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
+    mask, parts = _empty_mask(cell, [len(axis.span) for axis in axes], decoder)
+    for own, byte in parts:
+        agreed = _agreed_class(_decode(own, limits, decoder))
+        rows = own.values.permute(1, 2, 3, 0)
+        if agreed.amin() == _BORDER:  # Without a border, nothing is interpolated.
+            rows = rows.contiguous()
+        for part in spans(len(byte), max(limits.scan_voxels // byte[0].size, 1)):
+            layer = _restore_layer(own, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder, activation)
+            byte[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
+        del agreed, rows  # The next part must not lie beside them.
     return Block(tuple(axis.span for axis in axes), mask)
+
+
+def _empty_mask(cell: Cell, shape: list[int], decoder: Decoder) -> tuple[np.ndarray, list[tuple[Cell, np.ndarray]]]:
+    """Return a mask to be filled, and each of its uint8 parts with the outputs of the cell that are decoded into it."""
+    if decoder is not overlapping:
+        mask = np.empty(shape, np.uint8)
+        return mask, [(cell, mask)] if mask.size else []
+    mask = np.empty(shape, bits_dtype(cell.classes))
+    cells = map(cell.of_outputs, spans(cell.classes, LABELS_A_BYTE))
+    return mask, list(zip(cells, bytes_of(mask), strict=True)) if mask.size else []
 
 
 def _restore_layer(
@@ -119,10 +133,24 @@ def _restore_layer(
     return classes
 
 
+def decode_block(cell: Cell, window: Size, decoder: Decoder = argmax) -> Block:
+    """Label the cell's own voxels, if it has any. The block lies on the model's grid."""
+    limits = RestoreLimits(window, len(cell.values), cell.classes)
+    mask, parts = _empty_mask(cell, [len(span) for span in cell.box], decoder)
+    for own, byte in parts:
+        byte[...] = _decode(own, limits, decoder).to(torch.uint8).cpu().numpy()
+    return Block(cell.box, mask)
+
+
 def decode(cell: Cell, window: Size, decoder: Decoder = argmax) -> torch.Tensor:
-    """Return the cell's (R, A, S) int16 labels on the model's grid. Only a few planes of logits exist at a time."""
+    """Return the cell's (R, A, S) int16 labels on the model's grid, for a decoder that gives each voxel one class."""
+    return _decode(cell, RestoreLimits(window, len(cell.values), cell.classes), decoder)
+
+
+def _decode(cell: Cell, limits: RestoreLimits, decoder: Decoder) -> torch.Tensor:
+    """Only a few planes of logits exist at a time."""
     classes = cell.values.new_empty(cell.values.shape[1:], dtype=torch.int16)
-    voxels_at_once = 4 * RestoreLimits(window, len(cell.values), cell.classes).logit_voxels
+    voxels_at_once = 4 * limits.logit_voxels
     for part in spans(len(classes), max(voxels_at_once // classes[0].numel(), 1)):
         planes = cell.values[:, part.start : part.stop].flatten(1)
         classes[part.start : part.stop] = decoder(cell.logits(planes)).view(-1, *classes.shape[1:])

@@ -10,6 +10,7 @@ import numpy as np
 
 from lowmem.data.cached_cases import CachedCase
 from lowmem.devices.process_group import ProcessGroup
+from lowmem.postprocessing.label_masks import flattened
 from lowmem.postprocessing.restore import Block
 from lowmem.reporting.history import Overlay
 from lowmem.reporting.overlays import Planes, central_voxel, draw
@@ -46,9 +47,11 @@ class WorstCases:
             code = max(known, key=counts.__getitem__) if known else min(codes, key=counts.__getitem__)
             point = central_voxel(case.label.points(code))
             self._current = _CasePlanes(case, names[case.class_of[code]], point, Planes(case.label.geometry, point))
+        sizes = {number: sum(counts[code] for code in case.codes_of(number)) for number in case.present}
+        largest_first = sorted(range(1, len(names)), key=lambda number: -sizes.get(number, 0))
         for block in blocks:
             if self._current:
-                self._current.predicted.add(block.box, block.classes)
+                self._current.predicted.add(block.box, flattened(block.classes, largest_first))
             yield block
 
     def add_scores(self, dice: Mapping[str, float]) -> None:

@@ -27,6 +27,13 @@ class Cell:
         """Turn (channels, N) of the cell's values into (classes, N) logits."""
         return self.head(values) if self.head else values
 
+    def of_outputs(self, outputs: range) -> "Cell":
+        """Return a view of the cell that gives only these of its logits."""
+        cut = slice(outputs.start, outputs.stop)
+        if self.head:
+            return replace(self, head=Head(self.head.weight[cut], self.head.bias[cut]))
+        return replace(self, values=self.values[cut])
+
     def without_repeats(self, region: Box) -> "Cell":
         """Drop the last planes, where the next cells of `region` repeat them."""
         own = tuple(span[:-1] if span.stop < outer.stop else span for span, outer in zip(self.box, region, strict=True))

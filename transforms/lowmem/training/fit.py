@@ -83,7 +83,11 @@ class TrainingRun:
 
     def _score_served_weights(self) -> Baseline:
         model, history, held_out = self._model, self._history, self._split.held_out
-        keys = (f"{case.image.scan.folder.name} {case.label.folder.name} {case.class_of}" for case in held_out)
+        keys = (
+            f"{case.image.scan.folder.name} {case.label.folder.name} {case.class_of}"
+            f"{case.beneath or ''}{case.hidden or ''}"
+            for case in held_out
+        )
         if (scored_on := digest(" ".join(keys))) != history.held_out:  # scores on other cases say nothing of these
             history.held_out, history.best, history.stale = scored_on, None, 0
         history.published = self._group.broadcast(lambda: has_published(model, history))

@@ -155,7 +155,7 @@ def split_cases(
 
 def _absent_label_notes(training: list[CachedCase], held_out: list[CachedCase], settings: ModelSettings) -> list[str]:
     """Name the labels that no training case holds. Refuse training cases that hold no label at all."""
-    trained, scored = ({index for case in cases for index in case.class_of.values()} for cases in (training, held_out))
+    trained, scored = ({index for case in cases for index in case.present} for cases in (training, held_out))
     if not trained:
         raise LowmemError(f"The labels to train on, such as {training[0].label.source}, are all empty.")
     notes = []

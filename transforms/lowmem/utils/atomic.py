@@ -6,8 +6,8 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,22 +20,38 @@ _DISK_FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` if the block ends without an error."""
-    partial = path.with_name(f".lowmem.{this_process()}.{uuid.uuid4().hex[:8]}.partial")
-    try:
+    with atomic_writes() as writing, writing(path) as file:
+        yield file
+
+
+@contextmanager
+def atomic_writes() -> Iterator[Callable[[Path], AbstractContextManager[BinaryIO]]]:
+    """Yield a function like `atomic_write`, whose files take their places only once all of them are whole."""
+    partials: dict[Path, Path] = {}
+
+    @contextmanager
+    def writing(path: Path) -> Iterator[BinaryIO]:
+        partials[partial := path.with_name(f".lowmem.{this_process()}.{uuid.uuid4().hex[:8]}.partial")] = path
         with explaining_full_disk(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            _replace(partial, path)
+
+    try:
+        yield writing
+        for partial, path in partials.items():
+            with explaining_full_disk(path):
+                _replace(partial, path)
     except OSError as error:
-        if error.filename == str(partial):
-            error.filename = str(path)
+        if path_meant := partials.get(Path(str(error.filename))):
+            error.filename = str(path_meant)
         raise
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        for partial in partials:
+            with suppress(OSError):
+                partial.unlink()
 
 
 @contextmanager

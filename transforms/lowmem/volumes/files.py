@@ -1,8 +1,9 @@
 """Open and write volumes, whatever their format."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -97,6 +98,12 @@ def written_extension(path: Path) -> str:
     return extension
 
 
+def check_structure_folder(folder: Path) -> None:
+    """Refuse a path that is meant for a file, where a folder with a file for each structure is to be written."""
+    if folder.is_file() or (extension_of(folder) and not folder.is_dir()):
+        raise LowmemError(f"{folder} names a file, but a file for each structure needs a folder as the output.")
+
+
 def write_volume(
     path: Path,
     geometry: Geometry,
@@ -106,21 +113,25 @@ def write_volume(
     *,
     compress: bool = True,
     segments: Mapping[str, int] | None = None,
+    layers: Mapping[str, int] | None = None,
+    writing: Callable[[Path], AbstractContextManager[BinaryIO]] = atomic_write,
 ) -> None:
     """Write consecutive (I, J, thickness) slabs, atomically, in the format that `path` names.
 
     With a scan's `untilted` grid, Slicer shows the file where it shows that scan. `compress` applies to NRRD, since
     a NIfTI file's name says whether it is compressed. A .seg.nrrd file gets the names and values of `segments`.
+    If those overlap, `layers` has the layer of each, counted from 0, and the slabs are (layers, I, J, thickness).
     """
-    header = OutputHeader(written_extension(path), geometry, np.dtype(dtype), untilted, compress, segments or {})
+    extension = written_extension(path)
+    header = OutputHeader(extension, geometry, np.dtype(dtype), untilted, compress, segments or {}, layers or {})
 
     def planes() -> Iterator[bytes]:
         written = 0
         for slab in slabs:
             yield from (plane.astype(header.dtype, copy=False).tobytes() for plane in slab.T)
             written += slab.size
-        if written != np.prod(geometry.shape, dtype=np.int64):
+        if written != header.layer_count * np.prod(geometry.shape, dtype=np.int64):
             raise ValueError(f"Got {written} voxels for {path}, whose shape is {geometry.shape}.")
 
-    with atomic_write(path) as file:
-        _WRITERS[header.extension](file, header, planes())
+    with writing(path) as file:
+        _WRITERS[extension](file, header, planes())

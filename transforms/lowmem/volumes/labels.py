@@ -57,13 +57,19 @@ def value_list_text(names: Mapping[int, str]) -> str:
 
 
 def classes_by_code(
-    label: Volume, counts: LabelCounts, submitted: Mapping[int, str], declared: _Declared, takes_any: bool = False
-) -> tuple[dict[int, int], list[str]]:
-    """Return the class of each code that has one, counted from 1 in `declared` order, and notes for the user.
+    label: Volume,
+    counts: LabelCounts,
+    submitted: Mapping[int, str],
+    declared: _Declared,
+    takes_any: bool = False,
+    may_overlap: bool = False,
+) -> tuple[dict[int, tuple[int, ...]], list[str]]:
+    """Return the classes of each code that has any, counted from 1 in `declared` order, and notes for the user.
 
-    Whatever the model has no class for is background. Where segments overlap, the smallest one gets the voxel, so that
-    a lesion is not lost in its organ, whatever their order. With `takes_any`, which is for a model that segments any
-    object, the other segments get the classes after the declared ones.
+    Whatever the model has no class for is background. Where segments overlap, the smallest one comes first, so that
+    a lesion is not lost in its organ, whatever their order. Unless the model's labels `may_overlap`, it comes alone.
+    With `takes_any`, which is for a model that segments any object, the other segments get the classes after the
+    declared ones.
     """
     sizes = counts.segment_sizes()
     names = _segment_names(label, counts, submitted, declared)
@@ -75,17 +81,18 @@ def classes_by_code(
     unknown = {key: names.get(key) for key in others if key not in class_of}
     notes = [_note_on_unknown(label, counts, unknown, declared, bool(class_of))] if unknown else []
 
-    classes: dict[int, int] = {}
+    classes: dict[int, tuple[int, ...]] = {}
     overlaps: Counter[str] = Counter()
     for code, count in counts.voxel_counts.items():
         rivals = sorted((key for key in counts.segments_of(code) if key in class_of), key=lambda key: sizes[key])
         if rivals:
-            classes[code] = class_of[rivals[0]]
-            losers = (key for key in rivals if class_of[key] != classes[code])
+            classes[code] = tuple(dict.fromkeys(class_of[key] for key in (rivals if may_overlap else rivals[:1])))
+            losers = (key for key in rivals if class_of[key] not in classes[code])
             overlaps.update({f"{names[rivals[0]]} over {names[key]}": count for key in losers})
     if overlaps:
         pairs = list_text([f"{pair} in {count:,} voxels" for pair, count in overlaps.most_common()])
-        notes.append(f"Segments overlap in {label.path}, and the smaller one wins: {pairs}.")
+        advice = "" if takes_any else " To have each learnt whole, train a model with activation=sigmoid."
+        notes.append(f"Segments overlap in {label.path}, and the smaller one wins: {pairs}.{advice}")
     return classes, notes
 
 

@@ -1,8 +1,10 @@
 """Split file names into a scan's name and its format's extension, and build the names of scans."""
 
 import hashlib
+import itertools
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lowmem.volumes.formats.registry import FORMATS
@@ -10,8 +12,12 @@ from lowmem.volumes.formats.registry import FORMATS
 EXTENSIONS = tuple(extension for row in FORMATS if row.write for extension in row.extensions)  # the writable ones
 DETACHED = tuple(extension for row in FORMATS for extension in row.header_extensions)
 READABLE = (*(extension for row in FORMATS for extension in row.extensions), *DETACHED)
+LAYERED = ".seg.nrrd"  # Only this can be written with labels that overlap.
 DICOM_SUFFIXES = (".dcm", ".ima", ".dicom")  # though most DICOM files have none
 _LONGEST_NAME = 180  # bytes. File systems allow 255, of which extensions and temporary names need some.
+# A file's name cannot hold these characters on every system, and a leading dot would hide the file.
+_UNFIT_FOR_FILES = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f\ud800-\udfff]|^[. ]')
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[\d¹²³]) *(\.|$)", re.IGNORECASE)
 _LATIN_1 = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}  # Python holds bytes that are no UTF-8 as surrogates
 
 
@@ -27,6 +33,19 @@ def joined_name(names: Sequence[str]) -> str:
         kept = _LONGEST_NAME // 2 - 5
         name = b"_".join([name[:kept], hashlib.sha256(name).hexdigest()[:8].encode(), name[-kept:]])
     return name.decode(errors="ignore")
+
+
+def structure_files(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Give each structure a file `NAME.nii.gz` of its own, directly in `folder`, that every file system can hold."""
+    files, taken = {}, set()
+    for name in names:
+        fit = _UNFIT_FOR_FILES.sub("_", unicodedata.normalize("NFC", name))
+        fit = "_" * bool(_WINDOWS_DEVICE.match(fit)) + fit.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        stems = (f"{fit}_{number}" if number > 1 else fit for number in itertools.count(1))
+        stem = next(stem for stem in stems if stem.casefold() not in taken)
+        taken.add(stem.casefold())
+        files[name] = folder / f"{stem}.nii.gz"
+    return files
 
 
 def is_hidden(name: str, may_be_slice: bool) -> bool:

@@ -46,6 +46,11 @@ class OutputHeader(NamedTuple):
     untilted: Geometry | None
     compress: bool
     segments: Mapping[str, int]
+    layers: Mapping[str, int]
+
+    @property
+    def layer_count(self) -> int:
+        return max(self.layers.values(), default=0) + 1
 
 
 def no_orientation_note(path: Path) -> str:

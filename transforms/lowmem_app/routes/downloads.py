@@ -1,5 +1,6 @@
 """Replace the routes by which a client downloads a scan, a label or the records of a studies folder."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from monailabel.interfaces.utils.app import app_instance
 from monailabel.utils.others.generic import file_checksum, get_mime_type
 from starlette.types import Receive, Scope, Send
 
+from lowmem import LowmemError
 from lowmem.volumes.files import open_volume
-from lowmem.volumes.names import DETACHED, extension_of
+from lowmem.volumes.names import DETACHED, LAYERED, extension_of
 from lowmem_app.datastore.export import as_one_file
 from lowmem_app.datastore.pairing import spelt_extension
 
 _ALGORITHMS = ("SHA256", "SHA512", "MD5")
+_PREDICTED = "original"  # the tag of the labels that a batch stores
 
 
 class _Download(FileResponse):
@@ -63,9 +66,18 @@ def _download_label(label: str, tag: str, check_only: bool = False) -> Any:
     path = scan.labels[tag]
     if path.is_dir() or (extension_of(path) in DETACHED and open_volume(path).channels > 1):
         raise HTTPException(400, f"The label of {label!r} is several files. GET /datastore/dataset has them.")
+    if tag == _PREDICTED and extension_of(path) == ".nrrd" and _has_layers(path):
+        return _reply(scan.id, path, LAYERED)  # Slicer reads layers only under this name.
     return _reply(scan.id, as_one_file(path) if extension_of(path) else path)
 
 
-def _reply(image_id: str, file: Path) -> FileResponse:
-    name = image_id + spelt_extension(file).lower()
+def _has_layers(path: Path) -> bool:
+    with suppress(LowmemError):  # A file that cannot be read is sent as it is.
+        label = open_volume(path)
+        return label.channels > 1 and bool(label.segment_names)
+    return False
+
+
+def _reply(image_id: str, file: Path, extension: str = "") -> FileResponse:
+    name = image_id + (extension or spelt_extension(file).lower())
     return _Download(file, media_type=get_mime_type(name), filename=name)

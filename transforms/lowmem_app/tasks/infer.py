@@ -6,12 +6,14 @@ from typing import Any
 
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
-from lowmem import segment
+from lowmem import LowmemError, segment
+from lowmem.inference.output import needs_layers
 from lowmem.models.loading import WITHOUT_CLICKS
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import ModelSettings
+from lowmem.volumes.names import LAYERED, split_name
 from lowmem_app.tasks import options
 from lowmem_app.tasks.clicks import click_keys, deepedit_clicks, deepgrow_clicks
 
@@ -19,6 +21,18 @@ logger = logging.getLogger(__name__)
 
 _SLIDING_WINDOW_OPTIONS = ("overlap", "roi_size", "speed")
 _INFER_TYPES = {"none": InferType.SEGMENTATION, "labels": InferType.DEEPEDIT}  # by the setting `clicks`
+_PAINTED_NOTE = (
+    "The model's labels may overlap, and in this mask the later ones cover the earlier. To get each whole in Slicer, "
+    "set its MONAI Label file extension to .seg.nrrd, and untick the option 'painted'."
+)
+
+
+def _layered(mask: Path, request: dict[str, Any], compress: bool) -> Path:
+    """Return the path for a mask with layers. Slicer always asks for .nrrd, but goes by the name of what it gets."""
+    extension = request.get("result_extension") or LAYERED
+    if extension == ".nrrd" and not compress:
+        raise LowmemError("OHIF cannot show labels that overlap. Tick the option 'painted'.")
+    return mask.with_name(split_name(mask)[0] + LAYERED) if extension in (".nrrd", LAYERED) else mask
 
 
 def infer_tasks(models: dict[str, Model], pipelines: dict[str, Pipeline]) -> dict[str, "LowmemInferTask"]:
@@ -62,7 +76,8 @@ class LowmemInferTask(InferTask):
         model, settings, names = self.stages[0], self.stages[0].run_settings(), list(options.HARDWARE_OPTIONS)
         if len(self.stages) == 1:
             names += ["largest_cc"] if settings.is_resized else [*_SLIDING_WINDOW_OPTIONS, "largest_cc"]
-        return options.option_table(settings, names, model.automatic)
+        table = options.option_table(settings, names, model.automatic)
+        return table | ({"painted": self._paints_by_default()} if self._has_sigmoid() else {})
 
     def get_path(self, validate: bool = True) -> str | None:
         if isinstance(self.model, Pipeline):
@@ -82,8 +97,15 @@ class LowmemInferTask(InferTask):
         roi = (request.get("roi") or None) if kind == InferType.SEGMENTATION else None
         declared = options.wants_declared_values(request) and kind != InferType.DEEPGROW
 
-        model = self.model.with_request(options.requested_settings(request, click_keys(request)))
+        requested = options.requested_settings(request, click_keys(request))
         compress = options.wants_compression(request)
+        if self._has_sigmoid():
+            requested.setdefault("painted", self._paints_for(request))
+            if needs_layers(self.stages[-1].with_request(requested).run_settings()):
+                mask = _layered(mask, request, compress)
+            elif needs_layers(self.stages[-1].run_settings()):
+                warnings.append(_PAINTED_NOTE)
+        model = self.model.with_request(requested)
         result = segment(scan, model, mask, declared_values=declared, roi=roi, clicks=clicks, compress=compress)
         logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)
         for warning in warnings:
@@ -99,6 +121,19 @@ class LowmemInferTask(InferTask):
                 for name, centre in result.centroids.items()
             },
         }
+
+    def _has_sigmoid(self) -> bool:
+        return self.stages[-1].run_settings().activation == "sigmoid"
+
+    def _paints_by_default(self) -> bool:
+        """Slicer scrambles layers unless it is set to .seg.nrrd, which no request tells. So the user has to ask."""
+        return self.stages[-1].stated.get("painted", True)
+
+    def _paints_for(self, request: dict[str, Any]) -> bool:
+        """Decide for a request that does not say, such as OHIF's or a batch's, by the file that it asks for."""
+        if (extension := request.get("result_extension")) == LAYERED:
+            return self.stages[-1].run_settings().painted
+        return bool(extension) or self._paints_by_default()
 
     def _infer_type(self, settings: ModelSettings) -> Any:
         return _INFER_TYPES.get(settings.clicks if self._takes_clicks else "none", InferType.DEEPGROW)
