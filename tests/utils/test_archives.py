@@ -28,9 +28,15 @@ def files_in(folder):
 def test_zips_as_people_make_them_give_the_same_folder(tmp_path, top):
     extras = {"__MACOSX/model/._plans.json": b"x", ".DS_Store": b"x", f"{top}._plans.json": b"x", "empty/": b""}
     archive = write_zip(tmp_path / "a.zip", {top + name: content for name, content in FILES.items()} | extras)
-    unzip(archive, tmp_path / "new" / "out")
-    assert files_in(tmp_path / "new" / "out") == FILES
-    assert [path.name for path in (tmp_path / "new").iterdir()] == ["out"]
+    unzip(archive, tmp_path / "new" / "model")
+    assert files_in(tmp_path / "new" / "model") == files_in(unzipped(archive, tmp_path / "kept")) == FILES
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["model"]
+
+
+def test_a_named_folder_keeps_the_only_folder_in_it(tmp_path):
+    archive = write_zip(tmp_path / "a.zip", {"model/trainer/plans.json": b"{}", "README": b""})
+    unzip(archive, tmp_path / "model")
+    assert files_in(tmp_path / "model") == {"trainer/plans.json": b"{}"}
 
 
 def link(name):

@@ -26,35 +26,50 @@ MOST_BYTES = 64 * GIB
 _UNSAFE_NAME = re.compile(r"[. ]+|[a-z]:.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE | re.DOTALL)
 _IS_ENCRYPTED = 1  # This is a bit of a member's flags.
 
+_Files = dict[tuple[str, ...], zipfile.ZipInfo]  # A key has the names of a file's folders, and then its own.
+
 
 class BadZipError(LowmemError):
     """A file is no whole zip, or holds something that is not safe to unpack."""
 
 
 def unzip(archive: Path, folder: Path) -> None:
-    """Make `folder` with the files of `archive`, less any folders that hold all of them, and less macOS's own files.
-
-    If another process makes `folder` in the meantime, that one is kept. `archive` stays as it is.
-    """
+    """Make `folder` from the folder of the same name in `archive` or, if there is none, from all of `archive`."""
     with _opened(archive) as zipped:
         files = _files(zipped, archive)
-        require_disk(folder.parent, sum(member.file_size for member in files.values()), f"unpacking {archive.name}")
-        with _atomic_folder(folder) as partial:
-            for name, member in with_progress(files.items(), len(files), f"Unpacking {archive.name} (files)"):
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                # Zipfile reads no more than the size that a member states, and then checks its CRC.
-                with zipped.open(member) as source, (partial / name).open("xb") as target:
-                    shutil.copyfileobj(source, target, MIB)
+        inside = {path[path.index(folder.name) + 1 :]: files[path] for path in files if folder.name in path[:-1]}
+        _unpack(zipped, inside or files, archive, folder)
 
 
 def unzipped(archive: Path, parent: Path) -> Path:
-    """Return a folder in `parent` with the files of `archive`, as `unzip` makes it. Equal zips are unpacked once."""
+    """Return a folder in `parent` with the files of `archive`, less the folders that hold all of them.
+
+    Equal zips are unpacked only once.
+    """
     with _opened(archive) as zipped:
-        listing = [(str(name), member.file_size, member.CRC) for name, member in _files(zipped, archive).items()]
-    folder = parent / hashlib.sha256(ascii(sorted(listing)).encode()).hexdigest()[:16]
-    if not folder.is_dir():
-        unzip(archive, folder)
+        files = _files(zipped, archive)
+        # The first and the last of the sorted folders share no more than all of them do.
+        first, last = min(path[:-1] for path in files), max(path[:-1] for path in files)
+        shared = next(count for count in range(len(first), -1, -1) if first[:count] == last[:count])
+        files = {path[shared:]: member for path, member in files.items()}
+        listing = sorted((path, member.file_size, member.CRC) for path, member in files.items())
+        folder = parent / hashlib.sha256(ascii(listing).encode()).hexdigest()[:16]
+        if not folder.is_dir():
+            _unpack(zipped, files, archive, folder)
     return folder
+
+
+def _unpack(zipped: zipfile.ZipFile, files: _Files, archive: Path, folder: Path) -> None:
+    """If another process makes `folder` in the meantime, that one is kept."""
+    require_disk(folder.parent, sum(member.file_size for member in files.values()), f"unpacking {archive.name}")
+    with _atomic_folder(folder) as partial:
+        for path, member in with_progress(files.items(), len(files), f"Unpacking {archive.name} (files)"):
+            # A log may have the time in its name, and on Windows a colon would name a stream of another file.
+            file = partial.joinpath(*(name.replace(":", "%3A") for name in path))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # Zipfile reads no more than the size that a member states, and then checks its CRC.
+            with zipped.open(member) as source, file.open("xb") as target:
+                shutil.copyfileobj(source, target, MIB)
 
 
 @contextmanager
@@ -70,17 +85,17 @@ def _opened(archive: Path) -> Iterator[zipfile.ZipFile]:
         raise BadZipError(f"{archive} is cut, damaged or no zip file ({error}). Fetch it again.") from error
 
 
-def _files(zipped: zipfile.ZipFile, archive: Path) -> dict[PurePosixPath, zipfile.ZipInfo]:
-    """Map the path that each file is to have to its member, after checking that all are safe to unpack."""
-    files = {}
+def _files(zipped: zipfile.ZipFile, archive: Path) -> _Files:
+    """Return the files but for macOS's own, after checking that all are safe to unpack."""
+    files: _Files = {}
     for member in zipped.infolist():
         name = member.filename.replace("\\", "/")  # PowerShell has written backslashes.
         path = PurePosixPath(name)
         if name.endswith("/") or "__MACOSX" in path.parts or path.name == ".DS_Store" or path.name.startswith("._"):
             continue
-        if fault := _fault(path, member) or (path in files and "occurs twice"):
+        if fault := _fault(path, member) or (path.parts in files and "occurs twice"):
             raise BadZipError(f"{archive} is not unpacked, because {member.filename!r} in it {fault}.")
-        files[path] = member
+        files[path.parts] = member
     if not files:
         raise BadZipError(f"{archive} holds no files.")
     size = sum(member.file_size for member in files.values())
@@ -89,11 +104,7 @@ def _files(zipped: zipfile.ZipFile, archive: Path) -> dict[PurePosixPath, zipfil
             f"{archive} holds {len(files):,} files of {size_text(size)} in all, which is too much for a model. "
             "If you trust it, unpack it with another program."
         )
-    # The first and the last of the sorted folders share no more than all of them do.
-    folders = sorted(path.parent.parts for path in files)
-    shared = next(n for n in range(len(folders[0]), -1, -1) if folders[0][:n] == folders[-1][:n])
-    # A log may have the time in its name, and on Windows a colon would name a stream of another file.
-    return {PurePosixPath(*(part.replace(":", "%3A") for part in path.parts[shared:])): files[path] for path in files}
+    return files
 
 
 def _fault(path: PurePosixPath, member: zipfile.ZipInfo) -> str:
