@@ -1,16 +1,20 @@
 """Keep arrays that were computed from a cache entry in its folder. Losing one costs only time."""
 
 import io
+import itertools
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from isal import igzip
+from numpy.typing import DTypeLike
 
 from lowmem.cache.entry import Entry
 from lowmem.cache.keys import digest
 from lowmem.utils.disk import require_disk
+from lowmem.volumes.geometry import Box, Size, intersection, slices_within
 
 
 class Memo:
@@ -43,3 +47,17 @@ class Memo:
         if (array := self.load(key)) is None:
             self.save(key, array := compute())
         return array
+
+    def read_tiled(
+        self, key: str, box: Box, shape: Size, tile: Size, compute: Callable[[Box], np.ndarray], dtype: DTypeLike
+    ) -> np.ndarray:
+        """Return `box` of a volume of `shape` that is computed and saved one `tile` at a time, as it is asked for."""
+        voxels = np.empty([len(span) for span in box], dtype)
+        along = (
+            [range(at, min(at + side, size)) for at in range(span.start // side * side, span.stop, side)]
+            for span, side, size in zip(box, tile, shape, strict=True)
+        )
+        for part in itertools.product(*along):
+            shared, values = intersection(box, part), self.load_or_compute(f"{key} {part}", partial(compute, part))
+            voxels[slices_within(shared, box)] = values[slices_within(shared, part)]
+        return voxels

@@ -69,4 +69,4 @@ def warped(
     def sample(voxels: torch.Tensor, mode: str) -> torch.Tensor:
         return torch.nn.functional.grid_sample(voxels[None], places, mode, "border", align_corners=False)[0]
 
-    return sample(image, "bilinear"), sample(classes.float(), "nearest").to(torch.uint8)
+    return sample(image, "bilinear"), sample(classes.float(), "nearest").to(classes.dtype)

@@ -22,14 +22,15 @@ from lowmem.postprocessing.nearest import NearestVoxels
 from lowmem.postprocessing.restore import region_for
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks, with_clicks
 from lowmem.preprocessing.model_input import ModelInput
+from lowmem.preprocessing.nnunet_grid import NnunetGrid
 from lowmem.preprocessing.resized import READ_AT_ONCE, Resized
 from lowmem.preprocessing.scan_balls import ScanBalls
 from lowmem.preprocessing.sliced_clicks import SlicedClicks
 from lowmem.settings.schema import RunSettings
-from lowmem.sliding_window.blending import BlendedWindows
+from lowmem.sliding_window.blending import BlendedWindows, nnunet_gaussian
 from lowmem.sliding_window.loop import WindowSource
 from lowmem.sliding_window.tiling import TiledWindows
-from lowmem.sliding_window.window_plans import WindowPlan
+from lowmem.sliding_window.window_plans import WindowPlan, spread_starts
 from lowmem.volumes.geometry import Box, Size, whole
 
 _OBJECT_MARGIN = 20  # A crop leaves this many voxels around the clicks on an object.
@@ -56,7 +57,7 @@ class InputMode(ABC):
 
     @abstractmethod
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
-        """Return the grids to run, for clicks on the scan's voxels. Only `box` of the scan needs to be covered."""
+        """Return the grids to run, for clicks on the scan's voxels. Only `box` of the image's view needs a mask."""
 
     def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
         """Plan the windows for a model's grid of `shape`, or only for `region` of it."""
@@ -85,7 +86,10 @@ class Patches(InputMode):
     """The network slides over the scan at the model's spacing."""
 
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
-        grid, source = image.grid, self._source(image, clicks, box and region_for(box, image.grid))
+        grid = image.resampler.grid
+        source = self._source(image, clicks, box and region_for(box, grid))
+        if isinstance(grid, NnunetGrid) and grid.changes_nothing:  # There is nothing to interpolate.
+            return [NearestGrid(source, grid.shape, NearestVoxels.of(grid, whole(grid.shape), grid.shape), False)]
         if memo and isinstance(source.plan, TiledWindows):
             return [MemoisedGrid(source, grid, source.plan, clicks.at(grid.nearest_to(clicks.voxels)), memo)]
         is_activated = self.settings.restoring == "probabilities"
@@ -98,9 +102,11 @@ class Patches(InputMode):
                 raise LowmemError("Patches that are one voxel thick need blending. Set blending=constant.")
             tiled = TiledWindows.over(shape, settings.roi_size, overlap)
             return tiled.within(region) if region else tiled
-        blended = BlendedWindows.over(
-            shape, settings.roi_size, overlap, partial(compute_importance_map, mode=settings.blending)
-        )
+        if settings.blending == "nnunet":
+            blended = BlendedWindows.over(shape, settings.roi_size, overlap, nnunet_gaussian, spread_starts)
+        else:
+            weights = partial(compute_importance_map, mode=settings.blending)
+            blended = BlendedWindows.over(shape, settings.roi_size, overlap, weights)
         if region is None:
             return blended
         return blended.around(region, overlap) if settings.speed == "fast" else blended.within(region)
@@ -112,7 +118,7 @@ class Patches(InputMode):
         return air_level(image, self.settings)
 
     def _source(self, image: ModelInput, clicks: Clicks, region: Box | None) -> WindowSource:
-        settings, grid = self.settings, image.grid
+        settings, grid = self.settings, image.resampler.grid
         read = image.read_with_zeros if settings.padding == "zero" else image.read
         add_clicks = self._click_drawer(clicks.at(grid.nearest_to(clicks.voxels)))
         # A tiled window is stored under the clicks that it holds, so no other click may reach into it.
@@ -128,7 +134,9 @@ class NearestPatches(Patches):
 
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
         shape = image.grid.shape
-        nearest = NearestVoxels.of(image.grid, whole(shape), shape, self.settings.restoring == "nearest_exact")
+        nearest = NearestVoxels.of(
+            image.resampler.grid, whole(shape), shape, self.settings.restoring == "nearest_exact"
+        )
         source = self._source(image, clicks, box and nearest.region_for(box, shape))
         return [NearestGrid(source, shape, nearest, self.settings.largest_cc)]
 

@@ -1,5 +1,6 @@
 """Predict the blocks of a cached scan's mask, for Run and for validation."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 import torch
@@ -13,14 +14,16 @@ from lowmem.inference.input_modes import input_mode
 from lowmem.inference.planning import torch_predictor
 from lowmem.memory.fallback import OomFallback
 from lowmem.postprocessing.decoders import Decoder
+from lowmem.postprocessing.nearest import NearestVoxels, background_around
 from lowmem.postprocessing.restore import Block
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.preprocessing.model_input import ModelInput
+from lowmem.preprocessing.scan_view import ScanView
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.loop import SlidingWindow
 from lowmem.sliding_window.predictors import AirSkippingPredictor, Predictor
 from lowmem.utils.progress import with_progress
-from lowmem.volumes.geometry import Box
+from lowmem.volumes.geometry import Box, intersection, whole
 
 
 def predict(
@@ -42,7 +45,7 @@ def predict(
     free the GPU early.
     """
     mode, image = input_mode(settings), model_input(scan, settings, fallback, crop, previous)
-    orientation, air_level = image.orientation, mode.air_level(image)
+    orientation, air_level = image.view.orientation, mode.air_level(image)
 
     def make_predictor(placement: Placement) -> Predictor:
         predictor = torch_predictor(network, settings, placement)
@@ -51,13 +54,32 @@ def predict(
     name = scan.source.name
     loop = SlidingWindow(make_predictor, fallback, scan.folder.parent, settings.workers, f"Patches of {name}")
     clicks = clicks.at(orientation.points_from_ras(clicks.voxels))
-    grids = mode.grids(image, clicks, box and orientation.box_from_ras(box), memo)
-    for grid in with_progress(grids, len(grids), f"Crops of {name}") if len(grids) > 1 else grids:
-        with closing(grid.blocks(loop, decoder or decoder_for(settings))) as blocks:
+
+    def on_view(part: Box | None) -> Blocks:
+        grids = mode.grids(image, clicks, part and orientation.box_from_ras(part), memo)
+        for grid in with_progress(grids, len(grids), f"Crops of {name}") if len(grids) > 1 else grids:
+            with closing(grid.blocks(loop, decoder or decoder_for(settings))) as blocks:
+                for block in blocks:
+                    yield Block(orientation.box_to_ras(block.box), orientation.to_ras(block.classes))
+
+    with closing(on_view(box) if image.view.is_whole_scan else _on_scan(on_view, image.view, box)) as blocks:
+        for block in blocks:
+            if (wanted := block.cropped(box) if box else block).classes.size:
+                yield wanted
+
+
+def _on_scan(on_view: Callable[[Box | None], Blocks], view: ScanView, box: Box | None) -> Blocks:
+    """Undo the view's zoom and crops. `on_view` yields the view's blocks in RAS order, or those of a box of it."""
+    nearest, wanted = NearestVoxels(*view.nearest_voxels()), box or whole(view.scan.geometry.shape)
+    inside = intersection(wanted, nearest.box)
+    background = background_around(inside, wanted)
+    if all(inside):
+        with closing(on_view(box and nearest.sources_of(inside))) as blocks:
             for block in blocks:
-                in_ras = Block(orientation.box_to_ras(block.box), orientation.to_ras(block.classes))
-                if (wanted := in_ras.cropped(box) if box else in_ras).classes.size:
-                    yield wanted
+                yield from nearest.to_scan(block)
+                # Slabs would wait for the background. But a caller that takes one block must see the network run.
+                yield from background
+    yield from background
 
 
 def model_input(

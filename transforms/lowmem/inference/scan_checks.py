@@ -5,6 +5,7 @@ import numpy as np
 from lowmem.errors import LowmemError
 from lowmem.inference.input_modes import input_mode
 from lowmem.preprocessing.grid import checked_shape, oriented_scan
+from lowmem.preprocessing.zoom import zoom_factors
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RunSettings
 from lowmem.volumes.volume import Volume
@@ -21,6 +22,9 @@ def check_scan(scan: Volume, settings: RunSettings) -> None:
         )
     geometry, spacing = oriented_scan(scan.geometry, settings)
     shape = checked_shape(scan.path, geometry, spacing)
+    if any(settings.zoom):
+        in_ras = scan.geometry.in_ras_order()
+        checked_shape(scan.path, in_ras, (in_ras.spacing_mm / zoom_factors(in_ras.spacing_mm, settings.zoom)).tolist())
     if np.min(spacing / geometry.spacing_mm) > _FINEST_RATIO:
         raise LowmemError(
             f"{scan.path} has {geometry}, over {_FINEST_RATIO} times finer than the model's spacing of "

@@ -21,8 +21,17 @@ _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
 def oriented_scan(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
     """Return the scan with its axes in the model's order, and the spacing of the model's grid along them."""
     scan = Orientation.of(file, settings.axes).geometry(file.in_ras_order())
-    kept = 3 if settings.resize or settings.resampling == "none" else settings.axes == "slices"
-    return scan, (*scan.spacing_mm[:kept].tolist(), *settings.spacing[kept:])
+    return scan, model_spacing(scan.spacing_mm.tolist(), settings)
+
+
+def model_spacing(scan_mm: Sequence[float], settings: ModelSettings) -> tuple[float, ...]:
+    """Return the setting `spacing`, but the scan's own along the axes that the model does not resample."""
+    keeps_slices = settings.axes == "slices" or (settings.resampling == "nnunet" and settings.roi_size[0] == 1)
+    kept, share = 3 if settings.resize or settings.resampling == "none" else keeps_slices, settings.spacing_tolerance
+    return tuple(
+        own if axis < kept or (share and abs(own - wanted) <= share * wanted + AFFINE_TOL) else wanted
+        for axis, (own, wanted) in enumerate(zip(scan_mm, settings.spacing, strict=True))
+    )
 
 
 def checked_shape(path: Path, scan: Geometry, spacing_mm: Sequence[float]) -> Size:

@@ -24,6 +24,13 @@ from lowmem.volumes.geometry import Box, Size, intersection, slices_within, whol
 ImportanceMap = Callable[[Size], torch.Tensor]  # It gives the (R, A, S) weights of the voxels of a window of that size.
 
 
+def nnunet_gaussian(window: Size) -> torch.Tensor:
+    """Return nnU-Net's weights. It keeps them in fp16, which flattens them towards the corners."""
+    first, second, third = (torch.exp(-32 * ((torch.arange(size) - size // 2) / size) ** 2) for size in window)
+    weights = (10 * first[:, None, None] * second[:, None] * third).half().float()
+    return weights.clamp_(min=2**-24)  # This is the least that fp16 can hold.
+
+
 @dataclass(frozen=True)
 class _Cut:
     """A cut says what one window exchanges with its neighbours along one axis."""
@@ -43,10 +50,15 @@ class BlendedWindows(WindowPlan):
 
     @classmethod
     def over(
-        cls, shape: Size, window: Size, overlap: float | Sequence[float], importance_map: ImportanceMap = torch.ones
+        cls,
+        shape: Size,
+        window: Size,
+        overlap: float | Sequence[float],
+        importance_map: ImportanceMap = torch.ones,
+        place: Callable[[int, int, float], list[int]] = window_starts,
     ) -> "BlendedWindows":
         overlaps = overlap if isinstance(overlap, Sequence) else [overlap] * 3
-        starts = tuple(map(window_starts, shape, window, overlaps))
+        starts = tuple(map(place, shape, window, overlaps))
         return cls(whole(shape), window, starts, axis_order(starts), importance_map)
 
     def within(self, region: Box) -> "BlendedWindows":

@@ -23,6 +23,15 @@ def window_starts(length: int, window: int, overlap: float) -> list[int]:
     return [*range(0, length - window, max(int(window * (1 - overlap)), 1)), length - window]
 
 
+def spread_starts(length: int, window: int, overlap: float) -> list[int]:
+    """Place windows along an axis as nnU-Net does: the fewest that have this overlap, evenly spread."""
+    if length <= window:
+        return window_starts(length, window, overlap)
+    last = length - window
+    steps = min(math.ceil(last / (window * max(round(1 - overlap, 12), 1e-12))), last)
+    return [round(last / steps * number) for number in range(steps + 1)]
+
+
 def axis_order(starts: Sequence[list[int]]) -> tuple[int, ...]:
     """Put the longest axis first, because the overlap that waits for the slowest axis spans the other two."""
     return tuple(sorted(range(3), key=lambda axis: (len(starts[axis]), axis), reverse=True))

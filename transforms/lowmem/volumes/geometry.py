@@ -42,6 +42,11 @@ def slices_within(part: Box, box: Box) -> tuple[slice, ...]:
     return tuple(slice(span.start - out.start, span.stop - out.start) for span, out in zip(part, box, strict=True))
 
 
+def box_within(part: Box, box: Box) -> Box:
+    """Place `part`, which counts its voxels from the corner of `box`, on the grid on which `box` lies."""
+    return tuple(outer[span.start : span.stop] for span, outer in zip(part, box, strict=True))
+
+
 def corners_of(box: Box) -> np.ndarray:
     """Return the box's eight corner voxels as the columns of a (4, 8) array, which a 4×4 matrix can transform."""
     return np.array(list(itertools.product(*((span[0], span[-1]) for span in box), [1])), float).T
