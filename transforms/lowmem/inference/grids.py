@@ -18,7 +18,7 @@ from lowmem.memory.plan import Plan
 from lowmem.postprocessing.components import largest_components
 from lowmem.postprocessing.decoders import Activation, Decoder
 from lowmem.postprocessing.nearest import BLOCK_SIDE, NearestVoxels
-from lowmem.postprocessing.restore import Block, cut_into_cells, decode, restore, restored_box
+from lowmem.postprocessing.restore import Block, cut_into_cells, decode_block, restore, restored_box
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.clicks import Clicks
 from lowmem.preprocessing.grid import ModelGrid
@@ -96,13 +96,11 @@ class NearestGrid(Grid):
             if self.largest_cc:
                 blocks = stack.enter_context(closing(self._largest_components(blocks, loop)))
             for block in blocks:
-                yield from self.nearest.to_scan(Block(block.box, block.classes * np.uint8(self.label)))
+                numbered = block if self.label == 1 else Block(block.box, block.classes * np.uint8(self.label))
+                yield from self.nearest.to_scan(numbered)
 
     def _decode(self, decoder: Decoder, cell: Cell) -> Block:
-        cell = cell.without_repeats(self.source.plan.region)
-        if not all(cell.box):
-            return Block(cell.box, np.zeros([len(span) for span in cell.box], np.uint8))
-        return Block(cell.box, decode(cell, self.source.plan.window, decoder).to(torch.uint8).cpu().numpy())
+        return decode_block(cell.without_repeats(self.source.plan.region), self.source.plan.window, decoder)
 
     def _largest_components(self, blocks: Iterator[Block], loop: SlidingWindow) -> Blocks:
         filled, geometry, done = (block for block in blocks if block.classes.size), Geometry(self.shape, np.eye(4)), 0

@@ -15,6 +15,7 @@ from monai.data.utils import compute_importance_map
 
 from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
+from lowmem.inference.decoding import labels_overlap
 from lowmem.inference.fast_mode import air_level, effective_overlap
 from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SpacingGrid
 from lowmem.postprocessing.decoders import ACTIVATIONS
@@ -133,12 +134,10 @@ class NearestPatches(Patches):
     decodes_on_grid = True
 
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
-        shape = image.grid.shape
-        nearest = NearestVoxels.of(
-            image.resampler.grid, whole(shape), shape, self.settings.restoring == "nearest_exact"
-        )
+        shape, is_exact = image.grid.shape, self.settings.restoring == "nearest_exact"
+        nearest = NearestVoxels.of(image.resampler.grid, whole(shape), shape, is_exact)
         source = self._source(image, clicks, box and nearest.region_for(box, shape))
-        return [NearestGrid(source, shape, nearest, self.settings.largest_cc)]
+        return [NearestGrid(source, shape, nearest, self.settings.largest_cc and not labels_overlap(self.settings))]
 
 
 class WholeScan(InputMode):

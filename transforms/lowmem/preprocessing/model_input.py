@@ -13,6 +13,7 @@ from lowmem.cache.entry import Entry
 from lowmem.devices.placement import CPU
 from lowmem.errors import LowmemError
 from lowmem.preprocessing.cascade import CASCADE_BYTES
+from lowmem.preprocessing.conflicts import check_preprocessing
 from lowmem.preprocessing.cubic import read_cubic_bytes
 from lowmem.preprocessing.grid import ModelGrid, checked_shape, oriented_scan
 from lowmem.preprocessing.intensity import Intensity, fit_intensity
@@ -53,6 +54,7 @@ class ModelInput:
         stage before has found, on the scan's grid, for a model with `cascade_channels`.
         """
         assert scan.file, "only a scan that was found by its file has the file's axes"
+        check_preprocessing(settings)
         checked_shape(scan.source, *oriented_scan(scan.file, settings))
         resampler = resampler_for(ScanView.of(scan, settings, crop), settings, previous)
         recipes = channel_recipes(settings.intensity, scan.channels)

@@ -31,6 +31,7 @@ def resampler_for(view: ScanView, settings: ModelSettings, previous: Entry | Non
     assert view.scan.file
     if settings.resampling != "nnunet":
         return MonaiResampler(view, oriented_scan(view.scan.file, settings)[1])
+    assert not (previous and view.zoomed), "the previous stage's mask lies on the scan's own grid"
     view_mm = spacing_before_resizing(view.scan.file, settings)
     return NnunetResampler(view, model_spacing(view_mm, settings), view_mm, previous and PreviousStage(previous, view))
 
