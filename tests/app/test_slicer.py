@@ -10,6 +10,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import requests
 from scipy.spatial.transform import Rotation
 
 import lowmem
@@ -18,8 +19,8 @@ from lowmem.data.cached_cases import cache_case
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
 from run import INTERPRETER, SLICER_VENV
-from tests.app.clients import AS_SLICER
-from tests.support import balls
+from tests.app.clients import AS_SLICER, default_options, mask_in, run, submit
+from tests.support import balls, nested
 from tests.support.helpers import affine_for, blobs, dice, make_model, save_nifti
 from tests.volumes import header_forms as headers
 
@@ -160,14 +161,14 @@ def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
     conf["intensity"] = "[-100,200]"  # a flag's value cannot start with a hyphen
     with serving(app, studies, {"models": "m", **conf}) as server:
 
-        def run(name):
+        def run_in_slicer(name):
             slicer("open", next(studies.glob(f"{name}.n*")), server.client.info()["labels"])
             mask, reply = server.client.infer("m", name, dict(AS_SLICER))
             slicer("import_result", mask, reply["label_names"])
             return " ".join(reply["warnings"])
 
         for number, (name, (extension, *grid)) in enumerate(list(grids.items())[:-1]):
-            warnings = run(name)
+            warnings = run_in_slicer(name)
             assert ("qform" in warnings) == (name in ("two forms", "tilted sform"))
             assert_on_its_ball(slicer, "liver", grid)
             assert slicer("describe", "lesion")[0] == 0
@@ -192,6 +193,55 @@ def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
         assert (stats["skipped"], stats["train_cases"] + stats["val_cases"]) == ({}, 6)
         assert "lesion over Liver" in " ".join(stats["warnings"])
         for name, (_, *grid) in grids.items():
-            run(name)
+            run_in_slicer(name)
             for label in balls.BALLS:
                 assert_on_its_ball(slicer, label, grid)
+
+
+def test_overlapping_segments_go_round_run_submit_and_train(slicer, tmp_path):
+    studies, app = tmp_path / "studies", copy_app(tmp_path / "app")
+    grids = {
+        "one": balls.centred(spacing=(1.5, 1.5, 1.5)),
+        "oblique": balls.centred("PIR", (1.5, 1.5, 1.5), turn=Rotation.from_rotvec([0.2, -0.1, 0.25]).as_matrix()),
+    }
+    for name, grid in grids.items():
+        save_nifti(studies / f"{name}.nii.gz", balls.scanned(*grid), grid[1])
+    nested.publish_knowing_weights(make_model(app, **nested.SETTINGS))
+    conf = nested.SETTINGS | {"network": json.dumps(balls.SETTINGS["network"]), "cache_dir": tmp_path / "cache"}
+    with serving(app, studies, {"models": "m", **conf, "intensity": "[-100,200]"}) as server:
+        options = default_options(server, "models", "m") | AS_SLICER
+
+        def assert_slicer_shows_the_labels_whole(name, path):
+            slicer("open", studies / f"{name}.nii.gz", server.client.info()["labels"])
+            assert path.endswith(".seg.nrrd")
+            assert slicer("import_layers", path) == list(balls.BALLS)
+            for label, mask in nested.truth(*grids[name]).items():
+                count, centre, _ = slicer("describe", label)
+                assert count == pytest.approx(mask.sum(), rel=0.03), label
+                expected = nib.affines.apply_affine(grids[name][1], np.argwhere(mask).mean(axis=0))
+                np.testing.assert_allclose(centre, expected, atol=0.3)
+
+        # Slicer as it comes, and OHIF, can only take one label in each voxel.
+        as_ohif = AS_SLICER | {"result_compress": False}
+        for asked in (options, as_ohif):
+            mask, _ = mask_in(run(server, query={"output": "image"}, **asked))
+            np.testing.assert_array_equal(mask, balls.truth(*grids["one"]))
+        assert "untick the option 'painted'" in run(server, **options).json()["warnings"][0]
+        assert "OHIF cannot show" in run(server, **as_ohif, painted=False).text
+        assert "one label in each voxel" in submit(server, "one", mask, affine=grids["one"][1]).json()["warnings"][0]
+
+        batch = {"painted": False, "save_label": True, "label_tag": "original"}
+        query = {"images": "all", "run_sync": True}
+        assert requests.post(f"{server.url}/batch/infer/m", params=query, json=batch).ok
+        assert_slicer_shows_the_labels_whole("one", server.client.download_label("one", "original"))
+
+        for name in grids:
+            assert_slicer_shows_the_labels_whole(name, server.client.infer("m", name, options | {"painted": False})[0])
+            label_info = slicer("save", upload := tmp_path / "upload.seg.nrrd")
+            assert "warnings" not in server.client.save_label(name, str(upload), params={"label_info": label_info})
+
+        recipe = {"pretrained": False, "max_epochs": 4, "learning_rate": 0.5, "augment": False, "val_split": 0}
+        server.client.train_start("m", recipe)
+        assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
+        assert server.client.info()["train_stats"]["m"]["published"]
+        assert_slicer_shows_the_labels_whole("one", server.client.infer("m", "one", options | {"painted": False})[0])

@@ -63,6 +63,14 @@ class Slicer:
             mask, self.node, id_list(sorted(label_names, key=label_names.get))
         )
 
+    def import_layers(self, path):
+        """Take a .seg.nrrd result, as the module does when that is its file extension. Return the segments' ids."""
+        loaded = self.logic.LoadSegmentationFromFile(path, False)
+        self.segments.DeepCopy(loaded.GetSegmentation())
+        self.node.SetReferenceImageGeometryParameterFromVolumeNode(self.volume)
+        self.scene.RemoveNode(loaded)
+        return list(self.segments.GetSegmentIDs())
+
     def load_segmentation(self, path):
         """Load a segmentation file, and map its segments' names to the ids that `describe` takes."""
         self.node = self.logic.LoadSegmentationFromFile(path, False)

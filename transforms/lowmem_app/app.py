@@ -16,6 +16,7 @@ from lowmem import LowmemError
 from lowmem.cache.store import Cache
 from lowmem.doctor import examine
 from lowmem.inference.clicks import BACKGROUND
+from lowmem.inference.decoding import labels_overlap
 from lowmem.inference.resident import loaded_network, served_now
 from lowmem.models.model import Model
 from lowmem.utils.atomic import remove_abandoned
@@ -180,8 +181,10 @@ class RadiologyLowmem(MONAILabelApp):
         super().on_save_label(image_id, label_id)
         if not isinstance(studies := self.datastore(), Studies):
             return {}
-        class_agnostic = [name for name, model in self._models.items() if model.training_settings().is_class_agnostic]
-        warnings = submit_warnings(studies, label_id, self._labels_to_train(), class_agnostic)
+        trained = {name: model.training_settings() for name, model in self._models.items()}
+        class_agnostic = [name for name, each in trained.items() if each.is_class_agnostic]
+        overlapping = [label for each in trained.values() if labels_overlap(each) for label in each.labels]
+        warnings = submit_warnings(studies, label_id, self._labels_to_train(), class_agnostic, overlapping)
         for warning in warnings:
             logger.warning("%s: %s", image_id, warning)
         return {"warnings": warnings} if warnings else {}

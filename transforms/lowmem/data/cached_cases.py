@@ -17,15 +17,10 @@ from lowmem.inference.decoding import paint_order
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.progress import with_progress
-from lowmem.volumes.files import open_volume
+from lowmem.volumes.files import open_label, open_volume
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
-
-FLATTENED_ADVICE = (
-    "To keep overlaps, set Slicer's MONAI Label settings to allow overlapping segmentations and to the file extension "
-    ".seg.nrrd, and Submit again."
-)
 
 
 @dataclass(frozen=True)
@@ -91,6 +86,14 @@ class CachedCase(GroundTruth):
         return self.label.points(max(self.codes_of(number), key=self.label.voxel_counts.__getitem__))
 
 
+def flattened_note(label: str) -> str:
+    return (
+        f"{label} was submitted with one label in each voxel, so a model whose labels may overlap learns that they "
+        "do not. In Slicer's MONAI Label settings, allow overlapping segmentations and set the file extension to "
+        ".seg.nrrd. Then Submit again."
+    )
+
+
 def cache_case(case: Case, settings: RunSettings) -> CachedCase:
     """Cache one case, and log its warnings. If the settings have no `labels`, the file's values are the classes."""
     cached = _cache_case(case, open_volume(case.scan), settings, Cache(settings.cache_dir))
@@ -112,7 +115,8 @@ def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -
         order = paint_order(settings)
         hidden = {code: order[: order.index(number)] for code, number in truth.class_of.items()}
     elif has_sigmoid and truth.is_plain and case.names and len(truth.present) > 1:
-        notes += (f"{case.label} was submitted with one label in each voxel, and is learnt so. {FLATTENED_ADVICE}",)
+        is_flattened = not open_label(case.label).segment_names  # A .seg.nrrd file would have kept any overlap.
+        notes += (flattened_note(str(case.label)),) if is_flattened else ()
     known = vars(truth) | {"notes": notes}
     return CachedCase(**known, name=case.name, image=image, is_ct=is_ct, has_sigmoid=has_sigmoid, hidden=hidden)
 

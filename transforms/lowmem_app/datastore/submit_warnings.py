@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from lowmem import LowmemError
+from lowmem.data.cached_cases import flattened_note
 from lowmem.data.submissions import idx_warnings, submitted_names
 from lowmem.utils.text import list_text
 from lowmem.volumes.alignment import shares_grid
@@ -13,8 +14,13 @@ from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 
 
-def submit_warnings(studies: Studies, name: str, labels: Collection[str], class_agnostic: Collection[str]) -> list[str]:
-    """Only warn, so that no work is lost. The `class_agnostic` models also learn segments that are not in `labels`."""
+def submit_warnings(
+    studies: Studies, name: str, labels: Collection[str], class_agnostic: Collection[str], overlapping: Collection[str]
+) -> list[str]:
+    """Only warn, so that no work is lost. The `class_agnostic` models also learn segments that are not in `labels`.
+
+    `overlapping` has the labels of the models that would learn an overlap.
+    """
     if not (path := studies.get_label_uri(name, FINAL)):
         return []
     try:
@@ -27,6 +33,9 @@ def submit_warnings(studies: Studies, name: str, labels: Collection[str], class_
     if scan := studies.catalog.find(name):
         warnings += studies.catalog.series_warnings(scan)
     names = label.segment_names or submitted_names(info)
+    is_flattened = label.channels == 1 and not label.segment_names
+    if is_flattened and sum(bool(class_named(each, overlapping)) for each in names.values()) > 1:
+        warnings.append(flattened_note("The label"))
     if unknown := [each for each in names.values() if is_anatomy(each) and not class_named(each, labels)]:
         fate = (
             f"it is learnt only by {list_text(class_agnostic)}" if class_agnostic else "Train counts it as background"
