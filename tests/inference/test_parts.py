@@ -5,14 +5,18 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import lowmem
 from lowmem import LowmemError
 from lowmem.cli import main
 from lowmem.inference import parts as parts_module
+from lowmem.models.imported import Region
+from lowmem.networks.build import build_network
 from lowmem.settings.layers import resolve
 from tests.support.helpers import (
     affine_for,
+    blobs,
     make_model,
     publish_random_weights,
     read_with_itk,
@@ -109,3 +113,41 @@ def test_evaluate_and_plan_take_a_model_of_several_networks(tmp_path, scan, two_
     plans = json.loads(capsys.readouterr().out)
     assert plans["run"]["ram_bytes"] == lowmem.segment(scan, model, "mask.nii").memory["planned"]["ram_bytes"]
     assert "Train needs a single network" in plans["train"]["refusal"]
+
+
+def thresholding_part(folder):
+    """This part finds a bright `spot` and a dark `pit`, voxel by voxel."""
+    network = {"_target_": "monai.networks.blocks.Convolution", "kernel_size": 1, "conv_only": True}
+    part, _ = seeded_part(folder, "spot,pit", 9, network=network, intensity="none", resampling="none")
+    state = {
+        "conv.weight": torch.tensor([0.0, 1, -1]).view(3, 1, 1, 1, 1),
+        "conv.bias": torch.tensor([0.0, -500, -500]),
+    }
+    build_network(resolve(part.trained)).load_state_dict(state)
+    torch.save(state, part.files[0])
+    return part
+
+
+def test_the_scan_is_cropped_around_what_the_coarse_model_finds(tmp_path, monkeypatch):
+    voxels, affine = blobs((40, 36, 25)), affine_for("LPS", (1.0, 0.8, 2.0))
+    voxels[12:20, 2:19, 9:14], voxels[35:, 30:, 20:] = 900, -900
+    part, (network,) = seeded_part(tmp_path, "a,b", 1)
+    coarse = Region(hand_made("spot,pit", thresholding_part(tmp_path), name="coarse"), ("spot",), margin_mm=5)
+    model = load_imported(monkeypatch, tmp_path, hand_made("a,b", part, coarse=coarse))
+    box, expected = np.s_[7:25, 0:25, 7:16], np.zeros(voxels.shape)
+    expected[box] = whole_volume_mask(save_nifti("cropped.nii", voxels[box], affine), network, resolve(part.trained))
+    assert np.mean(mask_of(save_nifti("spot.nii", voxels, affine), model) == expected) > 0.9995
+
+    voxels[12:20, 2:19, 9:14] = 0
+    result = lowmem.segment(save_nifti("no spot.nii", voxels, affine), model, "empty.nii")
+    assert not read_with_itk(result.path)[0].any()
+    assert any("has found no spot" in note for note in result.notes)
+
+
+def test_a_ct_model_that_cuts_to_whole_numbers_refuses_a_scan_that_was_scaled(tmp_path, monkeypatch):
+    part, _ = seeded_part(tmp_path, "a,b", 1, resampling="nnunet", zoom=6, spacing=6)
+    model = load_imported(monkeypatch, tmp_path, hand_made("a,b", part, modality="CT"))
+    ct = np.where(blobs((30, 26, 21)) > 15, 300, -1000).astype(np.float32)
+    assert lowmem.segment(save_nifti("ct.nii", ct, affine_for(spacing=(0.6, 0.6, 1))), model, "mask.nii").notes == []
+    with pytest.raises(LowmemError, match="the model takes a CT in HU"):
+        mask_of(save_nifti("scaled.nii", ct / 1000), model)

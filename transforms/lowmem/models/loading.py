@@ -11,10 +11,12 @@ from lowmem.errors import LowmemError
 from lowmem.models import files
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.imported import ImportedModel
+from lowmem.models.importers import totalsegmentator
 from lowmem.models.importers.registry import find_imported
 from lowmem.models.model import Model
 from lowmem.networks.arguments import typed_arguments
 from lowmem.networks.build import is_plain_monai, network_class
+from lowmem.preprocessing.conflicts import check_preprocessing
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name, with_default_input_mode
 from lowmem.settings.recipes import channel_recipes
 from lowmem.settings.schema import AUTO, AUTOMATIC, NAMES
@@ -170,6 +172,7 @@ def _checked(model: Model) -> Model:
     if weights and not weights.is_file() and not model.published_path.is_file():
         raise LowmemError(f"Model {model.name!r}: 'weights' names {weights}, which is not a file.")
     network_class(settings.network)
+    check_preprocessing(settings)
     if model.is_imported:
         model.imported_parts()  # A missing fold or a mistyped structure is refused at once.
     if len(recipes := channel_recipes(settings.intensity, 1)) > 1 and len(recipes) != settings.channels:
@@ -197,10 +200,14 @@ def _check_new_name(name: str, app_dir: Path, flags: Layer) -> None:
         raise LowmemError(f"There is no weights file {Path(name).absolute()}.")
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise LowmemError(f"{name!r} is neither a .yaml file nor a name made of letters, digits, '_' and '-'.")
-    if name not in known and not {"labels", "spacing"} & set(flags) and (guess := nearest(name, known, cutoff=0.85)):
+    if (
+        name not in known
+        and not {"labels", "spacing"} & set(flags)
+        and (guess := nearest(name, [*known, *totalsegmentator.names()], cutoff=0.85))
+    ):
         raise LowmemError(
             f"There is no model {name!r}; did you mean {guess!r}? The models here are: {', '.join(known)}. "
-            "To make a new one of this name, state its 'labels'."
+            "'lowmem models' lists those that can be imported. To make a new one of this name, state its 'labels'."
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lowmem.cache.entry import Entry
 from lowmem.models.checkpoint import Checkpoint
 from lowmem.models.training_ranges import TrainingRanges
+from lowmem.preprocessing.zoom import notes_on_zoom
 from lowmem.settings.schema import Settings
 
 
@@ -32,4 +33,5 @@ class Served:
 
     def notes_on(self, scan: Entry) -> list[str]:
         """Return a warning for each way in which `scan` is unlike the scans that the weights were trained on."""
-        return (self.checkpoint.training_ranges or TrainingRanges.guessed(self.settings)).notes_on(scan, self.settings)
+        ranges = self.checkpoint.training_ranges or TrainingRanges.guessed(self.settings)
+        return [*notes_on_zoom(scan, self.settings), *ranges.notes_on(scan, self.settings)]

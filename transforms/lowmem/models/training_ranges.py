@@ -14,6 +14,7 @@ _MODALITIES = {"CT": "CT", "MR": "MR", "PT": "PET", "NM": "SPECT", "US": "ultras
 BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air.
 _SPACING_FACTOR = 2.5
 _WIDTH_FACTOR = 4
+_USUAL_MM = (0.4, 5.0)
 _SHIFT_SHARE = 1 / 3
 
 
@@ -63,6 +64,8 @@ class TrainingRanges(BaseModel):
     def guessed(cls, settings: ModelSettings) -> "TrainingRanges":
         """Guess the ranges from a model's settings, for weights that store none."""
         spacing = [(mm / 3, mm * 2) for mm in settings.spacing]
+        if settings.resampling != "monai":  # Such a model's spacing may be along any axes, or far from its scans'.
+            spacing = [(min(*settings.spacing, _USUAL_MM[0]), max(*settings.spacing, _USUAL_MM[1]))] * 3
         any_ct = Intensities(low=(-3100, -800), high=(100, 1000), width=(600, 4000))
         return cls.model_validate({"spacing": spacing, "channels": [any_ct] if settings.modality == "CT" else []})
 
