@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -88,6 +89,13 @@ def at_home(home: Path) -> Iterator[None]:
         yield
 
 
+def import_theirs() -> Any:
+    """Import its predictor without its reader of DICOM, which needs the pydicom 3 that MONAI Label rules out."""
+    sys.modules.setdefault("dicom2nifti", ModuleType("dicom2nifti"))
+    import_module("totalsegmentator.python_api")
+    return import_module("totalsegmentator.nnunet").nnUNetPredictor
+
+
 def run_theirs(home: Path, scan: Path, mask: Path, **arguments: Any) -> None:
     """Write one mask with all structures. Weights that `home` lacks are an error, and are never downloaded."""
     from totalsegmentator import python_api
@@ -98,14 +106,13 @@ def run_theirs(home: Path, scan: Path, mask: Path, **arguments: Any) -> None:
 
 def totalsegmentator_mask(home: Path, scan: Path, **arguments: Any) -> np.ndarray:
     """Return its (I, J, K) mask. nnU-Net's worker processes, which take seconds to start, are left out."""
-    from totalsegmentator.nnunet import nnUNetPredictor
 
     def in_this_process(predictor: Any, scans: str, masks: str, **_: Any) -> None:
         torch.set_num_threads(threads)
         predictor.predict_from_files_sequential(scans, masks)
 
     threads, mask = torch.get_num_threads(), home / "theirs.nii.gz"
-    with patch.object(nnUNetPredictor, "predict_from_files", in_this_process):
+    with patch.object(import_theirs(), "predict_from_files", in_this_process):
         run_theirs(home, scan, mask, **arguments)
     return read_voxels(mask)
 
@@ -115,8 +122,7 @@ def main() -> None:
     program, (home, scan, mask), options = sys.argv[1], map(Path, sys.argv[2:5]), json.loads(sys.argv[5])
     with at_home(home), ExitStack() as stack:
         if program == "theirs":
-            for module in ("python_api", "nnunet"):
-                import_module(f"totalsegmentator.{module}")
+            import_theirs()
             timed(lambda: run_theirs(home, scan, mask, **options))
             return
         if options.pop("blends_logits", False):

@@ -1,10 +1,25 @@
-"""Zip seeded weights as TotalSegmentator's releases have them."""
+"""Seeded weights for TotalSegmentator's tasks, and their zips as its releases have them."""
 
 import io
 import zipfile
 
-from benchmarks.totalsegmentator_runs import results_in
+from benchmarks.totalsegmentator_runs import edited_checkpoint, results_in, write_task
 from lowmem.models.importers.totalsegmentator_tasks import table
+
+
+def write_decisive(home, name, **options):
+    """Write networks with much background and few rival labels, as trained ones have.
+
+    TotalSegmentator sums logits in fp16, which decides the many close calls among all of a seeded network's labels.
+    """
+    for folder in write_task(home, name, **options):
+        with edited_checkpoint(folder) as content:
+            weight, bias = (content["network_weights"][f"decoder.seg_layers.1.{key}"] for key in ("weight", "bias"))
+            rivals = slice(1, None, 2 if len(bias) < 40 else 9)
+            bias[1:] -= 300
+            bias[rivals] += 255
+            weight *= 8
+            bias *= 8
 
 
 def releases(home):
