@@ -27,7 +27,7 @@ from lowmem.sliding_window.cells import Cell
 from lowmem.sliding_window.loop import SlidingWindow, WindowSource
 from lowmem.sliding_window.tiling import TiledWindows
 from lowmem.sliding_window.window_plans import Index
-from lowmem.volumes.geometry import Box, Geometry, Size, slices
+from lowmem.volumes.geometry import Box, Geometry, Size, slices, with_span
 
 Blocks = Generator[Block, None, None]
 
@@ -45,7 +45,7 @@ class Grid(ABC):
 
 @dataclass(frozen=True)
 class SpacingGrid(Grid):
-    """This is the grid of MONAI's `Spacing`. Logits go back by linear interpolation, and are decoded on the scan."""
+    """This grid has the model's spacing. Logits go back by linear interpolation, and are decoded on the scan."""
 
     model_grid: ModelGrid
     activation: Activation | None = None  # If there is one, its results are interpolated in place of the logits.
@@ -53,6 +53,22 @@ class SpacingGrid(Grid):
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
         window = self.source.plan.window
         return loop.run(self.source, lambda cell: restore(cell, self.model_grid, window, decoder, self.activation))
+
+
+@dataclass(frozen=True)
+class SlicewiseGrid(SpacingGrid):
+    """The grid has the scan's own slices along its first axis, so each cell is one slice and goes back by itself."""
+
+    def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        grid, window = self.model_grid, self.source.plan.window
+        one_slice = replace(grid, scan_shape=(1, *grid.scan_shape[1:]), shape=(1, *grid.shape[1:]))
+
+        def restore_slice(cell: Cell) -> Block:
+            first = replace(cell, box=with_span(cell.box, 0, range(1)))
+            block = restore(first, one_slice, window, decoder, self.activation)
+            return Block(with_span(block.box, 0, cell.box[0]), block.classes)
+
+        return loop.run(self.source, restore_slice)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
 from lowmem.inference.decoding import labels_overlap
 from lowmem.inference.fast_mode import air_level, effective_overlap
-from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SpacingGrid
+from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SlicewiseGrid, SpacingGrid
 from lowmem.postprocessing.decoders import ACTIVATIONS
 from lowmem.postprocessing.nearest import NearestVoxels
 from lowmem.postprocessing.restore import region_for
@@ -89,12 +89,13 @@ class Patches(InputMode):
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
         grid = image.resampler.grid
         source = self._source(image, clicks, box and region_for(box, grid))
-        if isinstance(grid, NnunetGrid) and grid.changes_nothing:  # There is nothing to interpolate.
+        if isinstance(grid, NnunetGrid) and grid.changes_nothing and not self._is_flat:  # Nothing is interpolated.
             return [NearestGrid(source, grid.shape, NearestVoxels.of(grid, whole(grid.shape), grid.shape), False)]
         if memo and isinstance(source.plan, TiledWindows):
             return [MemoisedGrid(source, grid, source.plan, clicks.at(grid.nearest_to(clicks.voxels)), memo)]
         is_activated = self.settings.restoring == "probabilities"
-        return [SpacingGrid(source, grid, ACTIVATIONS[self.settings.activation] if is_activated else None)]
+        activation = ACTIVATIONS[self.settings.activation] if is_activated else None
+        return [(SlicewiseGrid if self._is_flat else SpacingGrid)(source, grid, activation)]
 
     def windows(self, shape: Size, region: Box | None = None) -> WindowPlan:
         settings, overlap = self.settings, effective_overlap(self.settings)
@@ -108,6 +109,7 @@ class Patches(InputMode):
         else:
             weights = partial(compute_importance_map, mode=settings.blending)
             blended = BlendedWindows.over(shape, settings.roi_size, overlap, weights)
+        blended = replace(blended, is_flat=self._is_flat)
         if region is None:
             return blended
         return blended.around(region, overlap) if settings.speed == "fast" else blended.within(region)
@@ -117,6 +119,11 @@ class Patches(InputMode):
 
     def air_level(self, image: ModelInput) -> float | None:
         return air_level(image, self.settings)
+
+    @property
+    def _is_flat(self) -> bool:
+        """A 2D network of nnU-Net sees the scan's own slices, so its cells need not share any."""
+        return self.settings.resampling == "nnunet" and self.settings.roi_size[0] == 1 and not self.decodes_on_grid
 
     def _source(self, image: ModelInput, clicks: Clicks, region: Box | None) -> WindowSource:
         settings, grid = self.settings, image.resampler.grid

@@ -192,6 +192,6 @@ def _check_labels(cases: list[Case], labels: Mapping[str, int]) -> None:
 def _with_affine(patch: torch.Tensor, image: ModelInput, box: Box, path: Path) -> MetaTensor:
     patch_to_model = np.eye(4)
     patch_to_model[:3, 3] = [span.start for span in box]
-    affine = image.scan.geometry.voxel_to_world @ image.grid.model_to_scan_matrix @ patch_to_model
+    affine = image.geometry.voxel_to_world @ image.grid.model_to_scan_matrix @ patch_to_model
     meta = {ImageMetaKey.FILENAME_OR_OBJ: str(path), MetaKeys.ORIGINAL_CHANNEL_DIM: 0}
     return MetaTensor(patch, affine=torch.from_numpy(affine), meta=meta)

@@ -141,6 +141,7 @@ def read_bytes(steps: np.ndarray, size: Size = _TILE, settings: ModelSettings | 
     with_rim = tuple(side + 4 for side in size)  # The smoothing needs a rim.
     resampling, more = read_linear_bytes(steps, with_rim), 0
     if settings and settings.resampling == "nnunet":
-        resampling = read_cubic_bytes(steps, with_rim)
+        after_zoom = max(settings.spacing) / min(settings.zoom) if all(settings.zoom) else steps
+        resampling = read_cubic_bytes(np.broadcast_to(after_zoom, 3), with_rim)
         more = ZOOM_BYTES * any(settings.zoom) + CASCADE_BYTES * bool(settings.cascade_channels)
     return max(resampling, 20 * math.prod(with_rim)) + 200 * max(with_rim) ** 2 + more

@@ -80,7 +80,7 @@ class Zoomed:
         """Return float32 values. They are kept in the cache, since every part of a model reads each several times."""
         if self.shape == tuple(map(len, self.crop)):
             values = self._scaled(self.scan.read(box_within(box, self.crop), channel))
-            return (np.trunc(values) if self.truncates_zoom else values).astype(np.float32)
+            return (np.trunc(values, out=values) if self.truncates_zoom else values).astype(np.float32)
         tile = tuple(int(side) for side in np.clip(_SCAN_SIDE / np.maximum(self.steps, 1), 1, _TILE_SIDE))
         # Only the latest crop is kept, since each choice of structures has another.
         is_whole = tuple(map(len, self.crop)) == self.scan.geometry.shape
@@ -90,7 +90,8 @@ class Zoomed:
     def _scaled(self, stored: np.ndarray) -> np.ndarray:
         values = stored.astype(float)
         if (self.scan.slope, self.scan.intercept) != (1, 0):
-            values = values * self.scan.slope + self.scan.intercept
+            values *= self.scan.slope
+            values += self.scan.intercept
         return np.trunc(values, out=values) if self.truncates_crop else values
 
     def _tile(self, channel: int, box: Box) -> np.ndarray:

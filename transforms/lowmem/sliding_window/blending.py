@@ -47,6 +47,7 @@ class BlendedWindows(WindowPlan):
     """Each voxel gets the weighted mean of all the windows that hold it."""
 
     importance_map: ImportanceMap = torch.ones
+    is_flat: bool = False  # The windows are slices along the first axis, between which nothing is interpolated.
 
     @classmethod
     def over(
@@ -60,6 +61,11 @@ class BlendedWindows(WindowPlan):
         overlaps = overlap if isinstance(overlap, Sequence) else [overlap] * 3
         starts = tuple(map(place, shape, window, overlaps))
         return cls(whole(shape), window, starts, axis_order(starts), importance_map)
+
+    @property
+    def front_planes(self) -> tuple[int, ...]:
+        """A window gets this many empty planes in front, along each axis."""
+        return int(not self.is_flat), 1, 1
 
     def within(self, region: Box) -> "BlendedWindows":
         along = zip(self.starts, self.window, region, strict=True)
@@ -80,7 +86,8 @@ class BlendedWindows(WindowPlan):
 
     def aggregator_bytes(self, channels: int) -> int:
         """Count the weights and one window's parts. An overlap on its way from the spill buffer is never larger."""
-        return 4 * ((channels + 1) * math.prod(size + 2 for size in self.window) + math.prod(self.window))
+        sides = (size + 2 * front for size, front in zip(self.window, self.front_planes, strict=True))
+        return 4 * ((channels + 1) * math.prod(sides) + math.prod(self.window))
 
     def spilled_bytes(self, channels: int, limit_bytes: float) -> tuple[int, int]:
         held: dict[Index | None, int] = {}
@@ -100,16 +107,17 @@ class BlendedWindows(WindowPlan):
         return between, most
 
 
-def _cuts(plan: WindowPlan, index: Index) -> Iterator[_Cut]:
+def _cuts(plan: BlendedWindows, index: Index) -> Iterator[_Cut]:
     """Yield a window's cuts, from the axis that advances fastest to the slowest."""
-    sizes = [size + 1 for size in plan.window]
+    sizes = [size + front for size, front in zip(plan.window, plan.front_planes, strict=True)]
     place: Index = ()  # This is the window's index along the axes that are already cut.
     for axis in reversed(plan.axes):
         starts, n = plan.starts[axis], index[axis]
         step = starts[n + 1] - starts[n] if n + 1 < len(starts) else 0
         voxels = math.prod(sizes) // sizes[axis] * (sizes[axis] - step) if step else 0
-        yield _Cut(axis, (*place, n - 1) if n else None, (*place, n) if step else None, step, voxels)
-        sizes[axis] = step + 1 if step else sizes[axis]
+        if plan.front_planes[axis]:
+            yield _Cut(axis, (*place, n - 1) if n else None, (*place, n) if step else None, step, voxels)
+            sizes[axis] = step + 1 if step else sizes[axis]
         place += (n,)
 
 
@@ -117,14 +125,15 @@ def _cuts(plan: WindowPlan, index: Index) -> Iterator[_Cut]:
 class Blender:
     """A blender keeps sums of (channels + 1, R, A, S): the weighted logits, and last the weights themselves."""
 
-    plan: WindowPlan
+    plan: BlendedWindows
     weights: torch.Tensor
     spill: SpillBuffer
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
         device, cuts, depth = self.weights.device, list(_cuts(self.plan, index)), len(logits) + 1
         logits, window = logits.to(device), self.plan.box(index)
-        rest = tuple(range(span.start - 1, span.stop) for span in window)
+        fronts = zip(window, self.plan.front_planes, strict=True)
+        rest = tuple(range(span.start - front, span.stop) for span, front in fronts)
         corner = [span.start for span in rest]
         with ExitStack() as stack:
             # Blending is bound by the speed of memory, so each part is summed up in the place where it will wait.
