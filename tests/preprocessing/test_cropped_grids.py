@@ -99,7 +99,7 @@ def test_training_patches_show_the_labels_where_the_image_has_them(tmp_path, kin
 
     image, classes = read_patch(case, whole(case.image.grid.shape))
     # A zoom blurs the border of zeros into the outermost voxels, and the spline rings there.
-    inner = (0, *[slice(4, -4)] * 3)
+    inner = (0, *(slice(size // 3, -(size // 3)) for size in image.shape[1:]))
     apart = image[inner] / 1000 - classes[inner]
     assert apart.abs().max() < 0.56
     assert apart.mean().abs() < 0.2
