@@ -50,7 +50,7 @@ def test_labels_of_several_networks_are_refused(tmp_path, imported, studies, mon
 
 def test_a_cascade_is_refused(tmp_path, studies, monkeypatch):
     first, _ = seeded_part(tmp_path, "liver", 1)
-    second, _ = seeded_part(tmp_path, "liver", 2, previous_stage=first, cascade_channels=1)
+    second, _ = seeded_part(tmp_path, "liver", 2, previous_stage=first, cascade_channels=1, resampling="nnunet")
     with pytest.raises(LowmemError, match="is a cascade"):
         lowmem.train(load_imported(monkeypatch, tmp_path, hand_made("liver", second)), studies)
 

@@ -62,7 +62,8 @@ def load_model(
 
 def imported_model(name_or_path: str, app_dir: Path) -> ImportedModel | None:
     """Return the model of another program that is named, unless one of the user's own has that name."""
-    if files.find_file(name_or_path, app_dir) or _is_trained_as_new_name(name_or_path, app_dir):
+    is_name = Path(name_or_path).name == name_or_path
+    if files.find_file(name_or_path, app_dir) or (is_name and _is_trained_as_new_name(name_or_path, app_dir)):
         return None
     with suppress(LowmemError, OSError):
         if (weights := files.find_weights(name_or_path, app_dir)) and meta_checkpoint(weights).trained:
