@@ -113,7 +113,7 @@ def test_run_is_planned_with_the_patch_of_its_weights_and_the_header_of_its_scan
 
 
 def test_a_ram_budget_sends_the_overlap_to_disk_and_leaves_the_mask_alone(tmp_path, scan, monkeypatch):
-    monkeypatch.setattr("lowmem.inference.planning.read_bytes", lambda *_: 0)  # or caching would be the peak
+    monkeypatch.setattr("lowmem.inference.planning.read_bytes", lambda *_, **__: 0)  # or caching would be the peak
     publish_random_weights(make_model(tmp_path))
     roomy = lowmem.segment(scan, make_model(tmp_path), "roomy.nii")
     budget = roomy.memory["planned"]["ram_bytes"] - 100_000

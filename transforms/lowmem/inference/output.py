@@ -149,6 +149,8 @@ class Output:
             files = structure_files(request.output, self.labels)
             if renamed := [f"{name!r} in {file.name}" for name, file in files.items() if split_name(file)[0] != name]:
                 yield f"Not every label's name suits a file, so you will find {list_text(renamed)}."
+            if self.settings.painted and needs_layers(self.settings.model_copy(update={"painted": False})):
+                yield "The labels are painted, so each lacks what later ones cover. For whole ones, set painted=false."
             return
         numbered, declared = prompt.numbered_labels, prompt.labels
         if request.declared_values is None and (

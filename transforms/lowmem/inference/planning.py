@@ -19,8 +19,9 @@ from lowmem.postprocessing.components import component_bytes, component_scratch_
 from lowmem.postprocessing.label_masks import bits_dtype
 from lowmem.postprocessing.restore import RestoreLimits
 from lowmem.postprocessing.slabs import slab_bytes
-from lowmem.preprocessing.grid import ModelGrid, oriented_scan
+from lowmem.preprocessing.grid import oriented_scan
 from lowmem.preprocessing.model_input import read_bytes
+from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.predictors import AveragingPredictor, Predictor, TorchPredictor
 from lowmem.utils.units import MIB
@@ -91,7 +92,8 @@ class RunPlanner(Planner):
         super().__init__(settings, budget)
         layouts = [oriented_scan(scan, settings) for scan in scans]
         # The overlap that waits spans a scan's two shorter axes.
-        shape = ModelGrid.over(*max(layouts, key=lambda layout: math.prod(_sides(*layout)[:2]))).shape
+        widest = max(scans, key=lambda scan: math.prod(_sides(*oriented_scan(scan, settings))[:2]))
+        shape = grid_shape(widest, settings)
         self.mode = mode = input_mode(settings)
         self._windows = mode.windows(shape)
         self.pipeline_largest_cc = pipeline_largest_cc
@@ -111,11 +113,11 @@ class RunPlanner(Planner):
             slab_bytes(self._network_grid) + component_bytes(self._network_grid.shape)
         )
         self._scan_steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
-        self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self._scan_steps))
+        self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self._scan_steps, settings=settings))
 
     def reading_bytes(self, size: Size) -> int:
         """Bound the memory of reading one channel of an input of `size`, not counting a resized result."""
-        return read_bytes(self._scan_steps, self.mode.read_size(size))
+        return read_bytes(self._scan_steps, self.mode.read_size(size), self.settings)
 
     def choose(self) -> Plan:
         """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the GPU too small."""
