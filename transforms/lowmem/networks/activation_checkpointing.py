@@ -12,7 +12,7 @@ from monai.networks.nets import SegResNet, basic_unet, segresnet_ds, swin_unetr
 from torch.utils.checkpoint import checkpoint
 
 from lowmem.networks.head import replaced_forward
-from lowmem.networks.nnunet import NnUNet
+from lowmem.networks.nnunet import NnUNet, is_nnunet_block
 
 Chain = tuple[torch.nn.Module, ...]  # In a chain, each module feeds the next one and nothing else.
 Casts = Callable[[], AbstractContextManager[Any]]  # It enters the autocast of the forward pass.
@@ -36,7 +36,7 @@ def recomputed_chains(module: Any) -> list[Chain]:
     if isinstance(module, _BLOCKS) or (isinstance(module, blocks.Convolution) and len(module) > 1):
         return [(module,)]
     if isinstance(module, NnUNet):
-        return [(block,) for block in module.blocks()]
+        return module.chains()
     if type(module) is SegResNet:
         # With the stem, the first layer keeps one channel at full size instead of `init_filters`.
         first, *others = module.down_layers
@@ -58,7 +58,8 @@ def _inner_chains(module: Any) -> list[Chain]:
 
 def _ending_out_of_place(block: Any) -> AbstractContextManager[None]:
     """End a block out of place. An instance norm returns a view, and changing one costs two copies going backward."""
-    if isinstance(block, basic_unet.TwoConv) and type(last := list(block.modules())[-1]) is torch.nn.LeakyReLU:
+    is_known = isinstance(block, basic_unet.TwoConv) or is_nnunet_block(block)
+    if is_known and type(last := list(block.modules())[-1]) is torch.nn.LeakyReLU:
         return replaced_forward(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
     return nullcontext()
 

@@ -80,14 +80,17 @@ class NnUNet(torch.nn.Module):
         for stage in self.decoder.stages:
             accept_join(stage.convs[0].all_modules)
 
-    def blocks(self) -> list[torch.nn.Module]:
-        """List the convolutions with their norms, and the residual blocks. None changes its input in place."""
-        encoder = self.encoder
-        if hasattr(encoder, "stem"):
-            stacks = [encoder.stem.convs, *(stage.blocks for stage in encoder.stages)]
-        else:
-            stacks = [stage[0].convs for stage in encoder.stages]
-        return [block for stack in (*stacks, *(stage.convs for stage in self.decoder.stages)) for block in stack]
+    def chains(self) -> list[tuple[torch.nn.Module, ...]]:
+        """List the runs of blocks that activation checkpointing recomputes at once.
+
+        Memory peaks where the backward pass begins. So the encoder keeps little more than its skip connections, and
+        the decoder recomputes one convolution at a time.
+        """
+        encoder, is_residual = self.encoder, hasattr(self.encoder, "stem")
+        stages = [tuple(stage.blocks if is_residual else stage[0].convs) for stage in encoder.stages]
+        if is_residual:
+            stages[0] = (encoder.stem, *stages[0])
+        return [*stages, *((block,) for stage in self.decoder.stages for block in stage.convs)]
 
     def forward(self, features: Any) -> torch.Tensor:
         encoder, decoder, skips = self.encoder, self.decoder, []
@@ -145,6 +148,10 @@ class ResidualEncoderUNet(NnUNet):
 
 
 NNUNET_NETWORKS = {cls.__name__: cls for cls in (PlainConvUNet, ResidualEncoderUNet)}
+
+
+def is_nnunet_block(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("dynamic_network_architectures.")
 
 
 def _listed(argument: str, name: str, choices: Collection[str]) -> str:
