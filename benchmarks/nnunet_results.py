@@ -15,8 +15,6 @@ REAL = (32, 64, 128, 256, 320, 320)  # the features of TotalSegmentator's networ
 LABELS = {"background": 0, "liver": 1, "spleen": 2, "kidney": 3}
 # These suit the tests' scans, of which they clip some at both ends.
 INTENSITIES = {"mean": 20.0, "std": 35.0, "percentile_00_5": -45.0, "percentile_99_5": 90.0}
-# nnU-Net sums its logits in fp16, where those of a patch's corners vanish unless they are as large as trained ones.
-_LOGIT_SIZE = 30
 
 
 def write_results(
@@ -47,12 +45,14 @@ def write_results(
     mirror_axes: Sequence[int] | None = (0, 1, 2),
     checkpoint: str = "checkpoint_final.pth",
     seed: int = 0,
+    logit_size: float = 30,
 ) -> Path:
     """Write `parent/DATASET/TRAINER__PLANS__CONFIGURATION`, and return it.
 
     `labels` is as in dataset.json, or a list of names. `spacing` and `patch` are along nnU-Net's axes, and have two
     values for a 2D network. `normalization` names a class for each channel. The trainer nnUNetTrainerBN gets batch
-    norms, with which the mask also depends on the scale of the intensities.
+    norms, with which the mask also depends on the scale of the intensities. `logit_size` is the logits' deviation.
+    nnU-Net sums them in fp16, which rounds them to whole numbers near the corners of a scan.
     """
     if not isinstance(labels, dict):
         labels = {name: value for value, name in enumerate(["background", *labels])}
@@ -107,7 +107,7 @@ def write_results(
     outputs = len(regions_class_order or values)
     network = _network(architecture, inputs, outputs, "Batch" if trainer == "nnUNetTrainerBN" else "Instance")
     for number, fold in enumerate(folds):
-        seed_weights(network, seed, number)
+        seed_weights(network, seed, number, logit_size)
         content = {
             "network_weights": network.state_dict(),
             "optimizer_state": {"state": {0: {"momentum_buffer": torch.zeros(8)}}, "param_groups": []},
@@ -175,7 +175,7 @@ def _network(architecture: dict[str, Any], inputs: int, outputs: int, norm: str)
 
 
 @torch.no_grad()
-def seed_weights(network: Any, seed: int, variant: int = 0) -> None:
+def seed_weights(network: Any, seed: int, variant: int = 0, logit_size: float = 30) -> None:
     """Make each kernel a lopsided blur, so that masks are smooth but change with a flip. Variants are alike."""
     shared, own = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(1000 * (seed + 1) + variant)
 
@@ -195,10 +195,10 @@ def seed_weights(network: Any, seed: int, variant: int = 0) -> None:
                 module.bias.zero_()
         elif isinstance(module, torch.nn.modules.batchnorm._NormBase):
             module.bias.copy_(0.3 * normal(module.num_features))
-    _balance_head(network, shared)
+    _balance_head(network, shared, logit_size)
 
 
-def _balance_head(network: Any, generator: torch.Generator) -> None:
+def _balance_head(network: Any, generator: torch.Generator, logit_size: float) -> None:
     """Give every logit the same mean and deviation on smooth noise, so that no class covers the others."""
     head, strides = network.decoder.seg_layers[-1], np.prod(network.encoder.strides, axis=0)
     size = [int(max(16, 2 * stride)) for stride in strides]
@@ -207,5 +207,5 @@ def _balance_head(network: Any, generator: torch.Generator) -> None:
         torch.nn.functional.interpolate(1.5 * noise, size, mode="trilinear" if len(size) == 3 else "bilinear")
     )
     deviation, mean = torch.std_mean(logits[0].flatten(1), dim=1)
-    head.weight *= (_LOGIT_SIZE / deviation).view(-1, *[1] * (head.weight.ndim - 1))
-    head.bias.copy_(-_LOGIT_SIZE * mean / deviation)
+    head.weight *= (logit_size / deviation).view(-1, *[1] * (head.weight.ndim - 1))
+    head.bias.copy_(-logit_size * mean / deviation)

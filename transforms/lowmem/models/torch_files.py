@@ -51,6 +51,7 @@ def _new_array(*_: object) -> _Array:
 _NUMPY: list[Any] = [
     (_Dtype, "numpy.dtype"),
     (_Array, "numpy.ndarray"),
+    (lambda: b"", "builtins.bytes"),  # This is how the values of an empty array are pickled.
     *((_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *((_new_array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
 ]

@@ -59,7 +59,10 @@ def _inner_chains(module: Any) -> list[Chain]:
 def _ending_out_of_place(block: Any) -> AbstractContextManager[None]:
     """End a block out of place. An instance norm returns a view, and changing one costs two copies going backward."""
     is_known = isinstance(block, basic_unet.TwoConv) or is_nnunet_block(block)
-    if is_known and type(last := [each for each in block.modules() if not any(each.children())][-1]) is torch.nn.LeakyReLU:
+    if (
+        is_known
+        and type(last := [each for each in block.modules() if not any(each.children())][-1]) is torch.nn.LeakyReLU
+    ):
         return replaced_forward(last, partial(torch.nn.functional.leaky_relu, negative_slope=last.negative_slope))
     return nullcontext()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from lowmem.errors import LowmemError
-from lowmem.models.checkpoint import meta_checkpoint, version_of
+from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, version_of
 from lowmem.models.imported import ImportedModel, Part
 from lowmem.models.importers.nnunet_folders import find_checkpoints, find_results, fold_of, previous_stage_folder
 from lowmem.models.importers.nnunet_plans import DATASET, PLANS, Description
@@ -20,6 +20,7 @@ from lowmem.settings.schema import Settings
 
 _RUN_SETTINGS = {"blending": "nnunet", "overlap": 0.5, "padding": "zero", "mirroring": True}
 _USUAL_NAMES = ("nnUNetTrainer", "nnUNetPlans")
+_LONGEST_NAME = 120  # It becomes part of file names.
 
 
 class _InitArgs(BaseModel):
@@ -41,8 +42,11 @@ class NnUNetModel(ImportedModel):
         self._folder, self._folds, self._checkpoint = folder, folds, checkpoint
         described = _described(folder)
         # Weights that Train publishes go by this name, so it tells apart the models of one data set.
-        words = [described.plans.dataset_name, *(word for word in folder.name.split("__") if word not in _USUAL_NAMES)]
-        self.name = re.sub(r"[^\w-]", "_", "_".join(dict.fromkeys(words)))
+        if len(words := folder.name.split("__")) != 3:  # The folder has been renamed, or zipped without its name.
+            record = _record(meta_checkpoint(find_checkpoints(folder, folds, checkpoint)[0][0]))
+            words = [record.trainer_name, described.plans.plans_name, record.init_args.configuration]
+        words = [described.plans.dataset_name, *(word for word in words if word not in _USUAL_NAMES)]
+        self.name = re.sub(r"[^\w-]", "_", "_".join(words))[-_LONGEST_NAME:]
         self.licence = str(described.dataset.licence or "")
         channels = ", ".join(name for _, name in sorted(described.dataset.channel_names.items()))
         defaults = _RUN_SETTINGS | {
@@ -60,7 +64,8 @@ class NnUNetModel(ImportedModel):
 def find(source: str, app_dir: Path) -> ImportedModel | None:
     """Return the model in a results folder, a folder above it, a zip, a fold's folder or a checkpoint, or None."""
     # Links stay as they are, since a download tool may keep each file under another name elsewhere.
-    if not source or not os.access(path := Path(os.path.normpath(Path(source).expanduser().absolute())), os.F_OK):
+    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
+    if not (source and os.access(path, os.F_OK)):
         return None
     checkpoint = path.name if path.suffix == ".pth" and path.is_file() else None
     inner = path.parent if checkpoint else path
@@ -101,6 +106,14 @@ def _stage(folder: Path, folds: Sequence[str], checkpoint: str | None, is_canoni
     return Part(tuple(files), dict(trained), notes=tuple(notes)), previous_name
 
 
+def _record(checkpoint: Checkpoint) -> _Record:
+    try:
+        return _Record.model_validate(checkpoint.entries)
+    except ValidationError as error:
+        entry = error.errors()[0]["loc"][0]
+        raise LowmemError(f"{checkpoint.path} is no checkpoint of nnU-Net v2: it has no valid {entry}.") from error
+
+
 def _described(folder: Path) -> Description:
     return _description(folder, *(version_of(folder / name) for name in (PLANS, DATASET) if (folder / name).is_file()))
 
@@ -117,11 +130,7 @@ def _trained(
     """Return the settings and the previous stage's name, after checking that all the weights fit the network."""
     checkpoints = [meta_checkpoint(file) for file, _ in versions]
     plans = checkpoints[0].path.parents[1] / PLANS
-    try:
-        record = _Record.model_validate(checkpoints[0].entries)
-    except ValidationError as error:
-        entry = error.errors()[0]["loc"][0]
-        raise LowmemError(f"{checkpoints[0].path} is no checkpoint of nnU-Net v2: it has no valid {entry}.") from error
+    record = _record(checkpoints[0])
     configuration, mirror_axes = record.init_args.configuration, record.inference_allowed_mirroring_axes or ()
     trained = described.trained(configuration, record.trainer_name, mirror_axes, is_canonical)
     if not is_plain_monai(trained["network"]):

@@ -74,6 +74,7 @@ class _Intensities(_Foreign):
 
 class Plans(_Foreign):
     dataset_name: str
+    plans_name: str = "nnUNetPlans"
     configurations: dict[str, dict[str, Any]]
     image_reader_writer: str
     transpose_forward: tuple[int, int, int]
