@@ -11,6 +11,8 @@ from lowmem.preprocessing import cascade, cubic, nonzero_mask, scan_view
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.preprocessing.scan_view import ScanView
+from lowmem.sliding_window.blending import nnunet_gaussian
+from lowmem.sliding_window.window_plans import spread_starts
 from lowmem.volumes.geometry import slices, whole
 from tests.support.helpers import affine_for, blobs
 from tests.support.nnunet_steps import SCHEMES, Plans, awkward_image, cached, seeded_network, streamed_mask
@@ -86,6 +88,19 @@ def test_the_mask_is_nnunets(tmp_path, seed):
     box = tuple(map(range, starts, random.integers(starts, mask.shape) + 1))
     in_box = streamed_mask(scan, network, settings, box=box, previous=previous[1])
     np.testing.assert_array_equal(in_box[slices(box)], mask[slices(box)])
+
+
+def test_the_starts_and_the_weights_are_nnunets():
+    from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compute_steps_for_sliding_window
+
+    random = np.random.default_rng(0)
+    for _ in range(2000):
+        window, step = int(random.integers(10, 200)), random.choice([0.1, 0.3, 0.5, 0.7, 0.8, 1]).item()
+        length = window + int(random.integers(0, 60)) * int(random.choice([1, window // 10]))
+        assert [spread_starts(length, window, 1 - step)] == compute_steps_for_sliding_window([length], [window], step)
+    for window in [(40, 56, 40), (1, 320, 256), (7, 21, 13)]:
+        expected = compute_gaussian(window, value_scaling_factor=10, device=torch.device("cpu"))
+        torch.testing.assert_close(nnunet_gaussian(window), expected.float(), rtol=1e-3, atol=2**-24)
 
 
 def test_nnunets_sums_in_fp16_change_few_voxels(tmp_path):

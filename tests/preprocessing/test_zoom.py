@@ -106,7 +106,9 @@ def test_the_parts_of_a_model_share_one_zoom_and_a_damaged_tile_is_made_anew(tmp
 
     first, _ = read("ct"), read("zscore")
     assert len(computed) == len(set(computed)) == 8
-    next(scan.folder.glob("memo-*/*")).write_bytes(b"cut")
+    content = bytearray((file := next(scan.folder.glob("memo-*/*"))).read_bytes())
+    content[-20] ^= 1
+    file.write_bytes(content)
     assert (read("ct") == first).all()
     assert len(computed) == 9
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import blosc2
 import numpy as np
-from isal import igzip
+from isal import igzip, isal_zlib
 from numpy.typing import DTypeLike
 
 from lowmem.cache.entry import Entry
@@ -25,15 +26,15 @@ class Memo:
         self._folder = entry.folder / f"{self._prefix}{digest(version)[:16]}"
 
     def load(self, key: str) -> np.ndarray | None:
-        """Return the array, or None if it is missing, half written or damaged, which gzip's checksum shows."""
+        """Return the array, or None if it is missing, half written or damaged, which a checksum shows."""
         try:
-            return np.load(io.BytesIO(igzip.decompress((self._folder / digest(key)).read_bytes())))
-        except Exception:  # the file, gzip and NumPy each have errors of their own
+            return np.load(io.BytesIO(self._unpacked((self._folder / digest(key)).read_bytes())))
+        except Exception:  # the file, the codec and NumPy each have errors of their own
             return None
 
     def save(self, key: str, array: np.ndarray) -> None:
         np.save(buffer := io.BytesIO(), array)
-        packed = igzip.compress(buffer.getbuffer(), compresslevel=1)
+        packed = self._packed(buffer.getbuffer(), array.itemsize)
         with suppress(OSError):  # a full disk, or a cache that was cleared meanwhile
             if not self._folder.is_dir():
                 for other in self._folder.parent.glob(f"{self._prefix}*"):
@@ -48,7 +49,17 @@ class Memo:
             self.save(key, array := compute())
         return array
 
-    def read_tiled(
+    def _packed(self, content: memoryview, itemsize: int) -> bytes:
+        return igzip.compress(content, compresslevel=1)
+
+    def _unpacked(self, packed: bytes) -> bytes:
+        return igzip.decompress(packed)
+
+
+class TileMemo(Memo):
+    """This store holds volumes in tiles. Those are read again and again, and LZ4 is nine times as fast as gzip."""
+
+    def read(
         self, key: str, box: Box, shape: Size, tile: Size, compute: Callable[[Box], np.ndarray], dtype: DTypeLike
     ) -> np.ndarray:
         """Return `box` of a volume of `shape` that is computed and saved one `tile` at a time, as it is asked for."""
@@ -61,3 +72,16 @@ class Memo:
             shared, values = intersection(box, part), self.load_or_compute(f"{key} {part}", partial(compute, part))
             voxels[slices_within(shared, box)] = values[slices_within(shared, part)]
         return voxels
+
+    def _packed(self, content: memoryview, itemsize: int) -> bytes:
+        packed = blosc2.compress2(content, typesize=itemsize, codec=blosc2.Codec.LZ4, clevel=5, nthreads=1)
+        return _checksum(packed) + packed
+
+    def _unpacked(self, packed: bytes) -> bytes:
+        if packed[:4] != _checksum(content := packed[4:]):
+            raise ValueError("its checksum does not match")
+        return blosc2.decompress2(content, nthreads=1)
+
+
+def _checksum(content: bytes) -> bytes:
+    return isal_zlib.crc32(content).to_bytes(4, "little")

@@ -13,7 +13,7 @@ from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lowmem.cache.memo import Memo
+from lowmem.cache.memo import TileMemo
 from lowmem.preprocessing.scan_view import ScanView
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.geometry import Box, tiles, with_span
@@ -31,8 +31,8 @@ class NonzeroMask:
     def read(self, box: Box) -> np.ndarray:
         view, key = self.view, f"zeros outside {self.view.key} by {_TILE}"
         outside = cache(lambda: view.scan.load_or_compute(key, self._outside))
-        memo = Memo(view.scan, f"non-zero mask along {view.orientation.axes}", key)
-        return memo.read_tiled("", box, view.shape, _TILE, partial(self._tile, outside), bool)
+        memo = TileMemo(view.scan, f"non-zero mask along {view.orientation.axes}", key)
+        return memo.read("", box, view.shape, _TILE, partial(self._tile, outside), bool)
 
     def _tile(self, outside: Callable[[], dict[str, list[int]]], box: Box) -> np.ndarray:
         if not (numbers := outside().get(str(box))):

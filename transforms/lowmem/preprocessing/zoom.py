@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from lowmem.cache.entry import Entry
-from lowmem.cache.memo import Memo
+from lowmem.cache.memo import TileMemo
 from lowmem.errors import LowmemError
 from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Box, Size, box_within, whole
@@ -84,8 +84,8 @@ class Zoomed:
         tile = tuple(int(side) for side in np.clip(_SCAN_SIDE / np.maximum(self.steps, 1), 1, _TILE_SIDE))
         # Only the latest crop is kept, since each choice of structures has another.
         is_whole = tuple(map(len, self.crop)) == self.scan.geometry.shape
-        memo = Memo(self.scan, f"zoom to {self.zoom_mm}, whole: {is_whole}", self.key)
-        return memo.read_tiled(str(channel), box, self.shape, tile, partial(self._tile, channel), np.float32)
+        memo = TileMemo(self.scan, f"zoom to {self.zoom_mm}, whole: {is_whole}", self.key)
+        return memo.read(str(channel), box, self.shape, tile, partial(self._tile, channel), np.float32)
 
     def _scaled(self, stored: np.ndarray) -> np.ndarray:
         values = stored.astype(float)
