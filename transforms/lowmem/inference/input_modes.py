@@ -141,8 +141,9 @@ class NearestPatches(Patches):
     decodes_on_grid = True
 
     def grids(self, image: ModelInput, clicks: Clicks, box: Box | None, memo: Memo | None) -> Sequence[Grid]:
-        shape, is_exact = image.grid.shape, self.settings.restoring == "nearest_exact"
-        nearest = NearestVoxels.of(image.resampler.grid, whole(shape), shape, is_exact)
+        dtypes = {"nearest_exact": torch.float64, "nearest_float32": torch.float32}
+        shape, dtype = image.grid.shape, dtypes.get(self.settings.restoring)
+        nearest = NearestVoxels.of(image.resampler.grid, whole(shape), shape, dtype is not None, dtype)
         source = self._source(image, clicks, box and nearest.region_for(box, shape))
         return [NearestGrid(source, shape, nearest, self.settings.largest_cc and not labels_overlap(self.settings))]
 

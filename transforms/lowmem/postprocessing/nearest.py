@@ -24,11 +24,13 @@ class NearestVoxels:
     sources: tuple[np.ndarray, ...]  # Along each axis, these are the network's voxels for the voxels of `box`.
 
     @classmethod
-    def of(cls, grid: ModelGrid, crop: Box, shape: Size, is_exact: bool = False) -> "NearestVoxels":
+    def of(
+        cls, grid: ModelGrid, crop: Box, shape: Size, is_exact: bool = False, dtype: torch.dtype | None = None
+    ) -> "NearestVoxels":
         """Make the table for a network that has seen `crop` of the grid at `shape`. `Resized` explains `is_exact`."""
         box, sources = [], []
         for axis, (span, size) in enumerate(zip(crop, shape, strict=True)):
-            on_grid = grid.nearest_along(axis) if is_exact else _nearest(grid.shape[axis], grid.scan_shape[axis])
+            on_grid = grid.nearest_along(axis, dtype) if is_exact else _nearest(grid.shape[axis], grid.scan_shape[axis])
             start, stop = np.searchsorted(on_grid, [span.start, span.stop]).tolist()
             box.append(range(start, stop))
             sources.append(_nearest(size, len(span))[on_grid[start:stop] - span.start])

@@ -1,7 +1,7 @@
 """Lay the model's grid over a scan: the scan's own axes in the model's order, at the model's spacing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +56,7 @@ class ModelGrid:
     steps: np.ndarray  # One model voxel spans this many scan voxels along each axis.
     origin: np.ndarray  # The first model voxel lies at these scan coordinates.
     model_to_scan: tuple[np.ndarray, ...]  # Along each axis, every model voxel has its scan coordinate.
+    way_back: np.ndarray | None = field(default=None, kw_only=True)  # MONAI's inverse has this matrix.
 
     @classmethod
     def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
@@ -71,7 +72,9 @@ class ModelGrid:
 
         if shape == scan.shape and np.allclose(model_to_scan, np.eye(4), atol=AFFINE_TOL):
             return cls(shape, shape, np.ones(3), np.zeros(3), tuple(np.arange(size, dtype=float) for size in shape))
-        return cls(scan.shape, shape, steps, origin, _sample_positions(scan.shape, shape, model_to_scan))
+        positions = _sample_positions(scan.shape, shape, model_to_scan)
+        way_back = np.linalg.solve(scan_axes @ model_to_scan, scan_axes)
+        return cls(scan.shape, shape, steps, origin, positions, way_back=way_back)
 
     @property
     def model_to_scan_matrix(self) -> np.ndarray:
@@ -84,8 +87,13 @@ class ModelGrid:
         positions = (np.arange(self.scan_shape[axis]) - self.origin[axis]) / self.steps[axis]
         return np.clip(positions, 0, self.shape[axis] - 1)
 
-    def nearest_along(self, axis: int) -> np.ndarray:
-        """Return the model voxel that is nearest to each scan voxel along `axis`."""
+    def nearest_along(self, axis: int, dtype: torch.dtype | None = None) -> np.ndarray:
+        """Return the model voxel that is nearest to each scan voxel along `axis`.
+
+        With a `dtype`, a voxel halfway between two takes the one that MONAI's inverse `Spacing` rounds to in that type.
+        """
+        if dtype and self.way_back is not None:
+            return np.rint(_sample_positions(self.shape, self.scan_shape, self.way_back, dtype)[axis]).astype(int)
         return np.rint(self.scan_to_model(axis)).astype(int)
 
     def nearest_to(self, voxels: np.ndarray) -> np.ndarray:
@@ -109,12 +117,14 @@ def _squared(scan: Geometry) -> np.ndarray:
     return matrix
 
 
-def _sample_positions(scan_shape: Size, shape: Size, model_to_scan: np.ndarray) -> tuple[np.ndarray, ...]:
+def _sample_positions(
+    scan_shape: Size, shape: Size, model_to_scan: np.ndarray, dtype: torch.dtype = torch.float64
+) -> tuple[np.ndarray, ...]:
     """Return `origin + index * step` with MONAI's own rounding errors. `interpolation_taps` says why."""
-    theta = to_norm_affine(torch.from_numpy(model_to_scan)[None], scan_shape, shape)[0]
+    theta = to_norm_affine(torch.from_numpy(model_to_scan)[None].to(dtype), scan_shape, shape)[0]
     positions = []
     for axis, size in enumerate(shape):
-        along = torch.zeros((1, 3, 4), dtype=torch.float64)
+        along = torch.zeros((1, 3, 4), dtype=dtype)
         along[0, 0, 0], along[0, 0, 3] = theta[axis, axis], theta[axis, 3]
         normalised = torch.nn.functional.affine_grid(along, [1, 1, 4, 4, size], align_corners=False)[0, 0, 0, :, 0]
         positions.append(np.clip(((normalised.numpy() + 1) * scan_shape[axis] - 1) / 2, 0, scan_shape[axis] - 1))
