@@ -17,6 +17,7 @@ from lowmem.data.cached_cases import cache_case
 from lowmem.data.cases import Case
 from lowmem.data.patches import PatchSampler, read_patch
 from lowmem.data.spatial_augmentation import draw_warp, read_warped
+from lowmem.inference.uncertainty import uncertainty
 from lowmem.memory.tensor_counter import LiveBytes
 from lowmem.preprocessing import cubic, scan_view
 from lowmem.preprocessing.conflicts import check_preprocessing
@@ -26,6 +27,7 @@ from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Geometry, whole
 from tests.support.helpers import (
     ORIENTATIONS,
+    TINY_NETWORK,
     affine_for,
     blobs,
     make_model,
@@ -152,6 +154,18 @@ def test_options_and_a_gpu_give_the_mask_that_they_should(tmp_path, gpu, kind):
     for number in range(1, 4):
         sizes = np.bincount(ndimage.label(mask == number, np.ones((3, 3, 3)))[0].ravel())[1:]
         assert np.sum(largest == number) == np.sum((largest == number) & (mask == number)) == sizes.max(initial=0)
+
+
+@pytest.mark.slow
+def test_the_uncertainty_of_flat_patches_counts_every_slice(tmp_path):
+    path, scores = save_nifti(tmp_path / "scan.nii", blobs((16, 16, 5)) | 1), []
+    network = TINY_NETWORK | {"blocks_down": [2], "blocks_up": []}
+    given = NNUNET | {"spacing": 1, "roi_size": "1,16,16", "network": network}
+    for resampling in ("nnunet", "none"):
+        publish_random_weights(model := make_model(tmp_path, resampling, **given | {"resampling": resampling}))
+        scores.append(uncertainty(path, model, 4))
+    assert scores[0] == pytest.approx(scores[1], rel=0.01)
+    assert scores[0] > 0
 
 
 @pytest.mark.slow

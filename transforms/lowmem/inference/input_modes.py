@@ -123,7 +123,9 @@ class Patches(InputMode):
     @property
     def _is_flat(self) -> bool:
         """A 2D network of nnU-Net sees the scan's own slices, so its cells need not share any."""
-        return self.settings.resampling == "nnunet" and self.settings.roi_size[0] == 1 and not self.decodes_on_grid
+        settings = self.settings
+        is_nnunets = settings.resampling == settings.blending == "nnunet" and not self.decodes_on_grid
+        return is_nnunets and settings.roi_size[0] == 1
 
     def _source(self, image: ModelInput, clicks: Clicks, region: Box | None) -> WindowSource:
         settings, grid = self.settings, image.resampler.grid

@@ -33,7 +33,8 @@ def resampler_for(view: ScanView, settings: ModelSettings, previous: Entry | Non
         return MonaiResampler(view, oriented_scan(view.scan.file, settings)[1])
     assert not (previous and view.zoomed), "the previous stage's mask lies on the scan's own grid"
     view_mm = spacing_before_resizing(view.scan.file, settings)
-    return NnunetResampler(view, model_spacing(view_mm, settings), view_mm, previous and PreviousStage(previous, view))
+    stage = PreviousStage(previous, view) if previous else None
+    return NnunetResampler(view, model_spacing(view_mm, settings), view_mm, stage)
 
 
 def grid_shape(file: Geometry, settings: ModelSettings) -> Size:
