@@ -52,7 +52,7 @@ def server(folder, model):
 
 def test_the_start_says_what_is_not_served(server):
     assert "does not serve SAM2" in server.log.read_text()
-    assert "does not serve bundles, so there is no spleen_ct" in server.log.read_text()
+    assert "python -m monai.bundle download --name spleen_ct " in server.log.read_text()
 
 
 def test_next_sample_offers_the_least_sure_scan_and_scores_only_what_has_changed(server, folder, model):

@@ -12,11 +12,12 @@ from lowmem import LowmemError, load_model
 from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
-from lowmem.models.loading import WITHOUT_CLICKS, file_of
+from lowmem.models.importers import bundle
+from lowmem.models.loading import WITHOUT_CLICKS, file_of, imported_model, name_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name
-from lowmem.settings.schema import INPUT_MODE, TRAINED
+from lowmem.settings.schema import INPUT_MODE, TRAINED, ModelSettings, WeightsSettings
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 _NO_EFFECT_FLAGS = ("auth_token", "heuristic_planner", "spatial_size", "target_spacing", "zoo_repo", "zoo_source")
 _DEEPEDIT, _UNETR = "deepedit", "deepedit_unetr"
 _DEEPEDIT_NETWORKS = {"dynunet": _DEEPEDIT, "unetr": _UNETR}  # what the stock flag `network` chooses
+# Beside other models, an imported one takes these only from its own flags, since they say what its weights mean.
+_OF_AN_IMPORTED_MODEL = (*ModelSettings.model_fields, *WeightsSettings.model_fields, "ensemble", "merged")
 
 
 class Flags(BaseModel):
@@ -53,15 +56,15 @@ def flags_from_conf(conf: Mapping[str, str]) -> Flags:
         raise LowmemError(f"--conf: epistemic_samples cannot be {flags.epistemic_samples}: give 2 to {MOST_SAMPLES}.")
     if flags.sam2:
         logger.warning("--conf sam2: this app does not serve SAM2. Use the stock radiology app for it.")
-    if flags.bundles:
-        advice = "Describe a bundle's network and weights in a model file, or use the stock radiology app."
-        logger.warning("--conf bundles: this app does not serve bundles, so there is no %s. %s", flags.bundles, advice)
     return flags
 
 
 def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]:
     """Load the served models. A flag `MODEL.key` is for one of them, and a plain `key` is for all."""
-    sources = _model_sources(_listed_models(conf, app_dir), app_dir)
+    bundles = _bundles(conf, app_dir)
+    listed, served = _listed_models(conf, app_dir), list(filter(None, bundles.values()))
+    # Clients offer the first model, so the default one comes after those that the user has named.
+    sources = _model_sources([*listed, *served] if "models" in conf else [*served, *listed], app_dir)
     shared: dict[str, str] = {}
     per_model: dict[str, dict[str, str]] = {name: {} for name in sources}
     for key, value in conf.items():
@@ -70,6 +73,8 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
         if matching:
             target = max(matching, key=len)
             per_model[target][flag[len(target) + 1 :]] = value
+        elif any(flag.startswith(f"{setting_name(name)}.") for name in bundles):
+            logger.warning("--conf %s has no effect, since that bundle is not served.", key)
         elif flag == "network" and value in _DEEPEDIT_NETWORKS:
             if sources.get(_DEEPEDIT) == _DEEPEDIT and file_of(_DEEPEDIT, app_dir) == BUILTIN / "deepedit.yaml":
                 sources[_DEEPEDIT] = _DEEPEDIT_NETWORKS[value]
@@ -87,7 +92,11 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
     for_all = parse_layer(shared, "--conf", Path.cwd(), other_names=_APP_FLAGS + _NO_EFFECT_FLAGS)
     models = {}
     for name, source in sources.items():
-        kept = _ignored_shared_flags(source, for_all, app_dir) if "segmentation" in sources else []
+        is_imported = imported_model(source, app_dir) is not None
+        if is_imported and (len(sources) > 1 or bundles):
+            kept = [key for key in for_all if key in _OF_AN_IMPORTED_MODEL]
+        else:
+            kept = _ignored_shared_flags(source, for_all, app_dir) if "segmentation" in sources else []
         if kept:
             logger.info("%s keeps its own %s. To change that, use --conf %s.%s.", name, ", ".join(kept), name, kept[0])
         flags = {key: value for key, value in for_all.items() if key not in kept}
@@ -100,9 +109,9 @@ def pipelines_of(conf: Mapping[str, str], models: Mapping[str, Model], app_dir: 
     """Return the listed pipelines and, as the stock app does, the built-in ones whose stages are all served."""
     pipelines = {}
     for source in [*builtin_files(), *_listed_models(conf, app_dir)]:
-        file, name = pipeline_file(source, app_dir), model_name(source, app_dir)
-        if file and name not in models and all(model_name(stage, app_dir) in models for stage in file.stages):
-            pipelines[name] = Pipeline.of(name, file, lambda stage: models[model_name(stage, app_dir)])
+        file, name = pipeline_file(source, app_dir), _name(source, app_dir)
+        if file and name not in models and all(_name(stage, app_dir) in models for stage in file.stages):
+            pipelines[name] = Pipeline.of(name, file, lambda stage: models[_name(stage, app_dir)])
     return pipelines
 
 
@@ -122,9 +131,37 @@ def _ignored_shared_flags(source: str, flags: Layer, app_dir: Path) -> list[str]
     return [key for key in flags if key in protected]
 
 
+def _bundles(conf: Mapping[str, str], app_dir: Path) -> dict[str, str | None]:
+    """Map each name in `--conf bundles` to its path, or to None after a warning if it cannot be served."""
+    paths: dict[str, str | None] = {}
+    for item in _items(conf.get("bundles", "")):
+        path = Path(item).expanduser()
+        if path.name == item and (not path.exists() or bundle.is_bundle(app_dir / "model" / item)):
+            path = app_dir / "model" / item
+        try:
+            if bundle.find(str(path), app_dir) is None:
+                advice = f"If it is in MONAI's model zoo, fetch it with: {bundle.download_command(path.absolute())}"
+                raise LowmemError(f"There is no bundle in {path.absolute()}. {advice}")
+            paths[load_model(path, app_dir=app_dir).name] = str(path)
+        except LowmemError as error:
+            logger.warning("--conf bundles: %s is not served. %s", item, error)
+            paths[path.name] = None
+    return paths
+
+
+def _name(source: str, app_dir: Path) -> str:
+    with suppress(LowmemError):  # A model that is missing or broken is reported when it is loaded.
+        return name_of(source, app_dir)
+    return model_name(source, app_dir)
+
+
+def _items(listed: str) -> list[str]:
+    return list(filter(None, map(str.strip, listed.split(","))))
+
+
 def _listed_models(conf: Mapping[str, str], app_dir: Path) -> list[str]:
     """Return the items of `--conf models`. As in the stock app, `all` includes only one of DeepEdit's networks."""
-    items = filter(None, map(str.strip, conf.get("models", "segmentation").split(",")))
+    items = _items(conf.get("models", "segmentation"))
     every = [name for name, file in known_files(app_dir).items() if file != BUILTIN / f"{_UNETR}.yaml"]
     return [source for item in items for source in (every if item == "all" else [item])]
 
@@ -144,7 +181,7 @@ def _model_sources(listed: list[str], app_dir: Path) -> dict[str, str]:
 def _by_unique_name(sources: list[str], app_dir: Path) -> dict[str, str]:
     named: dict[str, str] = {}
     for source in sources:
-        name = model_name(source, app_dir)
+        name = _name(source, app_dir)
         if named.setdefault(name, source) != source:
             raise LowmemError(f"--conf models: {named[name]} and {source} are both called {name!r}. Rename one.")
     return named
