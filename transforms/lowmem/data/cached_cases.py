@@ -117,7 +117,7 @@ def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -
     elif has_sigmoid and truth.is_plain and case.names and len(truth.present) > 1:
         is_flattened = not open_label(case.label).segment_names  # A .seg.nrrd file would have kept any overlap.
         notes += (flattened_note(str(case.label)),) if is_flattened else ()
-    known = vars(truth) | {"notes": notes}
+    known = vars(replace(truth, notes=notes))
     return CachedCase(**known, name=case.name, image=image, is_ct=is_ct, has_sigmoid=has_sigmoid, hidden=hidden)
 
 
