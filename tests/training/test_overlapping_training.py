@@ -10,6 +10,7 @@ from monai.losses import DiceLoss
 from monai.metrics import compute_surface_dice
 
 import lowmem
+from benchmarks.nnunet_results import write_results
 from lowmem.data.batches import batches
 from lowmem.data.cached_cases import cache_cases
 from lowmem.data.cases import Case
@@ -164,6 +165,20 @@ def test_a_step_on_the_gpu_is_that_on_the_cpu_in_any_micro_batches(gpu):
         backpropagate(network, profile_of(settings).training_head, settings, batch, placement)
         gradients.append(torch.cat([each.grad.cpu().flatten() for each in network.parameters()]))
     torch.testing.assert_close(*gradients, atol=1e-3 * gradients[0].abs().max().item(), rtol=0)
+
+
+@pytest.mark.slow
+def test_an_nnunet_model_with_regions_is_scored_by_its_layers_before_it_is_fine_tuned(tmp_path):
+    folder = write_results(tmp_path / "results", labels=REGIONS, regions_class_order=(1, 2, 3), spacing=(2, 2, 2))
+    model = lowmem.load_model(folder, {"device": "cpu", "max_epochs": 1, "steps_per_epoch": 1}, tmp_path)
+    cases, whole_labels = lowmem.find_cases(nnunet(labels=REGIONS)), model.with_request({"painted": False})
+    scores = lowmem.evaluate(model, cases)
+    found, layers = nested.read_layers(lowmem.segment(cases[0].scan, whole_labels, "mask.seg.nrrd").path)
+    assert layers > 1
+    assert scores.by_case[cases[0].name] == pytest.approx({name: dice(found[name], MASKS[name]) for name in MASKS})
+    lowmem.train(model, cases)
+    means = [np.mean(list(each.values())) for each in scores.by_case.values()]
+    assert min(abs(read_stats(model)["served_dice"] - mean) for mean in means) < 1e-4
 
 
 def test_a_region_cannot_hold_the_background():
