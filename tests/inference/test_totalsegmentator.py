@@ -8,7 +8,8 @@ from scipy.spatial.transform import Rotation
 
 import lowmem
 from benchmarks.common import read_voxels
-from benchmarks.totalsegmentator_runs import at_home, totalsegmentator_mask, write_probes, write_task
+from benchmarks.totalsegmentator_runs import at_home, totalsegmentator_mask
+from benchmarks.totalsegmentator_weights import write_probes, write_task
 from tests.support.helpers import affine_for, blobs, save_nifti
 from tests.support.totalsegmentator import write_decisive
 

@@ -9,7 +9,8 @@ from totalsegmentator import config, map_to_binary, registry
 from totalsegmentator.map_tasks_config import TASK_ID_WEIGHTS_CONFIGS
 from totalsegmentator.python_api import get_task_config
 
-from benchmarks.totalsegmentator_runs import results_in, write_task
+from benchmarks.totalsegmentator_runs import results_in
+from benchmarks.totalsegmentator_weights import write_task
 from lowmem import LowmemError, load_model
 from lowmem.models.importers.totalsegmentator import names, weights_dir
 from lowmem.models.importers.totalsegmentator_tasks import table
@@ -148,6 +149,8 @@ def test_damaged_weights_are_named_and_left_alone(tmp_path, results, offline, fa
 def test_mistyped_names_get_the_nearest(results):
     with pytest.raises(LowmemError, match="nearest one is 'kidney_left'"):
         load_model("totalsegmentator", {"structures": "kidny_left"})
+    with pytest.raises(LowmemError, match="did you mean 'totalsegmentator_fast'"):
+        load_model("totalsegmentator_fsat")
 
 
 def test_a_structure_that_the_coarse_model_does_not_know_is_sought_in_the_whole_scan(results):

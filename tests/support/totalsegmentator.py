@@ -3,7 +3,8 @@
 import io
 import zipfile
 
-from benchmarks.totalsegmentator_runs import edited_checkpoint, results_in, write_task
+from benchmarks.totalsegmentator_runs import results_in
+from benchmarks.totalsegmentator_weights import edited_checkpoint, write_task
 from lowmem.models.importers.totalsegmentator_tasks import table
 
 
