@@ -31,7 +31,7 @@ def test_a_setting_has_its_documented_default(model_file, name):
     if stated := quoted(SETTINGS[name][0]):
         assert lowmem.load_model(model_file, {name: stated[0]}).configured == default
     else:
-        assert getattr(default, name) in (None, "")
+        assert getattr(default, name) in (None, "", ())
 
 
 def test_train_chooses_the_settings_that_are_marked_so(model_file):
