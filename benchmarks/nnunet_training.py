@@ -1,6 +1,5 @@
 """Train a small model on MR scans with nnU-Net's own planner and trainer, on one core."""
 
-import argparse
 import json
 import os
 import shutil
@@ -15,13 +14,12 @@ from benchmarks.common import scratch_folder
 DATASET_ID = 4
 DATASET = f"Dataset{DATASET_ID:03}_Hippocampus"
 CONFIGURATION = "3d_fullres"
+TRAINER = "nnUNetTrainerAdam"  # The default trainer needs thousands of steps to tell the two labels apart.
+CASES = 40
 _LABELS = {"background": 0, "anterior": 1, "posterior": 2}
 _FEATURES = 16  # half of the planner's default, which makes a step four times cheaper
-_STEPS_PER_EPOCH = 25
-
-
-def results_folder(results: Path) -> Path:
-    return results / DATASET / f"nnUNetTrainer__nnUNetPlans__{CONFIGURATION}"
+_EPOCHS, _STEPS_PER_EPOCH = 10, 25
+_MIRROR_AXES = (0, 2)  # Front and back stay as they are, since they are the quickest clue to the label.
 
 
 def find_scans(data: Path) -> list[Path]:
@@ -38,8 +36,8 @@ def write_raw_dataset(scans: Sequence[Path], folder: Path) -> None:
     (folder / "dataset.json").write_text(json.dumps(dataset), encoding="utf-8")
 
 
-def train(scans: Sequence[Path], results: Path, epochs: int) -> None:
-    """Train fold 0 into `results_folder(results)`."""
+def train(scans: Sequence[Path], results: Path) -> None:
+    """Train fold 0 into `results`, which nnU-Net calls nnUNet_results."""
     with scratch_folder() as scratch:
         write_raw_dataset(scans, scratch / "raw" / DATASET)
         os.environ.update(
@@ -63,22 +61,11 @@ def train(scans: Sequence[Path], results: Path, epochs: int) -> None:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         np.random.seed(0)
-        trainer = get_trainer_from_args(DATASET, CONFIGURATION, 0, device=torch.device("cpu"))
+        trainer = get_trainer_from_args(DATASET, CONFIGURATION, 0, TRAINER, device=torch.device("cpu"))
         trainer.configuration_manager.configuration["batch_size"] = 2
-        trainer.num_epochs = epochs
+        trainer.num_epochs, trainer.initial_lr = _EPOCHS, 0.003
+        *augmentation, _ = trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size = lambda: (*augmentation, _MIRROR_AXES)
+        trainer.inference_allowed_mirroring_axes = _MIRROR_AXES
         trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = _STEPS_PER_EPOCH, 2
         trainer.run_training()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.nnunet_training", description=__doc__)
-    parser.add_argument("data", type=Path, help="the Decathlon's hippocampus, as images/NAME and labels/NAME")
-    parser.add_argument("results", type=Path, help="the folder that nnU-Net calls nnUNet_results")
-    parser.add_argument("--cases", type=int, default=40, help="train on this many of the first cases")
-    parser.add_argument("--epochs", type=int, default=24, help=f"the number of epochs of {_STEPS_PER_EPOCH} steps")
-    args = parser.parse_args()
-    train(find_scans(args.data)[: args.cases], args.results.resolve(), args.epochs)
-
-
-if __name__ == "__main__":
-    main()
