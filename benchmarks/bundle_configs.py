@@ -128,14 +128,14 @@ def balance(network: torch.nn.Module, patch: torch.Tensor) -> None:
     """Centre each output on a (C, R, A, S) patch, so that a seeded network gives all of its labels."""
     logits = network(patch[None])[0].flatten(1)
     biases = [each for name, each in network.named_parameters() if name.endswith("bias") and len(each) == len(logits)]
-    biases[-1] -= logits.mean(1)
+    biases[-1].sub_(logits.mean(1))
 
 
 def balanced_state(config: Config, scan: Path | list[Path]) -> dict[str, torch.Tensor]:
     """Return seeded weights that are balanced on the middle of `scan`."""
     network = seeded_network(config["network_def"])
     image = ConfigParser(copy.deepcopy(config)).get_parsed_content("preprocessing")({"image": scan})["image"]
-    balance(network, ResizeWithPadOrCrop(config["inferer"]["roi_size"], mode="edge")(image).as_tensor())
+    balance(network, ResizeWithPadOrCrop(config["inferer"]["roi_size"], mode="edge")(image).as_subclass(torch.Tensor))
     return network.state_dict()
 
 

@@ -102,7 +102,7 @@ def _as_trained(config: _Config, channels: int, outputs: int, _: Path) -> _Descr
     names = [None if re.fullmatch(r"acc_\d+", str(name)) else name for name in config.class_names or ()]
     by_channel = dict(enumerate(names, start=0 if len(names) == outputs else first))
     labels = named_labels(by_channel, [(channel, channel + config.sigmoid) for channel in range(first, outputs)])
-    trained = {"labels": labels, "intensity": _intensity(config, channels, is_first=False)}
+    trained: dict[str, Any] = {"labels": labels, "intensity": _intensity(config, channels, is_first=False)}
     trained |= _grid(config.resample_resolution if config.resample else None)
     trained |= _CROP if config.crop_foreground and not config.extra_modalities else {}
     return trained, {"restoring": "probabilities", "inferer": config.sliding_inferrer}, ()
@@ -121,7 +121,7 @@ def _as_in_slicer(config: _Config, channels: int, outputs: int, weights: Path) -
     labels = named_labels(_read_names(weights.with_name(_LABELS)), zip(values, values, strict=True))
     if is_brats:
         config = config.model_copy(update={"extra_modalities": None})
-    trained = {"labels": labels, "intensity": _intensity(config, channels, is_first=not is_brats)}
+    trained: dict[str, Any] = {"labels": labels, "intensity": _intensity(config, channels, is_first=not is_brats)}
     trained |= _grid(config.resample_resolution)
     trained |= _CROP if config.crop_foreground and not config.extra_modalities else {}
     # With several inputs the extension crops to the positive voxels after normalising. After a sigmoid, all are.
@@ -156,20 +156,15 @@ def _modality(config: _Config) -> str:
 def _read_names(file: Path) -> dict[int, object]:
     """Read the name of each value from labels.csv, also as a spreadsheet program saves it."""
     try:
-        with file.open("rb") as stream:
-            content = stream.read(LONGEST_TEXT)
-        try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252")
-        text = text.lstrip()
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(LONGEST_TEXT).lstrip()
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         header, *rows = ([cell.strip() for cell in row] for row in table if "".join(row).strip())
         value, name = ([cell.lower() for cell in header].index(column) for column in ("labelvalue", "name"))
         return {int(row[value]): row[name] for row in rows}
     except (OSError, ValueError, IndexError, csv.Error) as error:
-        advice = "It needs the columns LabelValue, with whole numbers, and Name"
+        advice = "It must be in UTF-8, and needs the columns LabelValue, with whole numbers, and Name"
         raise LowmemError(f"its {_LABELS} cannot be read ({error}). {advice}") from error
 
 

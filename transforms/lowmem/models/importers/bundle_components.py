@@ -64,6 +64,15 @@ class Component:
         for name, value in self.left.items():
             self.refuse(name, value.text if isinstance(value, Unread) else value)
 
+    def require_before(self, done: list[str], *names: str) -> None:
+        """Refuse this transform if any of `names` is among those that are `done`."""
+        for name in names:
+            if name in done:
+                self.refuse_after(name)
+
+    def refuse_after(self, earlier: str) -> NoReturn:
+        raise LowmemError(f"{self.name} after {earlier} is not supported")
+
     def refuse(self, name: str, value: Any) -> NoReturn:
         raise LowmemError(f"{self.name} with {name}={str(value)[:120]} is not supported")
 

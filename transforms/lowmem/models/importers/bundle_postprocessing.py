@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models.importers.bundle_components import Component, acts_on, transforms_of
@@ -73,14 +73,14 @@ class Postprocessing:
         step.ignore("data_type", "device", "track_meta", "wrap_sequence")
 
     def activate(self, step: Component) -> None:
-        self._require_before(step, "Activationsd", "AsDiscreted")
+        step.require_before(self.done, "Activationsd", "AsDiscreted")
         step.choice("other", None)
         step.choice("dim", 0)
         chosen = [name for name in ("sigmoid", "softmax") if step.take(name, False)]
         self.activation = "".join(chosen) if len(chosen) < 2 else step.refuse("sigmoid", "True and softmax=True")
 
     def decide(self, step: Component) -> None:
-        self._require_before(step, "AsDiscreted")
+        step.require_before(self.done, "AsDiscreted")
         step.choice("rounding", None)
         step.choice("to_onehot", None)
         step.choice("dim", 0)
@@ -96,7 +96,7 @@ class Postprocessing:
             step.refuse("threshold", f"{threshold} after {self.activation or 'no activation'}")
 
     def invert(self, step: Component) -> None:
-        self._require_before(step, "Invertd")
+        step.require_before(self.done, "Invertd")
         if step.left.pop("transform", None) != self.preprocessing:
             raise LowmemError("its Invertd undoes something else than its preprocessing")
         step.choice("orig_keys", "image", ["image"])
@@ -108,9 +108,9 @@ class Postprocessing:
 
     def keep_largest(self, step: Component) -> None:
         if self.decision != "argmax":
-            self._refuse_order(step, "anything but an argmax")
+            step.refuse_after("anything but an argmax")
         if self.is_resampled and self.restoring == "nearest_exact" and "Invertd" in self.done:
-            self._refuse_order(step, "an Invertd by nearest neighbour")
+            step.refuse_after("an Invertd by nearest neighbour")
         every = list(range(1, self.outputs))
         labels = step.take("applied_labels")
         listed = labels if isinstance(labels, list) else every if labels is None else [labels]
@@ -123,7 +123,7 @@ class Postprocessing:
         self.largest_cc = True
 
     def paint(self, step: Component) -> None:
-        self._require_before(step, "Lambdad")
+        step.require_before(self.done, "Lambdad")
         function = step.left.pop("func", None)
         text = function.text if isinstance(function, Unread) else str(function)
         try:
@@ -141,14 +141,6 @@ class Postprocessing:
         step.choice("scale", None)
         step.choice("mode", "nearest")
         step.left.clear()
-
-    def _require_before(self, step: Component, *names: str) -> None:
-        for name in names:
-            if name in self.done:
-                self._refuse_order(step, name)
-
-    def _refuse_order(self, step: Component, earlier: str) -> NoReturn:
-        raise LowmemError(f"{step.name} after {earlier} is not supported")
 
 
 _FOR_EACH_KEY = ("sigmoid", "softmax", "argmax", "to_onehot", "threshold", "orig_keys", "nearest_interp", "dtype")

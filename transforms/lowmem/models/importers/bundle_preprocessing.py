@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models.importers.bundle_components import Component, acts_on, transforms_of
@@ -41,7 +41,7 @@ class _Preprocessing:
         self._last_intensity_step = ""
 
     def load(self, step: Component) -> None:
-        self._require_before(step, "LoadImaged")
+        step.require_before(self.done, "LoadImaged")
         step.choice("reader", None, *_READERS)
         step.require_dtype()
         step.ignore("image_only", "ensure_channel_first", "meta_keys", "meta_key_postfix", "overwriting", "simple_keys")
@@ -54,7 +54,7 @@ class _Preprocessing:
 
     def orient(self, step: Component) -> None:
         # A grid starts at the first voxel, so flipping the scan after Spacingd gives another grid than before it.
-        self._require_before(step, "Spacingd", "Orientationd")
+        step.require_before(self.done, "Spacingd", "Orientationd")
         step.choice("labels", None, [["L", "R"], ["P", "A"], ["I", "S"]])
         codes = step.take("axcodes")
         codes = "RAS" if step.take("as_closest_canonical") else codes
@@ -62,7 +62,7 @@ class _Preprocessing:
         self.settings["axes"] = codes.lower() if is_valid else step.refuse("axcodes", codes)
 
     def resample(self, step: Component) -> None:
-        self._require_before(step, "Spacingd")
+        step.require_before(self.done, "Spacingd")
         self.settings["spacing"] = spacing = step.take("pixdim")
         if (
             not all(isinstance(each, int | float) and each > 0 for each in spacing)
@@ -78,7 +78,7 @@ class _Preprocessing:
         step.ignore("ensure_same_shape", "meta_keys", "meta_key_postfix")
 
     def crop(self, step: Component) -> None:
-        self._require_before(step, "Spacingd", "CropForegroundd")
+        step.require_before(self.done, "Spacingd", "CropForegroundd")
         step.choice("source_key", "image")
         step.choice("k_divisible", 1)
         self.settings["crop_margin"] = margin = step.number("margin", 0)
@@ -87,14 +87,16 @@ class _Preprocessing:
         step.ignore("mode", "start_coord_key", "end_coord_key")
         (low, high), (start, end) = self.recipe.window, self.recipe.to
         if self.recipe != _UNCHANGED and not (self._is_fixed_window and start <= 0 < end):
-            self._refuse_order(step, self._last_intensity_step)
+            step.refuse_after(self._last_intensity_step)
         self.settings["crop_above"] = low - start / (end - start) * (high - low)  # This scan value has become 0.
 
     def window(self, step: Component) -> None:
         self._set(step, self._window(step, _rising(step, "a_min", "a_max")))
 
     def percentiles(self, step: Component) -> None:
-        self._require_before(step, "Spacingd", "CropForegroundd")  # They are measured on all of the scan's own voxels.
+        step.require_before(
+            self.done, "Spacingd", "CropForegroundd"
+        )  # They are measured on all of the scan's own voxels.
         self._require_by_channel(step)
         step.choice("relative", False)
         self._set(step, self._window(step, _rising(step, "lower", "upper"), "percentiles"))
@@ -107,7 +109,7 @@ class _Preprocessing:
         step.ignore("subtrahend", "divisor")
         self._require_by_channel(step)
         if self._first:
-            self._require_before(step, "CropForegroundd")
+            step.require_before(self.done, "CropForegroundd")
         nonzero = ("nonzero",) if step.take("nonzero") else ()
         if not nonzero and self._is_linear:  # A z-score undoes any scaling before it.
             self.recipe = _UNCHANGED
@@ -119,11 +121,11 @@ class _Preprocessing:
         self._require_by_channel(step)
         to = _rising(step, "minv", "maxv", (0.0, 1.0))
         if self._first:
-            self._require_before(step, "CropForegroundd")
+            step.require_before(self.done, "CropForegroundd")
             self._set(step, Recipe("window", (0.0, 100.0), ("percentiles", "to"), to))
             return
         if "smooth" in self.recipe.words and "to" in self.recipe.words:  # `to` cannot stand for both ranges.
-            self._refuse_order(step, self._last_intensity_step)
+            step.refuse_after(self._last_intensity_step)
         self._add(step, "stretch", "to")
         self.recipe = replace(self.recipe, to=to)
 
@@ -171,12 +173,12 @@ class _Preprocessing:
 
     def _set(self, step: Component, recipe: Recipe) -> None:
         if self.recipe != _UNCHANGED:
-            self._refuse_order(step, self._last_intensity_step)
+            step.refuse_after(self._last_intensity_step)
         self.recipe, self._last_intensity_step = recipe, step.name
 
     def _add(self, step: Component, *words: str) -> None:
         if {"stretch", words[0]} & set(self.recipe.words):
-            self._refuse_order(step, self._last_intensity_step)
+            step.refuse_after(self._last_intensity_step)
         self.recipe, self._last_intensity_step = (
             replace(self.recipe, words=tuple({*self.recipe.words, *words})),
             step.name,
@@ -185,14 +187,6 @@ class _Preprocessing:
     def _require_by_channel(self, step: Component) -> None:
         if not step.take("channel_wise", False) and self._channels > 1:
             step.refuse("channel_wise", f"False and {self._channels} channels")
-
-    def _require_before(self, step: Component, *names: str) -> None:
-        for name in names:
-            if name in self.done:
-                self._refuse_order(step, name)
-
-    def _refuse_order(self, step: Component, earlier: str) -> NoReturn:
-        raise LowmemError(f"{step.name} after {earlier} is not supported")
 
 
 def _rising(step: Component, low: str, high: str, defaults: tuple[Any, Any] = (None, None)) -> tuple[float, float]:
