@@ -31,16 +31,22 @@ class TreeMemory:
         self._walked = time.monotonic()
 
     def __call__(self) -> int:
+        resident = self._resident()
+        is_still_alone = resident.keys() == self._shared.keys() == {self._pid}
+        if not is_still_alone or time.monotonic() - self._walked > _SECONDS_BETWEEN_WALKS:
+            self._shared, self._walked = {pid: _shared_bytes(pid) for pid in resident}, time.monotonic()
+            # A forked child that has ended during the walk would count with all of its parent's pages.
+            resident = {pid: min(size, resident[pid]) for pid, size in self._resident().items() if pid in resident}
+        return sum(max(size - self._shared[pid], 0) for pid, size in resident.items())
+
+    def _resident(self) -> dict[int, int]:
         resident: dict[int, int] = {}
         with suppress(psutil.NoSuchProcess):
             root = psutil.Process(self._pid)
             for process in (root, *root.children(recursive=True)):
                 with suppress(psutil.Error):
                     resident[process.pid] = process.memory_info().rss
-        is_still_alone = resident.keys() == self._shared.keys() == {self._pid}
-        if not is_still_alone or time.monotonic() - self._walked > _SECONDS_BETWEEN_WALKS:
-            self._shared, self._walked = {pid: _shared_bytes(pid) for pid in resident}, time.monotonic()
-        return sum(max(size - self._shared[pid], 0) for pid, size in resident.items())
+        return resident
 
 
 def _shared_bytes(pid: int) -> int:

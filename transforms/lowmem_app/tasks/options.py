@@ -10,8 +10,9 @@ from monailabel.utils.others import generic
 
 from lowmem import LowmemError
 from lowmem.devices.gpu import gpu_names
+from lowmem.models.model import Model
 from lowmem.settings.layers import as_text, nearest, setting_name
-from lowmem.settings.schema import AUTO, NAMES, Settings
+from lowmem.settings.schema import AUTO, NAMES, TRAINED, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
 from lowmem.volumes.names import EXTENSIONS, split_name
@@ -48,6 +49,12 @@ def _device_map() -> dict[str, str]:
 # MONAI Label's versions, which its batch and scribbles tasks call, raise if there is a GPU but CUDA cannot start.
 generic.device_map = _device_map
 generic.device_list = lambda: list(_device_map())
+
+
+def known_options(model: Model, names: Collection[str]) -> list[str]:
+    """Leave out what imported weights will say once they are downloaded. Slicer would send the placeholders back."""
+    is_pending = model.is_imported and not model.weights_path()
+    return [name for name in names if not (is_pending and name in TRAINED)]
 
 
 def option_table(settings: Settings, names: Collection[str], automatic: Collection[str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from lowmem.training.precheck import check_training, sample_cases
 from lowmem_app.datastore.dicomweb import dicomweb_cases
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
-from lowmem_app.tasks.options import HARDWARE_OPTIONS, option_table, requested_settings
+from lowmem_app.tasks.options import HARDWARE_OPTIONS, known_options, option_table, requested_settings
 
 _KILLED = "The trainer gave no reason. The system may have killed it for lack of memory; see the server's log."
 _HARDWARE = ("multi_gpu", *HARDWARE_OPTIONS, "checkpointing")
@@ -39,7 +39,7 @@ class LowmemTrainTask(TrainTask):
 
     def config(self) -> dict[str, Any]:
         names = (*_OPTIONS, "intensity") if "intensity" in self._model.automatic else _OPTIONS
-        return option_table(self._model.training_settings(), names, self._model.automatic)
+        return option_table(self._model.training_settings(), known_options(self._model, names), self._model.automatic)
 
     def stats(self) -> dict[str, Any]:
         stats, task = read_stats(self._model), latest_train_task(self._model.name)
