@@ -8,7 +8,7 @@ from scipy import ndimage
 from lowmem.inference.predict import predict
 from lowmem.inference.run import start_run
 from lowmem.postprocessing.decoders import argmax
-from lowmem.postprocessing.restore import decode, restore
+from lowmem.postprocessing.restore import cut_into_cells, decode, restore
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.files import open_volume
@@ -54,3 +54,13 @@ def test_overlapping_regions_are_restored_as_on_the_whole_volume(seed):
     block = restore(Cell(whole(grid.shape), torch.from_numpy(logits).float()), grid, (16, 16, 16), sigmoid_regions)
     is_clear = (abs(on_scan) > 1e-5).all(axis=0)
     np.testing.assert_array_equal(block.classes[is_clear], sigmoid_regions(torch.from_numpy(on_scan)).numpy()[is_clear])
+
+
+def test_cells_on_the_scans_own_grid_are_only_decoded():
+    logits = torch.from_numpy(np.random.default_rng(0).normal(size=(4, 9, 7, 1))).float()
+    grid, mask = ModelGrid.over(Geometry((9, 7, 1), np.eye(4)), (1, 1, 1)), np.full((9, 7, 1), -1)
+    for box in cut_into_cells(grid.shape, (4, 3, 1)):
+        block = restore(Cell(box, logits[(slice(None), *slices(box))]), grid, (8, 8, 8))
+        assert (mask[slices(block.box)] == -1).all()
+        mask[slices(block.box)] = block.classes
+    np.testing.assert_array_equal(mask, logits.argmax(0).numpy())

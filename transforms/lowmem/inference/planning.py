@@ -30,6 +30,7 @@ from lowmem.volumes.geometry import Geometry, Size
 # However large the budget, no more than this waits in RAM, and no more on the GPU. The rest spills to disk.
 SPILL_BYTES = 256 * MIB
 MASK_SPILL_BYTES = 64 * MIB
+_BLENDING_BYTES = 512 * MIB
 # A window of this many voxels keeps a GPU busy. Smaller ones go in batches.
 _BUSY_VOXELS = 96**3
 _LARGEST_BATCH = 8
@@ -104,7 +105,9 @@ class RunPlanner(Planner):
         self._channels = blended_channels(settings)
         # A free slot of a spill buffer only serves overlap of about its own size, hence the half on top.
         self._all_overlap_bytes = math.ceil(1.5 * self._windows.spilled_bytes(self._channels, math.inf)[1])
-        self._overlap_bytes = min(self._all_overlap_bytes, SPILL_BYTES)
+        # Most of a large window's overlap goes to disk in any case, so the window itself takes the place of the rest.
+        room = max(_BLENDING_BYTES - 2 * self._windows.aggregator_bytes(self._channels), 0)
+        self._overlap_bytes = min(self._all_overlap_bytes, SPILL_BYTES, room)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SPILL_BYTES)
         self._slab_bytes = max(
             slab_bytes(scan) + self.filters_components * component_bytes(scan.shape) for scan in scans
@@ -169,7 +172,9 @@ class RunPlanner(Planner):
         reading = self.reading_bytes(window) + 2 * (images + last_image)
 
         gpu: dict[str, int] = {}
-        ram = {"weights": weights + one_network, "data": reading + self._slab_bytes}
+        # While a network is loaded, its weights are held twice. A CPU also keeps copies in oneDNN's layout.
+        loading_bytes = max(self.caching_bytes, one_network)
+        ram = {"weights": weights + one_network * (placement.network == CPU), "data": reading + self._slab_bytes}
         if self.settings.activation == "sigmoid":  # A block has a bit for each label, and is turned twice.
             scan_voxels = math.ceil(math.prod((np.array(window) + 2) * np.maximum(self._scan_steps, 1)))
             ram["data"] += 3 * bits_dtype(self.settings.outputs).itemsize * scan_voxels
@@ -180,7 +185,8 @@ class RunPlanner(Planner):
         elif placement.work == CPU:
             gpu = split_gpu_peak(peak.on_gpu, weights=weights, data=images, logits=outputs)
             ram |= {"logits": outputs, "blending": blender + restoring}
-            ram["data"] += self.settings.workers * reading
+            if workers := self.settings.workers:  # They do all the reading, and this thread only takes their results.
+                ram["data"] += workers * reading - self.reading_bytes(window)
         else:
             gaussian = 4 * math.prod(window)
             between_windows = max(peak.on_gpu + last_image, weights + reading) + gaussian
@@ -202,7 +208,7 @@ class RunPlanner(Planner):
         spill, mask_spill = (int(size * min(max((room - _ROUNDING_BYTES) / max(wanted, 1), 0), 1)) for size in spills)
         ram["blending"] += spill
         ram["data"] += mask_spill
-        return Plan(placement, gpu, with_overhead(ram, self.caching_bytes), spill, gpu_spill, mask_spill)
+        return Plan(placement, gpu, with_overhead(ram, loading_bytes), spill, gpu_spill, mask_spill)
 
     def _forward_peak(self, placement: Placement, images: int, outputs: int) -> Peak:
         """Count one pass of one network, and add what averaging holds beside it: the sum, and flipped copies."""

@@ -78,10 +78,11 @@ class _AxisSamples:
     span: range
     lower: torch.Tensor  # This plane lies before each voxel.
     fraction: torch.Tensor  # Each voxel lies this share of the way from there to the next plane.
+    is_on_planes: bool  # Each voxel lies on the plane of its own number.
 
     def part(self, part: range) -> "_AxisSamples":
         cut = slice(part.start, part.stop)
-        return _AxisSamples(self.span[cut], self.lower[cut], self.fraction[cut])
+        return _AxisSamples(self.span[cut], self.lower[cut], self.fraction[cut], self.is_on_planes)
 
 
 def restore(
@@ -92,6 +93,10 @@ def restore(
     axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
     mask, parts = _empty_mask(cell, [len(axis.span) for axis in axes], decoder)
     for own, byte in parts:
+        if all(axis.is_on_planes for axis in axes):  # The grid is the scan's own, so there is nothing to interpolate.
+            inside = slices_within(tuple(axis.span for axis in axes), cell.box)
+            byte[...] = _decode(own, limits, decoder)[inside].to(torch.uint8).cpu().numpy()
+            continue
         agreed = _agreed_class(_decode(own, limits, decoder))
         rows = own.values.permute(1, 2, 3, 0)
         if agreed.amin() == _BORDER:  # Without a border, nothing is interpolated.
@@ -191,6 +196,7 @@ def _samples(grid: Coordinates, axis: int, planes: range, device: torch.device) 
         span,
         torch.from_numpy(lower[span.start : span.stop] - planes.start).to(device),
         torch.from_numpy((positions - lower)[span.start : span.stop].astype(np.float32)).to(device),
+        np.array_equal(positions[span.start : span.stop], span),
     )
 
 

@@ -23,7 +23,7 @@ def trainable(model: Model) -> Model:
         parts = model.imported.parts(settings)
     if len(parts) > 1:
         wanted = settings.mask_labels
-        groups = (list_text([name for name in part.trained["labels"] if name in wanted], 3) for part in parts)
+        groups = (list_text([name for name in part.trained["labels"] if name in wanted], 2) for part in parts)
         raise LowmemError(
             f"Train needs a single network, and these labels belong to {len(parts)} of {model.name}'s: "
             f"{'; '.join(groups)}. Set 'structures' or 'labels' to those of one network, or start from a model that "
