@@ -134,3 +134,17 @@ def test_without_its_organ_a_scan_gets_an_empty_mask(tmp_path, caplog):
     ours, theirs = both_masks(tmp_path, scan, "totalsegmentator_liver_vessels", task="liver_vessels")
     assert (ours.any(), theirs.any(), ours.shape) == (False, False, theirs.shape)
     assert "found no liver" in caplog.text
+
+
+def test_the_teeth_are_found_by_a_model_that_is_cropped_in_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("totalsegmentator.python_api.convert_device_to_string", str)  # Its own fails on a CPU.
+    voxels = blobs((36, 30, 26)).clip(max=60)
+    voxels[8:24, 6:24, 4:20] += 250
+    voxels[12:15, 10:14, 9:12] += 300
+    scan = save_nifti("scan.nii.gz", voxels, affine_for("LPS", (1.1, 1.2, 1.3)))
+    write_probes(tmp_path, "totalsegmentator_fastest", {"skull": 150}, 16)
+    write_probes(tmp_path, "totalsegmentator_craniofacial_structures", {"head": 150, "teeth_upper": 450}, 48)
+    write_decisive(tmp_path, "totalsegmentator_teeth", patch=(32, 32, 32), spacing=(0.8, 0.8, 0.8))
+    ours, theirs = both_masks(tmp_path, scan, "totalsegmentator_teeth", task="teeth")
+    assert_agree(ours, theirs, 4)
+    assert_cropped(ours)

@@ -2,6 +2,8 @@
 
 import io
 import random
+import subprocess
+import sys
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +73,17 @@ def test_a_later_call_goes_on_from_what_is_on_the_disk_even_after_a_login_page(t
     site.page = b""
     assert fetch(site, tmp_path) == WEIGHTS
     assert site.replies == [("model.zip", 2000)]
+
+
+@pytest.mark.slow
+def test_the_download_of_a_killed_process_goes_on(tmp_path, site):
+    site.cuts = [2000]
+    code = "import sys, pathlib, lowmem.models.download as d; d.download_folder(sys.argv[1], pathlib.Path(sys.argv[2]))"
+    with subprocess.Popen([sys.executable, "-c", code, f"{site.url}/model.zip", tmp_path / "model"]) as process:
+        site.before_reply = lambda: len(site.replies) == 2 and process.kill()
+        assert process.wait(120) != 0
+    assert fetch(site, tmp_path) == WEIGHTS
+    assert [start for _, start in site.replies] == [0, 2000, 2000]
 
 
 @pytest.mark.parametrize("ignores", [(), ("If-Range",)])

@@ -40,6 +40,12 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument("scans", nargs="*", type=Path, metavar="SCAN", help=text)
     plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
+    text = "List the models that can run, or show one with its structures and their values."
+    models = _add_command(commands, "models", text, needs_model=False)
+    models.add_argument("name", nargs="?", metavar="NAME_OR_PATH", help="the model to show, as for --model")
+    models.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    models.add_argument("--download", action="store_true", help="download the weights that the model lacks")
+
     _add_command(commands, "doctor", "Check the GPU, the packages, the RAM and the cache's disk.", needs_model=False)
 
     text = "List, fill or empty the disk cache."
