@@ -1,7 +1,7 @@
 """Measure `totalsegmentator` on seeded weights in its own format, and compare it with TotalSegmentator's own code.
 
 real: five networks of the published shape. probe: five 1×1×1 networks, which leave all costs but the networks'.
-trained: the model of benchmarks.nnunet_training, laid out as the task body_mr.
+trained: the model that benchmarks.nnunet has trained, laid out as the task body_mr.
 """
 
 import argparse
@@ -100,7 +100,8 @@ def trained(home: Path, args: argparse.Namespace) -> None:
     """Compare the masks of the last cases of the data set, which the model has not been trained on."""
     task = table().tasks[name := f"{MODEL}_{TRAINED_AS}"]
     folder = results_in(home) / task.networks[0].folder / task.results_folder
-    shutil.copytree(nnunet_training.results_folder(args.results), folder)
+    (source,) = (args.results / nnunet_training.DATASET).glob(f"{nnunet_training.TRAINER}__*")
+    shutil.copytree(source, folder)
     shares, dices = [], defaultdict(list)
     for scan in nnunet_training.find_scans(args.data)[-args.cases :]:
         with at_home(home):
@@ -123,8 +124,8 @@ def main() -> None:
     parser.add_argument("--plan-only", action="store_true", help="do not run the real networks, which is slow")
     text = "run the probes in TotalSegmentator as it is, and without the processes that it starts for each network"
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS, help=text)
-    parser.add_argument("--data", type=Path, help="the data that benchmarks.nnunet_training was given")
-    parser.add_argument("--results", type=Path, help="the results that benchmarks.nnunet_training has written")
+    parser.add_argument("--data", type=Path, help="the data that benchmarks.nnunet was given")
+    parser.add_argument("--results", type=Path, help="the folder in which benchmarks.nnunet has kept its model")
     parser.add_argument("--cases", type=int, default=20, help="compare the trained model on this many scans")
     args = parser.parse_args()
     if "trained" in args.parts:

@@ -46,7 +46,8 @@ def edited_checkpoint(folder: Path) -> Iterator[dict[str, Any]]:
 
 def write_probes(home: Path, name: str, borders_hu: Mapping[str, int], patch_side: int) -> None:
     """Write 1×1×1 networks that give a voxel the last of these structures whose border its intensity exceeds."""
-    shape = {"features": (1, 1), "kernel": 1, "strides": [[1, 1, 1]] * 2, "convolutions": 1, "patch": (patch_side,) * 3}
+    shape: dict[str, Any] = {"features": (1, 1), "kernel": 1, "strides": [[1, 1, 1]] * 2, "convolutions": 1}
+    shape["patch"] = (patch_side,) * 3
     folders = write_task(home, name, channels=("CT",), old_plans=False, intensities=INTENSITIES, **shape)
     for folder, network in zip(folders, table().tasks[name].networks, strict=True):
         plans = json.loads((folder / "plans.json").read_bytes())

@@ -76,7 +76,7 @@ class LowmemInferTask(InferTask):
         model, settings, names = self.stages[0], self.stages[0].run_settings(), list(options.HARDWARE_OPTIONS)
         if len(self.stages) == 1:
             names += ["largest_cc"] if settings.is_resized else [*_SLIDING_WINDOW_OPTIONS, "largest_cc"]
-        table = options.option_table(settings, names, model.automatic)
+        table = options.option_table(settings, options.known_options(model, names), model.automatic)
         return table | ({"painted": self._paints_by_default()} if self._has_sigmoid() else {})
 
     def get_path(self, validate: bool = True) -> str | None:
