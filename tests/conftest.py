@@ -24,6 +24,8 @@ def pytest_collection_finish():
 def away_from_the_users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "default-cache")
+    monkeypatch.setenv("TOTALSEG_HOME_DIR", str(tmp_path / "totalsegmentator-home"))
+    monkeypatch.delenv("TOTALSEG_WEIGHTS_PATH", raising=False)
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ def test_slicers_first_run_downloads_the_weights_and_gets_its_mask_and_names(tmp
             assert "needs these zip files" in server.log.read_text()
             options = default_options(server, "models", MODEL)
             assert not {"spacing", "roi_size"} & set(default_options(server, "trainers", MODEL))
+            assert options["structures"] == ""
             site.files |= releases(published)
             mask, reply = server.client.infer(MODEL, "ct", AS_SLICER | options)
     assert (len(site.replies), reply["label_names"]) == (1, labels)

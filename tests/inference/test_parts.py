@@ -11,10 +11,12 @@ import lowmem
 from lowmem import LowmemError
 from lowmem.cli import main
 from lowmem.inference import parts as parts_module
-from lowmem.models.imported import Region
+from lowmem.inference.uncertainty import uncertainty
+from lowmem.models.foreign import Region
 from lowmem.networks.build import build_network
 from lowmem.settings.layers import resolve
 from tests.support.helpers import (
+    TINY_NETWORK,
     affine_for,
     blobs,
     make_model,
@@ -96,7 +98,7 @@ def test_a_cut_file_of_the_last_part_is_refused_before_any_part_runs(tmp_path, s
 
 def test_the_users_settings_cannot_change_what_imported_weights_mean(tmp_path, scan, two_parts, monkeypatch):
     imported, masks = two_parts
-    model = load_imported(monkeypatch, tmp_path, imported, spacing=3, labels="b,new", intensity="zscore")
+    model = load_imported(monkeypatch, tmp_path, imported, spacing=3, intensity="zscore")
     result = lowmem.segment(scan, model, "mask.nii", declared_values=True)
     assert np.mean(read_with_itk(result.path)[0] == merged(masks)) > 0.999
     assert any("applies to training only" in note for note in result.notes)
@@ -151,3 +153,30 @@ def test_a_ct_model_that_cuts_to_whole_numbers_refuses_a_scan_that_was_scaled(tm
     assert lowmem.segment(save_nifti("ct.nii", ct, affine_for(spacing=(0.6, 0.6, 1))), model, "mask.nii").notes == []
     with pytest.raises(LowmemError, match="the model takes a CT in HU"):
         mask_of(save_nifti("scaled.nii", ct / 1000), model)
+
+
+def test_stated_labels_choose_the_structures_and_give_them_the_values_that_train_will_read(
+    tmp_path, scan, two_parts, monkeypatch
+):
+    imported, masks = two_parts
+    model = load_imported(monkeypatch, tmp_path, imported, labels="B,new,a")
+    result = lowmem.segment(scan, model, "mask.nii", declared_values=True)
+    assert (result.labels, model.training_settings().labels) == ({"a": 3, "b": 1}, {"B": 1, "new": 2, "a": 3})
+    assert np.mean(read_with_itk(result.path)[0] == np.array([0, 3, 1])[masks[0]]) > 0.999
+    assert not any("training only" in note for note in result.notes)
+    assert lowmem.evaluate(model, [{"image": scan, "label": result.path}]).by_label == {"a": 1, "b": 1}
+
+
+def test_evaluate_scores_only_the_structures_that_are_run(tmp_path, scan, two_parts, monkeypatch):
+    imported, masks = two_parts
+    label = save_nifti("label.nii", merged(masks).astype(np.uint8), affine_for("LPS", (1.1, 0.9, 2.0)))
+    model = load_imported(monkeypatch, tmp_path, imported, structures="d")
+    assert lowmem.evaluate(model, [{"image": scan, "label": label}]).by_label == {"d": pytest.approx(1, abs=0.01)}
+
+
+@pytest.mark.slow
+def test_a_model_of_several_parts_has_an_uncertainty(tmp_path, scan, monkeypatch):
+    parts = [seeded_part(tmp_path, labels, seed, network=TINY_NETWORK)[0] for seed, labels in enumerate(["a,b", "c,d"])]
+    model = load_imported(monkeypatch, tmp_path, hand_made("a,b,c,d", *parts))
+    alone = [uncertainty(scan, model.with_request({"structures": name}), 2) for name in "ac"]
+    assert 0 < min(alone) < uncertainty(scan, model, 2) == pytest.approx(np.mean(alone))

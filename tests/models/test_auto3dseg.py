@@ -126,7 +126,7 @@ def test_a_model_is_found_by_its_name_folder_checkpoint_or_zip(tmp_path, downloa
         model = lowmem.load_model(source)
         assert (model.name, model.configured.modality) == ("lungs-v2.0.1", "CT")
         assert model.run_settings().labels == {"liver": 1, "Ödem": 2}
-    assert lowmem.load_model("lungs", {"labels": "lung"}).imported is None
+    assert lowmem.load_model("lungs", {"labels": "lung"}).is_new_name
 
 
 def test_a_trained_fold_has_the_class_names_of_its_config(tmp_path):

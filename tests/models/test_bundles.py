@@ -41,7 +41,7 @@ def test_the_settings_are_the_configs(tmp_path):
     (folder / "LICENSE").write_text("\n      Apache License\n    Version 2.0, January 2004\n")
     model = lowmem.load_model(folder)
     settings = model.run_settings()
-    assert (model.name, model.imported.licence) == ("my_bundle", "Apache License 2.0")
+    assert (model.name, model.foreign.licence) == ("my_bundle", "Apache License 2.0")
     assert settings.labels == {"Left Kidney": 1, "left_kidney_2": 2}
     assert (settings.spacing, settings.roi_size, settings.intensity) == ((1.5, 1.5, 2), (16, 16, 16), (-57, 164))
     assert (settings.overlap, settings.blending, settings.padding) == (0.5, "constant", "zero")

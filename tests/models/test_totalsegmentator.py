@@ -155,7 +155,7 @@ def test_mistyped_names_get_the_nearest(results):
 
 def test_a_structure_that_the_coarse_model_does_not_know_is_sought_in_the_whole_scan(results):
     models = [load_model("totalsegmentator_v3", {"structures": f"vertebrae_{name}"}) for name in ("L5", "L6")]
-    assert [bool(model.imported.region(model.settings_for_importer())) for model in models] == [True, False]
+    assert [bool(model.foreign.region(model.settings_for_importer())) for model in models] == [True, False]
 
 
 def test_labels_that_are_stated_for_train_do_not_change_a_run_of_the_imported_weights(tmp_path, results, offline):

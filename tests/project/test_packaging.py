@@ -8,6 +8,7 @@ import zipfile
 from importlib.metadata import packages_distributions
 
 import pytest
+from packaging.utils import canonicalize_name
 
 
 def imported_modules(file):
@@ -47,4 +48,6 @@ def test_what_is_imported_is_declared(pytestconfig):
     files = [*(root / "transforms").rglob("*.py"), *(root / "apps").rglob("*.py")]
     modules = {module.partition(".")[0] for file in files for module in imported_modules(file)}
     outside, owners = modules - sys.stdlib_module_names - {"lowmem", "lowmem_app"}, packages_distributions()
-    assert {module for module in outside if not declared & {name.lower() for name in owners[module]}} == set()
+    assert {
+        module for module in outside if not declared & {canonicalize_name(name) for name in owners[module]}
+    } == set()

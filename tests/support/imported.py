@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 
 import lowmem
-from lowmem.models.imported import ImportedModel, Part, Region
+from lowmem.models.foreign import ForeignModel, Part, Region
 from lowmem.networks.build import build_network
 from lowmem.settings.layers import parse_layer, resolve
 from tests.support.helpers import CONVOLUTION
 
 
 @dataclass
-class HandMade(ImportedModel):
+class HandMade(ForeignModel):
     name: str
     defaults: dict
     all_parts: tuple
@@ -42,5 +42,5 @@ def hand_made(labels, *parts, coarse=None, name="foreign", **defaults):
 
 
 def load_imported(monkeypatch, folder, imported, **settings):
-    monkeypatch.setattr("lowmem.models.loading.find_imported", lambda source, _: imported)
+    monkeypatch.setattr("lowmem.models.loading.find_foreign", lambda source, _: imported)
     return lowmem.load_model(imported.name, {"cache_dir": folder / "cache", "device": "cpu"} | settings, folder)

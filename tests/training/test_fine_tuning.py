@@ -6,12 +6,12 @@ import torch
 
 import lowmem
 from lowmem import LowmemError
-from lowmem.models.checkpoint import read_checkpoint
-from lowmem.training.fine_tuning import trainable
+from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
 from lowmem.training.initial_weights import starting_network
-from lowmem.training.rollback import serve_earlier_weights
+from lowmem.training.rollback import kept_weights, serve_earlier_weights
 from tests.support.helpers import read_with_itk, scripted_validation
 from tests.support.imported import hand_made, load_imported, seeded_part
+from tests.support.nnunet import write_results
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def imported(tmp_path):
 
 
 def test_rows_of_the_head_are_matched_by_name_and_a_new_label_starts_as_absent(tmp_path, imported, monkeypatch):
-    model = trainable(load_imported(monkeypatch, tmp_path, imported, labels="Liver,tumour,spleen"))
+    model = load_imported(monkeypatch, tmp_path, imported, labels="Liver,tumour,spleen").for_training()
     old, new = torch.load(imported.all_parts[1].files[0]), starting_network(model, model.training_settings()).conv
     assert torch.equal(new.weight, old["conv.weight"][[0, 3, 0, 1]])
     assert new.bias[2] < new.bias[0]
@@ -30,7 +30,7 @@ def test_rows_of_the_head_are_matched_by_name_and_a_new_label_starts_as_absent(t
 
 def test_a_new_label_under_a_sigmoid_starts_as_absent(tmp_path, monkeypatch):
     part, (old,) = seeded_part(tmp_path, "whole,core", 1, activation="sigmoid")
-    model = trainable(load_imported(monkeypatch, tmp_path, hand_made("whole,core", part), labels="core,new,whole"))
+    model = load_imported(monkeypatch, tmp_path, hand_made("whole,core", part), labels="core,new,whole").for_training()
     patch = torch.rand(1, 1, 8, 8, 8)
     logits = starting_network(model, model.training_settings())(patch)
     torch.testing.assert_close(logits[:, [2, 0]], old(patch))
@@ -38,7 +38,9 @@ def test_a_new_label_under_a_sigmoid_starts_as_absent(tmp_path, monkeypatch):
 
 
 def test_structures_are_the_labels_to_train_and_have_the_whole_models_values(tmp_path, imported, monkeypatch):
-    settings = trainable(load_imported(monkeypatch, tmp_path, imported, structures="liver,spleen")).training_settings()
+    settings = (
+        load_imported(monkeypatch, tmp_path, imported, structures="liver,spleen").for_training().training_settings()
+    )
     assert (settings.labels, settings.axes, settings.spacing) == ({"spleen": 2, "liver": 1}, "sar", (2, 1.5, 1.5))
 
 
@@ -79,3 +81,75 @@ def test_fine_tuned_weights_stand_alone_and_the_imported_ones_can_be_restored(
     serve_earlier_weights(model)
     again = lowmem.segment(scan, model, "again.nii", declared_values=True)
     np.testing.assert_array_equal(read_with_itk(again.path)[0], read_with_itk(before.path)[0])
+
+
+QUICK = {"max_epochs": 1, "steps_per_epoch": 1}
+
+
+def publish_unchanged(model):
+    """Publish what Train would start from, as it would after no steps."""
+    model = model.for_training()
+    settings = model.training_settings()
+    write_checkpoint(model.published_path, starting_network(model, settings), settings, origin=model.origin())
+
+
+def test_a_structure_can_be_added_after_a_train_and_none_is_lost(tmp_path, imported, scan, monkeypatch):
+    publish_unchanged(load_imported(monkeypatch, tmp_path, imported, structures="liver,spleen"))
+    model = load_imported(monkeypatch, tmp_path, imported, structures="liver,aorta")
+    assert model.training_settings().labels == {"spleen": 2, "liver": 1, "aorta": 6}
+    result = lowmem.segment(scan, model, "mask.nii")
+    assert list(result.labels) == ["liver"]
+    assert any("have not learnt aorta" in note for note in result.notes)
+    with pytest.raises(LowmemError, match=r"have not learnt rib\. To run foreign itself, use 'lowmem restore'"):
+        lowmem.segment(scan, model.with_request({"structures": "rib"}), "mask.nii")
+    notes = lowmem.segment(scan, load_imported(monkeypatch, tmp_path, imported), "mask.nii").notes
+    assert any("have not learnt rib, hip" in note for note in notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["imported", "chosen", "published"])
+def test_weights_that_score_worse_are_not_published(tmp_path, imported, studies, monkeypatch, start):
+    model = load_imported(monkeypatch, tmp_path, imported, structures="liver,spleen", **QUICK)
+    if start != "imported":
+        publish_unchanged(model)
+    if start == "chosen":
+        model = model.with_weights(model.published_path.rename(tmp_path / "chosen.pt"))
+    if start == "published":
+        model = model.with_request({"structures": "liver,spleen,aorta"})
+    scripted_validation(monkeypatch, 0.9, 0.8 if start == "published" else 0.89)
+    assert not lowmem.train(model, studies).published
+
+
+def test_the_imported_weights_can_be_restored_whatever_the_structures(tmp_path, imported, monkeypatch):
+    publish_unchanged(load_imported(monkeypatch, tmp_path, imported, labels="liver,tumour"))
+    model = load_imported(monkeypatch, tmp_path, imported, labels="liver,tumour", structures="tumour")
+    assert model.first_weights_path() in kept_weights(model)
+
+
+def test_labels_that_are_left_out_leave_the_paint_order(tmp_path, scan, monkeypatch):
+    part, _ = seeded_part(tmp_path, "core,whole,enhancing", 1, activation="sigmoid")
+    foreign = hand_made("core,whole,enhancing", part, painted=True, paint_order="whole,core,enhancing")
+    publish_unchanged(model := load_imported(monkeypatch, tmp_path, foreign, structures="whole,core"))
+    assert model.training_settings().paint_order == ("whole", "core")
+    assert list(lowmem.segment(scan, model, "mask.nii").labels) == ["core", "whole"]
+
+
+def test_only_fine_tuning_has_the_gentle_learning_rate(tmp_path, imported, monkeypatch):
+    rates = [
+        load_imported(monkeypatch, tmp_path, imported, **stated).training_settings().learning_rate
+        for stated in ({}, {"pretrained": False}, {"learning_rate": 0.1})
+    ]
+    assert rates == [0.0003, 0.003, 0.1]
+
+
+@pytest.mark.slow
+def test_weights_from_another_model_of_the_same_name_are_neither_served_nor_replaced(tmp_path, scan, studies):
+    first, second = (write_results(tmp_path / name, seed=seed) for seed, name in enumerate("AB"))
+    publish_unchanged(model := lowmem.load_model(first, {"device": "cpu"}))
+    for use in (lambda other: lowmem.segment(scan, other, "mask.nii"), lambda other: lowmem.train(other, studies)):
+        with pytest.raises(LowmemError, match="was fine-tuned from another model"):
+            use(lowmem.load_model(second))
+    moved = lowmem.load_model(first.parent.rename(tmp_path / "moved") / first.name)
+    assert moved.served().checkpoint.path == model.published_path
+    checkpoint = second / "fold_0" / "checkpoint_final.pth"
+    assert lowmem.load_model(checkpoint).served().checkpoint.path == checkpoint

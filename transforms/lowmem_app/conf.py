@@ -13,7 +13,7 @@ from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
 from lowmem.models.importers import bundle
-from lowmem.models.loading import WITHOUT_CLICKS, file_of, imported_model, name_of
+from lowmem.models.loading import WITHOUT_CLICKS, file_of, foreign_model, name_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name
@@ -92,9 +92,9 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
     for_all = parse_layer(shared, "--conf", Path.cwd(), other_names=_APP_FLAGS + _NO_EFFECT_FLAGS)
     models = {}
     for name, source in sources.items():
-        is_imported = imported_model(source, app_dir) is not None
+        is_imported = foreign_model(source, app_dir) is not None
         if is_imported and (len(sources) > 1 or bundles):
-            kept = [key for key in for_all if key in _OF_AN_IMPORTED_MODEL]
+            kept = [key for key in for_all if key in _OF_AN_IMPORTED_MODEL and key != "use_pretrained_model"]
         else:
             kept = _ignored_shared_flags(source, for_all, app_dir) if "segmentation" in sources else []
         if kept:

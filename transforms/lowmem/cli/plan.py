@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from lowmem.optimization.planning import TrainPlanner
 from lowmem.preprocessing.grid import checked_shape, oriented_scan
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import ResourceSettings
-from lowmem.training.fine_tuning import trainable
 from lowmem.training.preparation import settings_for_scans
 from lowmem.utils.units import GIB, size_text
 from lowmem.volumes.geometry import Geometry
@@ -39,7 +37,7 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 def run(args: argparse.Namespace) -> int:
     labelled = {path: labelled_cases(path) for path in args.scans}
     model = with_dataset_labels([case for cases in labelled.values() for case in cases], model_from(args))
-    served, model, untrainable = _imported(model) if model.is_imported else (None, model, None)
+    served, model, untrainable = _imported(model) if model.serves_foreign_weights else (None, model, None)
     volumes: list[Volume] = []
     for path, cases in labelled.items():
         volumes += map(read_header, [case.scan for case in cases] or [scan.path for scan in scans_at(path)])
@@ -53,13 +51,13 @@ def run(args: argparse.Namespace) -> int:
     for volume in volumes:
         check_scan(volume, for_train)
         checked_shape(volume.path, *oriented_scan(volume.geometry, for_run))
-    plans = {
+    plans: dict[str, dict[str, Any]] = {
         "run": _describe(run_planner(served, scans, budget) if served else RunPlanner(for_run, scans, budget)),
-        "train": _describe(TrainPlanner(for_train, scans, budget)),
+        "train": {"fits": False, "refusal": untrainable}
+        if untrainable
+        else _describe(TrainPlanner(for_train, scans, budget)),
     }
     plans["train"]["chosen"] = chosen = settings_as_text(for_train, [name for name in names if name != "workers"])
-    if untrainable:
-        plans["train"] = {"fits": False, "refusal": untrainable}
     if args.json:
         print(json.dumps(plans, indent=1))
     else:
@@ -84,9 +82,9 @@ def _imported(model: Model) -> tuple[Served, Model, str | None]:
     """
     served = model.served()
     try:
-        return served, trainable(model), None
+        return served, model.for_training(), None
     except LowmemError as error:
-        return served, replace(model, part=model.imported_parts()[0]), str(error)
+        return served, model, str(error)
 
 
 def _budget(settings: ResourceSettings) -> Budget:

@@ -15,6 +15,7 @@ from lowmem.inference.input_modes import input_mode
 from lowmem.models.model import Model
 from lowmem.models.networks import load_network
 from lowmem.models.served import Served
+from lowmem.models.structures import spelt_as
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import INPUT_MODE, TRAINED, RunSettings, TrainSettings
 from lowmem.volumes.labels import class_named
@@ -63,6 +64,8 @@ def served_baseline(
     dice = fmean(scores.by_label.values() if takes_any else by_label)
     logger.info("The served weights, held out: %s", replace(scores, mean=dice))
     has_other_labels = sorted(served_classes) != list(range(1, len(names))) or served.settings.clicks != settings.clicks
+    if served.checkpoint.is_foreign:  # They serve any choice of their own labels, so only a new one makes a difference.
+        has_other_labels = 0 in served_classes
     return Baseline(dice, max(dice - _OTHER_LABELS_ALLOWANCE, 0.0) if has_other_labels else dice, scores)
 
 
@@ -73,10 +76,13 @@ def _served(model: Model, settings: TrainSettings) -> Served | None:
         return None
     try:
         # They are scored as Run serves them, whatever this Train has been asked to change.
-        served = replace(model, requested={k: v for k, v in model.requested.items() if k not in TRAINED}).served()
+        requested = {name: value for name, value in model.requested.items() if name not in TRAINED}
+        every_label = {} if model.serves_foreign_weights else {"structures": ()}
+        served = replace(model, requested=requested | every_label).served()
     except LowmemError as error:
         _warn(error)
         return None
+    served = max(served.parts, key=lambda part: len(spelt_as(settings.labels, part.settings.labels)), default=served)
     return served if _task_of(served.settings) == _task_of(settings) else None
 
 

@@ -50,7 +50,7 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
     settings, cases = served.settings, survey_cases(as_cases(cases))
     for note in (*served.notes, *dataset_notes(cases, settings.labels)):
         logger.warning("%s", note)
-    tolerance_mm = tolerance_mm or max(settings.spacing)
+    tolerance_mm, unwanted = tolerance_mm or max(settings.spacing), settings.labels.keys() - settings.mask_labels
     served = replace(served, settings=settings.model_copy(update={"painted": False}))  # Each label is scored whole.
     with start_run(served, usable_geometries(cases, settings), is_long_running=True) as (cache, job):
         segmenter = Segmenter(served, job.fallback)
@@ -59,7 +59,10 @@ def evaluate(model: Model, cases: Cases, *, tolerance_mm: float | None = None) -
             logger.warning("%s", note)
         dice, surface, seen = {}, {}, training_case_names(model, served.checkpoint, cached)
         for case in with_progress(cached, len(cached), "Scoring"):
-            dice[case.name], surface[case.name] = _case_scores(case, segmenter, job, cache, tolerance_mm)
+            scored = _case_scores(case, segmenter, job, cache, tolerance_mm)
+            dice[case.name], surface[case.name] = (
+                {label: each[label] for label in each if label not in unwanted} for each in scored
+            )
 
     def scores_for(names: Collection[str]) -> Scores:
         their_dice, their_surface = ({name: each[name] for name in dice if name in names} for each in (dice, surface))

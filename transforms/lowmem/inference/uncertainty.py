@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -16,6 +17,7 @@ from lowmem.inference.run import start_run
 from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.networks import load_network
+from lowmem.models.served import Served
 from lowmem.networks.head import Head
 from lowmem.networks.mc_dropout import MCDropout
 from lowmem.postprocessing.decoders import Decoder
@@ -26,6 +28,7 @@ from lowmem.sliding_window.loop import SlidingWindow
 from lowmem.sliding_window.predictors import Predictor
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import whole
+from lowmem.volumes.volume import Volume
 
 MOST_SAMPLES = 20
 _PLAIN_RUN = {"overlap": 0.0, "blending": "constant", "speed": "normal", "precision": "fp32", "largest_cc": False}
@@ -36,12 +39,15 @@ _ONE_VOTE = {"painted": True, "structures": ()}  # Where labels overlap, a vote 
 def uncertainty(scan: Path, model: Model, samples: int) -> float:
     """Return the entropy of the votes for a voxel's class, in nats, averaged over the scan. It is 0 if all agree."""
     volume, served = open_volume(scan), model.served()
-    settings = served.settings.model_copy(update=_PLAIN_RUN | _ONE_PASS | _ONE_VOTE)
-    if not (mode := input_mode(settings)).covers_scan:
+    if not input_mode(served.settings).covers_scan:
         raise LowmemError(f"Model {model.name!r} crops around clicks, so it cannot score a whole scan.")
-    if len(list(served.networks())) > 1 or served.parts:
-        raise LowmemError(f"Model {model.name!r} has several networks, and only a single one can score a scan.")
-    served = replace(served, settings=settings)
+    # A model of several parts gets their mean, and a cascade the score of its first stage.
+    return fmean(_entropy(volume, part.previous_stage or part, samples) for part in served.parts or [served])
+
+
+def _entropy(volume: Volume, served: Served, samples: int) -> float:
+    settings = served.settings.model_copy(update=_PLAIN_RUN | _ONE_PASS | _ONE_VOTE)
+    served = replace(served, settings=settings, coarse=None)
     check_scan(volume, settings)
     with start_run(served, [volume.geometry], is_long_running=True) as (cache, job):
         network = load_network(served).eval()
@@ -52,8 +58,8 @@ def uncertainty(scan: Path, model: Model, samples: int) -> float:
             return _VoteEntropy(predictor, dropout, decoder_for(settings))
 
         image = model_input(cache.scan_of(volume), settings, job.fallback)
-        (grid,) = mode.grids(image, NO_CLICKS, None, None)
-        loop = SlidingWindow(make_predictor, job.fallback, cache.root, settings.workers, f"Scoring {scan.name}")
+        (grid,) = input_mode(settings).grids(image, NO_CLICKS, None, None)
+        loop = SlidingWindow(make_predictor, job.fallback, cache.root, settings.workers, f"Scoring {volume.path.name}")
         region = grid.source.plan.region
         total = sum(loop.run(grid.source, lambda cell: cell.without_repeats(region).values.sum().item()))
     return total / math.prod(map(len, region))

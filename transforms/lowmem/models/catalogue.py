@@ -7,7 +7,8 @@ from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models import files
-from lowmem.models.imported import ImportedModel, Part
+from lowmem.models.foreign import ForeignModel, Part
+from lowmem.models.imported import ImportedModel
 from lowmem.models.importers import auto3dseg, bundle, totalsegmentator
 from lowmem.models.loading import load_model
 from lowmem.models.model import Model
@@ -76,10 +77,10 @@ def _of_model(name: str, model: Model) -> Summary:
         raise LowmemError(f"There is no model {name!r}. 'lowmem models' lists those that there are.")
     structures = {settings.merged: 1} if settings.merged else settings.mask_labels
     own = Summary(name, settings.description, settings.modality, structures)
-    if model.imported:  # Its terms also hold for weights that are fine-tuned from it.
-        own = replace(own, licence=model.imported.licence, credit=model.imported.credit)
-        if model.is_imported and not model.configured.weights:
-            return _joined(list(_of_imported(own, model.imported, model.settings_for_importer())))
+    if isinstance(model, ImportedModel):  # Its terms also hold for weights that are fine-tuned from it.
+        own = replace(own, licence=model.foreign.licence, credit=model.foreign.credit)
+        if model.serves_foreign_weights and not model.configured.weights:
+            return _joined(list(_of_imported(own, model.foreign, model.settings_for_importer())))
     is_downloadable = bool(settings.pretrained_file) and path in (None, model.pretrained_path)
     if is_downloadable and model.is_builtin:
         own = replace(own, licence="Apache-2.0", credit=_STOCK_CREDIT)
@@ -88,7 +89,7 @@ def _of_model(name: str, model: Model) -> Summary:
     return _with_files(own, DOWNLOADED if is_downloadable else TRAINED, [path])
 
 
-def _of_imported(own: Summary, imported: ImportedModel, settings: Settings) -> Iterator[Summary]:
+def _of_imported(own: Summary, imported: ForeignModel, settings: Settings) -> Iterator[Summary]:
     """Yield `own` with the weights of each coarse model that it needs, and then with its own."""
     if region := imported.region(settings):
         yield from _of_imported(own, region.model, resolve(region.model.defaults))

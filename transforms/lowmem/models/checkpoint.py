@@ -55,7 +55,8 @@ class Checkpoint:
     version: str = ""  # the result of `version_of` for the file as it was read
     is_of_builtin: bool = False  # whether it says that it was trained as a built-in model
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
-    is_imported: bool = False  # whether an importer has supplied `trained`. The tensors may then lack their values.
+    is_foreign: bool = False  # whether an importer has supplied `trained`. The tensors may then lack their values.
+    origin: str = ""  # the foreign model that it was fine-tuned from, as `ForeignModel.origins` names it
     entries: Mapping[str, Any] = field(default_factory=dict)  # those of `_ENTRIES` that the file has, unchecked
 
     def mismatched_tensors(self, network: torch.nn.Module) -> list[str]:
@@ -117,7 +118,16 @@ def _read(path: Path, mapped: bool) -> Checkpoint:
     run, is_of_builtin = str(record.get("run", "")), record.get("builtin") is True
     entries = {name: content[name] for name in _ENTRIES if name in content}
     return Checkpoint(
-        path, state, trained_layer, training_ranges, run, version, is_of_builtin, trained_on, entries=entries
+        path,
+        state,
+        trained_layer,
+        training_ranges,
+        run,
+        version,
+        is_of_builtin,
+        trained_on,
+        origin=str(record.get("origin", "")),
+        entries=entries,
     )
 
 
@@ -163,6 +173,7 @@ def write_checkpoint(
     run: str = "",
     is_of_builtin: bool = False,
     trained_on: Collection[str] | None = None,
+    origin: str = "",
 ) -> None:
     tensors = network.state_dict(keep_vars=True)
     # nnU-Net's networks have a tensor under up to four keys, and it is to be stored once.
@@ -176,6 +187,8 @@ def write_checkpoint(
         record["run"] = run
     if is_of_builtin:
         record["builtin"] = True
+    if origin:
+        record["origin"] = origin
     if trained_on is not None:
         record["trained_on"] = sorted(trained_on)
     if training_ranges:

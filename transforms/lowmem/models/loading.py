@@ -4,18 +4,20 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models import files
 from lowmem.models.checkpoint import meta_checkpoint
+from lowmem.models.foreign import ForeignModel
 from lowmem.models.imported import ImportedModel
 from lowmem.models.importers import totalsegmentator
-from lowmem.models.importers.registry import find_imported
+from lowmem.models.importers.registry import find_foreign
 from lowmem.models.model import Model
 from lowmem.networks.arguments import typed_arguments
-from lowmem.networks.build import is_plain_monai, network_class
+from lowmem.networks.build import is_plain_network, network_class
 from lowmem.preprocessing.conflicts import check_preprocessing
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name, with_default_input_mode
 from lowmem.settings.recipes import channel_recipes
@@ -24,8 +26,6 @@ from lowmem.settings.schema import AUTO, AUTOMATIC, NAMES
 _DEFAULT_BASE = "segmentation"
 _STOCK_SUFFIXES = {"deepedit": "_dynunet", "deepedit_unetr": "_unetr"}  # The stock app adds them to the name.
 _NOT_INHERITED = ("description", "modality", "pretrained_file", "pretrained_sha256")
-# Imported weights have been trained for days, and Train's own learning rate would undo that.
-_FINE_TUNING = {"learning_rate": 0.0003}
 WITHOUT_CLICKS = "_seg"  # After the name of a model that takes clicks, this names the same model without them.
 
 
@@ -47,11 +47,13 @@ def load_model(
         weights: a file to use in place of the published weights. It also gives the labels if nothing else does.
     """
     name_or_file, app_dir = str(name_or_file), Path(app_dir).absolute()
-    imported = imported_model(name_or_file, app_dir)
-    name = imported.name if imported else files.model_name(name_or_file, app_dir)
+    foreign = foreign_model(name_or_file, app_dir, has_labels="labels" in (settings or {}))
+    name = foreign.name if foreign else files.model_name(name_or_file, app_dir)
     flags = parse_layer(dict(settings or {}), f"Model {name!r}", Path.cwd())
-    if imported:
-        model = _with_imported(Model(name, app_dir / "model", {}, flags, is_builtin=False, requested={}), imported)
+    if foreign:
+        model: Model = _imported(name, foreign, name_or_file, flags, app_dir)
+        # A command uses the checkpoint that it is given, whatever is published.
+        weights = weights or files.find_weights(name_or_file, app_dir)
         return _checked(model.with_weights(weights) if weights else model)
     if weights_file := files.find_weights(name_or_file, app_dir):
         model = _from_weights_file(weights_file, flags, app_dir)
@@ -60,25 +62,31 @@ def load_model(
     return _checked(model.with_weights(weights) if weights else model)
 
 
-def imported_model(name_or_path: str, app_dir: Path) -> ImportedModel | None:
+def foreign_model(name_or_path: str, app_dir: Path, has_labels: bool = False) -> ForeignModel | None:
     """Return the model of another program that is named, unless one of the user's own has that name."""
     is_name = Path(name_or_path).name == name_or_path
+    if is_name and has_labels and Path(name_or_path).is_dir():  # It is a new name. The folder would be ./NAME.
+        return None
     if files.find_file(name_or_path, app_dir) or (is_name and _is_trained_as_new_name(name_or_path, app_dir)):
         return None
     with suppress(LowmemError, OSError):
         if (weights := files.find_weights(name_or_path, app_dir)) and meta_checkpoint(weights).trained:
             return None
-    return find_imported(name_or_path, app_dir)
+    return find_foreign(name_or_path, app_dir)
 
 
 def name_of(name_or_path: str, app_dir: Path) -> str:
     """Return the name under which a model is served, and its weights are published."""
-    imported = imported_model(name_or_path, app_dir)
-    return imported.name if imported else files.model_name(name_or_path, app_dir)
+    foreign = foreign_model(name_or_path, app_dir)
+    return foreign.name if foreign else files.model_name(name_or_path, app_dir)
 
 
-def _with_imported(model: Model, imported: ImportedModel) -> Model:
-    return replace(model, inherited=_FINE_TUNING | imported.defaults, imported=imported)
+def _imported(name: str, foreign: ForeignModel, source: str, stated: Layer, app_dir: Path) -> ImportedModel:
+    path = Path(source).expanduser()
+    find_again = partial(find_foreign, str(path.absolute()) if path.exists() else source, app_dir)
+    return ImportedModel(
+        name, app_dir / "model", foreign.defaults, stated, False, {}, foreign=foreign, find_again=find_again
+    )
 
 
 def _from_model_file(name: str, file: Path | None, flags: Layer, app_dir: Path) -> Model:
@@ -94,8 +102,10 @@ def _from_model_file(name: str, file: Path | None, flags: Layer, app_dir: Path) 
     model = replace(model, stated=merge(in_file, flags))
     if base is not None and base.lower() not in files.builtin_files():
         beside = file.parent / Path(base).expanduser()
-        if imported := find_imported(str(beside) if beside.exists() else base, app_dir):
-            return _with_imported(model, imported)
+        if foreign := find_foreign(source := str(beside) if beside.exists() else base, app_dir):
+            return _imported(name, foreign, source, model.stated, app_dir)
+        if Path(base).name != base:
+            raise LowmemError(f"{file}: 'extends' names {beside}, where there is no nnU-Net model or bundle.")
     if base is not None:
         base = base.lower()
         return replace(model, inherited=_inherited_from(base, str(file)), file_name=_stock_stem(name, base, app_dir))
@@ -115,7 +125,7 @@ def _from_weights_file(file: Path, flags: Layer, app_dir: Path) -> Model:
         )
     if flags.get("weights") not in (None, file):
         raise LowmemError(f"{file} is a model with weights of its own, so 'weights' cannot be {flags['weights']}.")
-    if not is_plain_monai(trained.get("network", {})):  # Only the user may name other code.
+    if not is_plain_network(trained.get("network", {})):  # Only the user may name other code.
         trained.pop("network", None)
     model = Model(file.stem, app_dir / "model", inherited=trained, stated=flags, is_builtin=False, requested={})
     model = _with_typed_arguments(model).with_weights(file)
@@ -140,7 +150,7 @@ def _is_trained_as_new_name(name: str, app_dir: Path) -> bool:
     """
     with suppress(LowmemError, OSError):
         weights = None if name == _DEFAULT_BASE else meta_checkpoint(app_dir / "model" / f"{name}.pt")
-        if weights and (trained := weights.trained) and not weights.is_of_builtin:
+        if weights and (trained := weights.trained) and not (weights.is_of_builtin or weights.origin):
             if name == "segmentation_spleen":
                 builtin = _builtin_layer(files.BUILTIN / f"{name}.yaml")
                 is_other_network = trained.get("network", {}).get("_target_") != builtin["network"]["_target_"]
@@ -174,8 +184,8 @@ def _checked(model: Model) -> Model:
         raise LowmemError(f"Model {model.name!r}: 'weights' names {weights}, which is not a file.")
     network_class(settings.network)
     check_preprocessing(settings)
-    if model.is_imported:
-        model.imported_parts()  # A missing fold or a mistyped structure is refused at once.
+    if isinstance(model, ImportedModel):
+        model.check()
     if len(recipes := channel_recipes(settings.intensity, 1)) > 1 and len(recipes) != settings.channels:
         raise LowmemError(
             f"Model {model.name!r}: 'intensity' has {len(recipes)} recipes for {settings.channels} channel(s). "
@@ -196,6 +206,7 @@ def _checked(model: Model) -> Model:
 
 def _check_new_name(name: str, app_dir: Path, flags: Layer) -> None:
     known = list(files.known_files(app_dir))
+    tasks = [] if files.is_known_name(name, app_dir) else totalsegmentator.names()
     is_described = {"labels", "spacing", "weights"} & set(flags) or files.is_known_name(name, app_dir)
     if name.lower().endswith(files.WEIGHTS_SUFFIXES) and (Path(name).name != name or not is_described):
         raise LowmemError(f"There is no weights file {Path(name).absolute()}.")
@@ -204,7 +215,7 @@ def _check_new_name(name: str, app_dir: Path, flags: Layer) -> None:
     if (
         name not in known
         and not {"labels", "spacing"} & set(flags)
-        and (guess := nearest(name, [*known, *totalsegmentator.names()], cutoff=0.85))
+        and (guess := nearest(name, [*known, *tasks], cutoff=0.85))
     ):
         raise LowmemError(
             f"There is no model {name!r}; did you mean {guess!r}? The models here are: {', '.join(known)}. "

@@ -1,7 +1,7 @@
 """Decide a model's settings and its weights. In each list below, a later source wins over an earlier one.
 
 - Settings: the defaults, `inherited`, `stated`, `requested`.
-- Weights: the pretrained or imported ones, the setting `weights`, the published ones, `chosen_weights`.
+- Weights: the pretrained ones, the setting `weights`, the published ones, `chosen_weights`.
 
 The settings that the weights store come last for Run, but for Train they come before `stated`.
 """
@@ -16,45 +16,15 @@ from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, read_checkpoint
 from lowmem.models.checksums import require_sha256
 from lowmem.models.download import download
-from lowmem.models.imported import ImportedModel, Part
 from lowmem.models.served import Served
-from lowmem.models.structures import check_structures, with_structures
+from lowmem.models.structures import check_structures
 from lowmem.models.trust import trusted
 from lowmem.networks.build import meta_network
-from lowmem.settings.layers import (
-    Layer,
-    as_text,
-    merge,
-    parse_layer,
-    resolve,
-    setting_name,
-    with_default_input_mode,
-    without_auto,
-)
-from lowmem.settings.schema import (
-    AUTO,
-    AUTOMATIC,
-    INPUT_MODE,
-    NOT_BY_REQUEST,
-    RECIPE,
-    TRAINED,
-    ResourceSettings,
-    Settings,
-)
-from lowmem.utils.label_names import name_key
+from lowmem.settings.layers import Layer, as_text, merge, parse_layer, resolve, setting_name, without_auto
+from lowmem.settings.schema import AUTO, AUTOMATIC, INPUT_MODE, NOT_BY_REQUEST, RECIPE, TRAINED, Settings
 
 # Even weights that store no settings were trained with one value of these, so a request cannot change them for Run.
 _PREPROCESSING = ("spacing", "intensity")
-_SHARED_WITH_STAGES = (
-    *ResourceSettings.model_fields,
-    "speed",
-    "largest_cc",
-    "sw_batch_size",
-    "preload",
-    "pretrained_path",
-    "use_pretrained_model",
-)
-_SHARED_IN_A_CASCADE = ("overlap", "mirroring")
 _TRAINING_PADDING = {"padding": "edge"}  # Train pads like this, so its weights are run like this too.
 # Train makes one network that has seen no mirrored patches but those of its own setting `mirror`.
 _ONE_NETWORK = {"ensemble": (), "mirroring": False, "mirror_axes": (), "structures": ()}
@@ -77,8 +47,6 @@ class Model:
     file_name: str = ""  # the stem of its weights and its folder, where the stock app does not use the model's name
     chosen_weights: Path | None = None  # named by --weights, or named in place of the model
     is_new_name: bool = False  # whether no file describes it
-    imported: ImportedModel | None = None  # another program's model, whose weights serve until Train publishes
-    part: Part | None = None  # the one network of `imported` that this model stands for, if it is not the whole
 
     @property
     def stem(self) -> str:
@@ -155,44 +123,13 @@ class Model:
         return self.published_path if self.published_path.is_file() else self.first_weights_path()
 
     def first_weights_path(self) -> Path | None:
-        """Return the weights that serve until Train publishes: the setting `weights`, or else the model's own."""
+        """Return the weights that serve until Train publishes: the setting `weights`, or else the pretrained ones."""
         if self.configured.weights:
             return self.configured.weights
-        if self.imported:
-            with suppress(LowmemError):  # `fetch_pretrained` reports it.
-                return next((part.files[0] for part in self.imported_parts()), None)
-            return None
         return self.pretrained_path if self._pretrained_applies() and self.pretrained_path.is_file() else None
-
-    def imported_parts(self) -> tuple[Part, ...]:
-        """Return the imported networks that the settings call for, or none if any has yet to be downloaded."""
-        if self.part or not self.imported:
-            return (self.part,) if self.part else ()
-        return self.imported.parts(self.settings_for_importer())
-
-    def settings_for_importer(self) -> Settings:
-        """Return the settings with the imported labels, `structures` spelt as those, and any `weights` of the user."""
-        assert self.imported
-        settings = self.configured.model_copy(update={"weights": self.chosen_weights} if self.chosen_weights else {})
-        return with_structures(settings, self.imported.defaults["labels"], self.name)
-
-    @property
-    def is_imported(self) -> bool:
-        """Return whether an importer says what the served weights mean. Those that Train wrote say it themselves."""
-        if self.imported is None:
-            return False
-        with suppress(LowmemError, OSError):
-            own = self.chosen_weights or next(filter(Path.is_file, [self.published_path]), self.configured.weights)
-            return not (own and meta_checkpoint(own).trained)
-        return True
 
     def fetch_pretrained(self) -> None:
         """Download the pretrained weights if they are wanted and there are no others, or check those at hand."""
-        if self.imported:
-            if self.is_imported and not self.imported_parts():
-                self.imported.fetch(self.settings_for_importer())
-                self.imported_parts()
-            return
         settings = self.configured
         wanted = settings.pretrained_file and settings.use_pretrained_model and self._pretrained_applies()
         if wanted and self.weights_path() is None:
@@ -209,12 +146,12 @@ class Model:
         automatic, weights = self.automatic, self._meta_weights()
         # The stored batch size and learning rate count only where they are `auto`.
         stored = _without(weights.trained if weights else {}, set(RECIPE) - set(automatic))
-        if weights and weights.is_imported:
-            stored["labels"] = self._imported_labels_to_train(stored["labels"])
         # An `auto` setting takes its stored value, whatever a source before the `auto` has stated.
         kept = [name for name in automatic if name in stored]
         stated, requested = _without(self.stated, kept), _without(self.requested, kept)
-        settings = resolve(self.inherited | stored, stated, requested, _TRAINING_PADDING, _ONE_NETWORK)
+        settings = resolve(
+            self.inherited | self._to_start_from(stored, weights), stated, requested, _TRAINING_PADDING, _ONE_NETWORK
+        )
         if settings.click_shape == "scan_ball":  # Train's clicks lie in a rotated patch, not in the scan.
             settings = settings.model_copy(update={"click_shape": "ball"})
         if not settings.labels:
@@ -235,9 +172,7 @@ class Model:
         )
 
     def served(self) -> Served:
-        """Read the weights that Run uses. Imported ones are only checked, and are read when their turn comes."""
-        path = self.served_path()
-        return self.served_with((meta_checkpoint if self.is_imported else read_checkpoint)(path))
+        return self.served_with(read_checkpoint(self.served_path()))
 
     def served_with(self, checkpoint: Checkpoint) -> Served:
         """Pair `checkpoint` with the settings to run it with. It is refused if its spacing is unknown."""
@@ -252,67 +187,39 @@ class Model:
         settings = self._run_settings(trusted(checkpoint, self.configured.network))
         if missing := [path for path in settings.ensemble if not path.is_file()]:
             raise LowmemError(f"Model {self.name!r}: 'ensemble' names {missing[0]}, which is not a file.")
-        if not self.part:
-            check_structures(settings.structures, settings.labels, self.name)
-        served = Served(settings, checkpoint, self._overruled(checkpoint, settings))
-        return self._with_other_networks(served) if checkpoint.is_imported else served
+        self._check_structures(settings, checkpoint)
+        return Served(settings, checkpoint, self._overruled(checkpoint, settings))
+
+    @property
+    def serves_foreign_weights(self) -> bool:
+        """Return whether an importer says what the served weights mean. `ImportedModel` overrides the next methods."""
+        return False
 
     def described(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Give weights that store no settings those that the importer has found, if this model is imported."""
-        if not self.imported or (checkpoint.trained and not checkpoint.is_imported):
-            return checkpoint
-        if not (parts := self.imported_parts()):
-            return checkpoint
-        labels = {} if self.part else {"labels": self.imported.defaults["labels"]}
-        return replace(checkpoint, trained=with_default_input_mode(parts[0].trained) | labels, is_imported=True)
+        """Give weights that store no settings those that an importer has found."""
+        return checkpoint
 
-    def _with_other_networks(self, served: Served) -> Served:
-        """Add to imported weights the rest of their model: further folds, stages and parts, and a coarse model."""
-        assert self.imported
-        (first, *others), settings, path = self.imported_parts(), served.settings, served.checkpoint.path
-        if others and (path != first.files[0] or settings.ensemble):
-            raise LowmemError(
-                f"Model {self.name!r} has {1 + len(others)} networks, so neither other weights nor an 'ensemble' can "
-                "be given for it. Set 'structures' to some that one of its networks finds."
-            )
-        if others or list(first.trained["labels"]) != list(settings.labels):
-            files = zip((first, *others), (path, *(part.files[0] for part in others)), strict=True)
-            parts = tuple(replace(self, part=part).served_with(meta_checkpoint(file)) for part, file in files)
-            notes = [note for each in (served, *parts) for note in each.notes]
-            served = replace(served, parts=parts, notes=list(dict.fromkeys(notes)))
-        else:
-            members = first.files[1:] if path == first.files[0] else ()
-            settings = settings.model_copy(update={"ensemble": (*members, *settings.ensemble)})
-            before = self._stage(self.imported, first.previous_stage).served() if first.previous_stage else None
-            notes = [*served.notes, *first.notes, *(before.notes if before else ())]
-            served = replace(served, settings=settings, previous_stage=before, notes=list(dict.fromkeys(notes)))
-        if not self.part and (region := self.imported.region(self.settings_for_importer())):
-            # It finds all of its structures, since asking for some would have it look for a region in turn.
-            coarse = self._stage(region.model).served()
-            wanted = coarse.settings.model_copy(update={"structures": region.structures})
-            served = replace(served, coarse=replace(coarse, settings=wanted), margin_mm=region.margin_mm)
-        return served
+    def origin(self) -> str:
+        """Return what tells the foreign model, from which Train's weights are fine-tuned, from any other."""
+        return ""
 
-    def _stage(self, imported: ImportedModel, part: Part | None = None) -> "Model":
-        """Return a model that runs before this one. It has only imported weights, and only this one's resources."""
-        shared = {*_SHARED_WITH_STAGES, *(_SHARED_IN_A_CASCADE if part else ())}
-        stated = {name: value for name, value in merge(self.stated, self.requested).items() if name in shared}
-        unused = self.run_dir / "stages"  # No weights are ever published here.
-        return Model(imported.name, unused, imported.defaults, stated, False, {}, imported=imported, part=part)
+    def for_training(self) -> "Model":
+        """Return the one network that Train starts from."""
+        return self
 
-    def _imported_labels_to_train(self, own: Mapping[str, int]) -> dict[str, int]:
-        """Return those of a network's `own` labels that `structures` asks for, with the whole model's values."""
-        keys = set(map(name_key, own))
-        return {
-            name: value for name, value in self.settings_for_importer().mask_labels.items() if name_key(name) in keys
-        }
+    def _to_start_from(self, stored: Layer, weights: Checkpoint | None) -> Layer:
+        """Return what Train takes over from the served weights, which have `stored` these settings."""
+        return stored
+
+    def _check_structures(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        check_structures(settings.structures, settings.labels, self.name)
 
     def _overruled(self, checkpoint: Checkpoint, settings: Settings) -> list[str]:
         """Return a warning wherever Run's `settings` or weights are not those that the user may expect."""
         path, for_train = checkpoint.path, self.training_settings()
-        names: Collection[str] = checkpoint.trained or (*_PREPROCESSING, "clicks")
-        if checkpoint.is_imported:  # A part's labels are not the model's, which is nothing to warn of.
-            names = [name for name in merge(self.stated, self.requested) if not (name == "labels" and self.part)]
+        own, names = merge(self.stated, self.requested), list(checkpoint.trained or (*_PREPROCESSING, "clicks"))
+        if checkpoint.is_foreign:  # Stated labels choose among theirs, and what Train changes by itself is no news.
+            names = [name for name in own if name != "labels"]
         notes = [
             f"{path.name} was trained with {name} {as_text(getattr(settings, name))}, which Run keeps to; "
             f"{as_text(getattr(for_train, name))} applies to training only."
@@ -328,9 +235,9 @@ class Model:
                 for name in _PREPROCESSING
                 if getattr(settings, name) != getattr(stock, name)
             ]
-        if merge(self.stated, self.requested).get("mirroring") and not settings.mirror_axes:
+        if own.get("mirroring") and not settings.mirror_axes:
             notes.append(f"{path.name} was not trained on mirrored patches, so 'mirroring' is left out.")
-        if settings.folds and not checkpoint.is_imported and "folds" in merge(self.stated, self.requested):
+        if own.get("folds") and not checkpoint.is_foreign:
             notes.append(f"{path.name} is a single network, so 'folds' has no effect.")
         if settings.weights and settings.weights != path and not self.chosen_weights:
             notes.append(
@@ -367,7 +274,7 @@ class Model:
             with suppress(LowmemError):
                 if not weights.mismatched_tensors(meta_network(without_clicks)):
                     return without_clicks
-        return resolve(layer, _TRAINING_PADDING if weights and stored and not weights.is_imported else {})
+        return resolve(layer, _TRAINING_PADDING if weights and stored and not weights.is_foreign else {})
 
 
 def _without(layer: Layer, names: Collection[str]) -> Layer:

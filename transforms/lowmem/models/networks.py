@@ -13,7 +13,7 @@ from lowmem.settings.schema import INPUT_MODE, TRAINED, Settings
 def load_network(served: Served) -> torch.nn.Module:
     """Build one of `Served.networks` on the CPU, with its weights. An ensemble is a `ModuleList` of its members."""
     settings, checkpoint = served.settings, served.checkpoint
-    first = _load(read_checkpoint(checkpoint.path) if checkpoint.is_imported else checkpoint, settings)
+    first = _load(read_checkpoint(checkpoint.path) if checkpoint.is_foreign else checkpoint, settings)
     others = [_load(_alike(read_checkpoint(path), served), settings) for path in settings.ensemble]
     return torch.nn.ModuleList([first, *others]) if others else first
 

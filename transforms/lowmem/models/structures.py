@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from lowmem.errors import LowmemError
 from lowmem.settings.layers import nearest
-from lowmem.settings.schema import Settings
 from lowmem.utils.label_names import name_key
+from lowmem.volumes.labels import class_named
 
 
 def check_structures(structures: Collection[str], labels: Collection[str], model: str) -> None:
@@ -19,8 +19,7 @@ def check_structures(structures: Collection[str], labels: Collection[str], model
             )
 
 
-def with_structures(settings: Settings, labels: dict[str, int], model: str) -> Settings:
-    """Return `settings` with these `labels`, and with `structures` checked against them and spelt as they are."""
-    check_structures(settings.structures, labels, model)
-    settings = settings.model_copy(update={"labels": labels})
-    return settings.model_copy(update={"structures": tuple(settings.mask_labels) if settings.structures else ()})
+def spelt_as(names: Collection[str], labels: Collection[str]) -> tuple[str, ...]:
+    """Return those of `labels` that are among `names`, in whatever way those are spelt."""
+    numbers = {class_named(name, labels) for name in names}
+    return tuple(label for number, label in enumerate(labels, start=1) if number in numbers)

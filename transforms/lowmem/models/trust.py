@@ -6,7 +6,7 @@ from typing import Any
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint
 from lowmem.networks.arguments import unquoted
-from lowmem.networks.build import is_plain_monai
+from lowmem.networks.build import is_plain_network
 
 
 def trusted(weights: Checkpoint, stated: Mapping[str, Any]) -> Checkpoint:
@@ -14,9 +14,9 @@ def trusted(weights: Checkpoint, stated: Mapping[str, Any]) -> Checkpoint:
     network = weights.trained.get("network")
     if network and isinstance(channels := network.get("in_channels"), int):  # Train may have filled it in.
         stated = {**stated, "in_channels": channels}
-    if network and _networks_differ(network, stated) and not is_plain_monai(network):
+    if network and _networks_differ(network, stated) and not is_plain_network(network):
         raise LowmemError(
-            f"{weights.path} asks for the network {network}, which is not plain MONAI. "
+            f"{weights.path} asks for the network {network}, which is not plain MONAI or nnU-Net. "
             "If you trust it, state the same 'network' in the model file."
         )
     return weights

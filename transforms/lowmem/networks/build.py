@@ -56,7 +56,7 @@ def _locate(target: str) -> Any:
     return pydoc.locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
-def is_plain_monai(spec: Mapping[str, Any]) -> bool:
+def is_plain_network(spec: Mapping[str, Any]) -> bool:
     """Return whether building `spec` runs no code but that of one of MONAI's networks, or of nnU-Net's two."""
     is_monai = re.fullmatch(r"(monai\.networks\.([a-z][a-z_0-9]*\.)+)?[A-Z]\w*", str(spec.get("_target_")))
     return bool(is_monai) and _plain_arguments(spec) is not None
@@ -137,7 +137,7 @@ def meta_network(settings: ModelSettings) -> torch.nn.Module:
         with META, _TensorLimit():
             return build_network(settings)
     except LowmemError as error:
-        if is_plain_monai(settings.network) and not needs_values(error):  # A user's own may fail in any words.
+        if is_plain_network(settings.network) and not needs_values(error):  # A user's own may fail in any words.
             raise
     with _TensorLimit():
         return copy_to(build_network(settings), META)

@@ -16,7 +16,6 @@ from lowmem.memory.budget import find_budget
 from lowmem.models.model import Model
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.settings.schema import RunSettings
-from lowmem.training.fine_tuning import trainable
 from lowmem.training.preparation import check_weights, draft_setup
 from lowmem.utils.progress import CancelledError, cancelled_by, with_progress
 
@@ -37,7 +36,7 @@ def check_training(model: Model, cases: Sequence[Case], starts_now: bool, are_al
     Only a sample of the cases is opened, so the cost does not grow with the folder. The trainer reports the faults of
     the others. Pass `are_all=False` if `cases` are such a sample already.
     """
-    model, sample = trainable(model), _survey_until_deadline(sample_cases(cases))
+    model, sample = model.for_training(), _survey_until_deadline(sample_cases(cases))
     try:
         settings = draft_setup(model, sample, may_resume=False).settings
         gpu, scans = find_gpu(settings.device), usable_geometries(sample, settings)

@@ -31,6 +31,7 @@ class Publisher:
     ) -> None:
         self._model, self._settings, self._history, self._min_dice = model, settings, history, min_dice
         history.trained_on = {*(history.trained_on or inherited_digests(model, cases)), *scan_digests(cases)}
+        self._origin = model.origin()
         self._ranges = TrainingRanges.from_scans([case.image.scan for case in cases])
         self._published_signature = file_signature(model.published_path) if history.published else ""  # this run's own
         first, unpublished = model.weights_path(), model.unpublished_path
@@ -60,8 +61,9 @@ class Publisher:
 
     def _write(self, path: Path, network: torch.nn.Module) -> None:
         run, trained_on = self._history.run, self._history.trained_on
-        is_known = self._model.is_builtin or self._model.imported is not None  # Its name is not one of the user's.
-        write_checkpoint(path, network, self._settings, self._ranges, run, is_known, trained_on)
+        write_checkpoint(
+            path, network, self._settings, self._ranges, run, self._model.is_builtin, trained_on, self._origin
+        )
 
 
 def has_published(model: Model, history: History) -> bool:
@@ -73,7 +75,9 @@ def has_published(model: Model, history: History) -> bool:
 
 def keep_served_weights(model: Model) -> None:
     """Copy the served weights before others replace them. The copies are the record of what has been served."""
-    path, imported = model.without_chosen_weights().weights_path(), model.imported_parts() if model.is_imported else ()
-    if path and path.is_file() and not any(path in part.files for part in imported):  # Those stay where they are.
+    model = model.without_chosen_weights()
+    path = model.weights_path()
+    stays_in_place = model.serves_foreign_weights and path != model.published_path
+    if path and path.is_file() and not stays_in_place:
         copy = keep_copy(path, model.earlier_dir, ".pt")
         logger.info("The weights that were served until now are kept as %s", copy)

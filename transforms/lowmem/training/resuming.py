@@ -11,7 +11,7 @@ import torch
 from lowmem.cache.keys import hash_files
 from lowmem.errors import DiskError
 from lowmem.models.model import Model
-from lowmem.networks.build import is_plain_monai
+from lowmem.networks.build import is_plain_network
 from lowmem.reporting.history import History
 from lowmem.settings.layers import as_text, changed_input_mode, parse_layer, stored_format, with_default_input_mode
 from lowmem.settings.schema import INPUT_MODE, TRAINED, TrainSettings
@@ -73,7 +73,7 @@ def interrupted_run(model: Model, settings: TrainSettings) -> ResumeState | None
         changed = [name for name in (*_KEPT, *INPUT_MODE) if as_text(getattr(settings, name)) != as_text(stored[name])]
         if stored["pretrained"] and not settings.pretrained:
             changed.append("pretrained")
-        if "network" in model.automatic and not is_plain_monai(settings.network):
+        if "network" in model.automatic and not is_plain_network(settings.network):
             changed.append("network")
         if not _is_served_as_left(model, history, state["served"]):
             changed.append("the served weights")

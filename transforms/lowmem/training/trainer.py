@@ -19,7 +19,6 @@ from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
 from lowmem.reporting.reporter import Reporter
 from lowmem.reporting.stats import TrainingRecord, start_record
-from lowmem.training.fine_tuning import trainable
 from lowmem.training.fit import TrainingRun
 from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
@@ -53,7 +52,7 @@ def train(model: Model, cases: Cases) -> Training:
     A run that was cut short is resumed. Under `torchrun`, every rank calls this and gets the same result.
     """
     refuse_pipeline(model)
-    model = with_dataset_labels(cases := as_cases(cases), trainable(model))
+    model = with_dataset_labels(cases := as_cases(cases), model.for_training())
     for dataset in datasets_of(cases):  # what is wrong for every case is refused before any is cached
         dataset.names_for(model.training_settings().labels)
     if (gpus := gpus_to_use(model.configured)) > 1:

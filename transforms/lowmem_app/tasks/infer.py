@@ -76,6 +76,9 @@ class LowmemInferTask(InferTask):
         model, settings, names = self.stages[0], self.stages[0].run_settings(), list(options.HARDWARE_OPTIONS)
         if len(self.stages) == 1:
             names += ["largest_cc"] if settings.is_resized else [*_SLIDING_WINDOW_OPTIONS, "largest_cc"]
+            if model.serves_foreign_weights:  # Their patch is fixed, and these options save much time.
+                names = [*(name for name in names if name != "roi_size"), "structures"]
+                names += ["mirroring"] if settings.mirror_axes else []
         table = options.option_table(settings, options.known_options(model, names), model.automatic)
         return table | ({"painted": self._paints_by_default()} if self._has_sigmoid() else {})
 

@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 HARDWARE_OPTIONS = ("all_in_gpu", "gpu_budget", "precision")
 _SWITCH = ("auto", "false", "true")
 _CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
+# Clients send keys such as `action` and `zoom` for ends of their own, so those that resemble these names are ignored.
+_OF_IMPORTED_MODELS = ("activation", "resampling", "zoom", "crop_above", "crop_margin", "cascade_channels")
+_REQUEST_NAMES = [name for name in NAMES if name not in _OF_IMPORTED_MODELS]
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
 _DECLARED_VALUES = ("declared_values", "restore_label_idx")  # our name for the option, and MONAI Label's
 # The server, its clients and the stock tasks use these keys, and none of them is a setting here.
@@ -34,7 +37,7 @@ _NOT_SETTINGS = {
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
-    *("distributed_backend", "distributed_url", "checkpoint"),
+    *("distributed_backend", "distributed_url", "checkpoint", "folder"),
 }
 
 
@@ -53,7 +56,7 @@ generic.device_list = lambda: list(_device_map())
 
 def known_options(model: Model, names: Collection[str]) -> list[str]:
     """Leave out what imported weights will say once they are downloaded. Slicer would send the placeholders back."""
-    is_pending = model.is_imported and not model.weights_path()
+    is_pending = model.serves_foreign_weights and not model.weights_path()
     return [name for name in names if not (is_pending and name in TRAINED)]
 
 
@@ -91,7 +94,7 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
             settings.setdefault(_STOCK_NAMES[name], value)
         elif name == "device":
             settings[name] = generic.name_to_device(str(value))
-        elif nearest(name.partition(".")[0], [*NAMES, *_STOCK_NAMES], cutoff=0.7):
+        elif nearest(name.partition(".")[0], [*_REQUEST_NAMES, *_STOCK_NAMES], cutoff=0.7):
             settings[name] = value
         else:
             logger.warning("The request's key %r is no setting, and is ignored.", key)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import meta_checkpoint
-from lowmem.models.imported import ImportedModel, Part
+from lowmem.models.foreign import ForeignModel, Part
 from lowmem.models.importers.bundle_folders import folder_of, licence_in, model_name, named_labels, only_one
 from lowmem.models.importers.bundle_network import read_network
 from lowmem.models.importers.bundle_postprocessing import read_inferer
@@ -59,7 +59,7 @@ class _Config(BaseModel):
     sliding_inferrer: dict[str, Any] | None = None
 
 
-class Auto3DSegModel(ImportedModel):
+class Auto3DSegModel(ForeignModel):
     """With a labels.csv beside its weights, the model is run as Slicer's extension does, and else as Auto3DSeg does."""
 
     def __init__(self, weights: Path, name: str) -> None:
@@ -192,7 +192,7 @@ def _folder_name(weights: Path) -> str:
     return weights.parents[weights.parent.name == "model"].name
 
 
-def find(source: str, app_dir: Path) -> ImportedModel | None:
+def find(source: str, app_dir: Path) -> ForeignModel | None:
     """Return the model that is named by its folder, its zip, its checkpoint or its name in Slicer, or None."""
     path = Path(source).expanduser()
     with suppress(OSError):  # A folder that may not be read is no model.

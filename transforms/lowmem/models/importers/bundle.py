@@ -9,7 +9,7 @@ from typing import Any
 
 from lowmem.errors import LowmemError
 from lowmem.models.files import WEIGHTS_SUFFIXES
-from lowmem.models.imported import ImportedModel, Part
+from lowmem.models.foreign import ForeignModel, Part
 from lowmem.models.importers.bundle_config import Config, read_mapping
 from lowmem.models.importers.bundle_folders import folder_of, licence_in, model_name, named_labels, only_one
 from lowmem.models.importers.bundle_network import read_network
@@ -33,7 +33,7 @@ class _Variant:
     settings: Layer
 
 
-class Bundle(ImportedModel):
+class Bundle(ForeignModel):
     """This is the bundle in the folder `root`. `weights` chooses one of its other files, such as model_lowres.pt."""
 
     def __init__(self, root: Path, name: str, weights: Path | None = None) -> None:
@@ -158,7 +158,7 @@ def _bundles_in(folder: Path) -> list[Path]:
     return sorted(filter(is_bundle, folder.glob("[!.]*")))
 
 
-def find(source: str, app_dir: Path) -> ImportedModel | None:
+def find(source: str, app_dir: Path) -> ForeignModel | None:
     """Return the bundle that is named by its folder, its zip or one of its weights files, or None."""
     path = Path(source).expanduser()
     with suppress(OSError):  # A folder that may not be read is no bundle.

@@ -7,7 +7,7 @@ from monai.networks import nets
 
 from lowmem.errors import LowmemError
 from lowmem.models.importers.bundle_components import Component
-from lowmem.networks.build import is_plain_monai
+from lowmem.networks.build import is_plain_network
 from lowmem.settings.values import MOST_LABELS
 
 # Each of these gives one tensor of logits, and none downloads anything.
@@ -38,7 +38,7 @@ def read_network(value: Any) -> tuple[dict[str, Any], int]:
         raise LowmemError(f"its network {network.name} is none of MONAI's {', '.join(NETWORKS)}")
     network.ignore(*_DROPPED.get(name, ()))
     arguments = {_RENAMED.get(key, key): network.take(key) for key in list(network.left)}
-    if not is_plain_monai(arguments | {"_target_": name}):
+    if not is_plain_network(arguments | {"_target_": name}):
         raise LowmemError(f"the arguments of its network {name} name other classes or hold code")
     parameters = inspect.signature(getattr(nets, name)).parameters
     if unknown := [key for key in arguments if key not in parameters]:

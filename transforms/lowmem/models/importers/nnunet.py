@@ -11,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, version_of
-from lowmem.models.imported import ImportedModel, Part
+from lowmem.models.foreign import ForeignModel, Part
 from lowmem.models.importers.nnunet_folders import find_checkpoints, find_results, fold_of, previous_stage_folder
 from lowmem.models.importers.nnunet_plans import DATASET, PLANS, Description
-from lowmem.networks.build import is_plain_monai, meta_network
+from lowmem.networks.build import is_plain_network, meta_network
 from lowmem.settings.layers import Layer, parse_layer, resolve
 from lowmem.settings.schema import Settings
 
@@ -35,7 +35,7 @@ class _Record(BaseModel):
     inference_allowed_mirroring_axes: list[int] | None = None
 
 
-class NnUNetModel(ImportedModel):
+class NnUNetModel(ForeignModel):
     """This is the model in one results folder. `folds` are its default ones, and `checkpoint` names their files."""
 
     def __init__(self, folder: Path, folds: Sequence[str] = (), checkpoint: str | None = None) -> None:
@@ -61,7 +61,7 @@ class NnUNetModel(ImportedModel):
         return (results_part(self._folder, settings.folds or self._folds, self._checkpoint),)
 
 
-def find(source: str, app_dir: Path) -> ImportedModel | None:
+def find(source: str, app_dir: Path) -> ForeignModel | None:
     """Return the model in a results folder, a folder above it, a zip, a fold's folder or a checkpoint, or None."""
     # Links stay as they are, since a download tool may keep each file under another name elsewhere.
     path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
@@ -133,7 +133,7 @@ def _trained(
     record = _record(checkpoints[0])
     configuration, mirror_axes = record.init_args.configuration, record.inference_allowed_mirroring_axes or ()
     trained = described.trained(configuration, record.trainer_name, mirror_axes, is_canonical)
-    if not is_plain_monai(trained["network"]):
+    if not is_plain_network(trained["network"]):
         raise LowmemError(f"{plans} gives the network arguments that are not plain data: {trained['network']}.")
     try:
         network = meta_network(resolve(trained))

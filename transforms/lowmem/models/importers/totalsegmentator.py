@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowmem.errors import DiskError, LowmemError
 from lowmem.models.download import download_folder
-from lowmem.models.imported import ImportedModel, Part, Region
+from lowmem.models.foreign import ForeignModel, Part, Region
 from lowmem.models.importers.nnunet import results_part
 from lowmem.models.importers.totalsegmentator_tasks import Network, table
 from lowmem.settings.layers import parse_layer
@@ -18,7 +18,7 @@ _RELEASES = "https://github.com/wasserth/TotalSegmentator/releases/download"
 _RUN_SETTINGS = {"blending": "nnunet", "padding": "zero", "mirroring": False, "painted": True}
 
 
-class TotalSegmentator(ImportedModel):
+class TotalSegmentator(ForeignModel):
     """This is one task, at one of its resolutions."""
 
     credit = (
@@ -52,6 +52,9 @@ class TotalSegmentator(ImportedModel):
             except LowmemError as error:
                 # Someone who is offline should learn of all the files at once.
                 raise LowmemError(f"{error} {self._advice(settings)}") from error
+
+    def origins(self, settings: Settings) -> list[str]:
+        return [self.name]
 
     def region(self, settings: Settings) -> Region | None:
         structures = self.task.cropped_to or settings.structures
@@ -110,7 +113,7 @@ def names() -> list[str]:
     return list(table().tasks)
 
 
-def find(source: str, app_dir: Path) -> ImportedModel | None:
+def find(source: str, app_dir: Path) -> ForeignModel | None:
     """Return the task of this name, or None. The tasks that it calls `total` may be named with that word or without."""
     words = source.strip().lower().replace("-", "_").split("_")
     if words[0] != _NAME:
