@@ -109,7 +109,8 @@ def folds_memory(folder: Path, side: int) -> None:
         flags = [
             word for setting in (*stated.split(), "device=cpu", f"cache_dir={folder}") for word in ("--set", setting)
         ]
-        gib, seconds = measure_python("-m", "lowmem", "segment", scan, "--model", model, "-o", folder / "m.nii", *flags)
+        mask = folder / f"{name}.nii"
+        gib, seconds = measure_python("-m", "lowmem", "segment", scan, "--model", model, "-o", mask, *flags)
         print(f"  {name:<22}{gib:.2f} GiB, {seconds:.0f} s", flush=True)
 
 
