@@ -45,7 +45,8 @@ def save_members(folder, settings, *seeds):
 
 
 @pytest.mark.parametrize(("seeds", "axes"), [((1,), (0, 2)), ((1, 2, 3), ()), ((1, 2), (1,))])
-def test_the_mask_is_that_of_the_mean_logits(tmp_path, scan, seeds, axes):
+def test_the_mask_is_that_of_the_mean_logits(tmp_path, scan, seeds, axes, monkeypatch):
+    monkeypatch.setattr("lowmem.sliding_window.predictors.SUM_BYTES", 10**6 * (len(seeds) > 2))  # or it waits on disk
     stated = {"labels": MANY, "network": TINY_NETWORK, "mirror_axes": axes, "mirroring": bool(axes)}
     networks = save_members(tmp_path, make_model(tmp_path, **stated).configured, *seeds)
     model = make_model(tmp_path, **stated, weights="1.pt", ensemble=",".join(f"{seed}.pt" for seed in seeds[1:]))

@@ -1,5 +1,6 @@
 """Plan the memory of a Run from the model and the scans' headers."""
 
+from pathlib import Path
 import copy
 import math
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from lowmem.preprocessing.grid import oriented_scan
 from lowmem.preprocessing.model_input import read_bytes
 from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.settings.schema import RunSettings
-from lowmem.sliding_window.predictors import AveragingPredictor, Predictor, TorchPredictor
+from lowmem.sliding_window.predictors import SUM_BYTES, AveragingPredictor, Predictor, TorchPredictor
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
 
@@ -47,11 +48,11 @@ def blended_channels(settings: RunSettings) -> int:
     return profile_of(settings).channels_before(blended_head(settings))
 
 
-def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> Predictor:
+def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement, scratch: Path) -> Predictor:
     """Make the predictor whose memory `RunPlanner` counts. An ensemble is a `ModuleList` of its members."""
     members = network if type(network) is torch.nn.ModuleList else [network]
     predictors = [TorchPredictor(each.eval(), placement, blended_head(settings), settings.outputs) for each in members]
-    return AveragingPredictor(predictors, settings.flips) if _averages(settings) else predictors[0]
+    return AveragingPredictor(predictors, settings.flips, scratch) if _averages(settings) else predictors[0]
 
 
 def _averages(settings: RunSettings) -> bool:
@@ -142,8 +143,9 @@ class RunPlanner(Planner):
         return self._on_one_device(self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows))))
 
     def scratch_bytes(self, plan: Plan) -> int:
-        """Return the disk space for the overlap that waits."""
-        return max(self._all_overlap_bytes - plan.spill_bytes, 0)
+        """Return the disk space for the overlap that waits, and for the running sum of an ensemble."""
+        running_sum = _averages(self.settings) * plan.placement.batch * self._windows.aggregator_bytes(self._channels)
+        return max(self._all_overlap_bytes - plan.spill_bytes, 0) + running_sum
 
     def mask_scratch_bytes(self, plan: Plan, scan: Geometry, passes: int = 1) -> int:
         """Return the disk space for a mask whose blocks do not come in its file's order, and for its components."""
@@ -216,8 +218,9 @@ class RunPlanner(Planner):
         if not _averages(self.settings):
             return one
         weights = self.profile.weight_bytes
-        more = len(self.settings.ensemble) * weights + images + outputs
-        return Peak(*(max(peak, weights + 2 * outputs) + more for peak in (one.on_gpu, one.on_cpu)))
+        more = len(self.settings.ensemble) * weights + images
+        on_gpu, on_cpu = (max(peak, weights + 2 * outputs) + more for peak in (one.on_gpu, one.on_cpu))
+        return Peak(on_gpu + outputs, on_cpu + min(outputs, SUM_BYTES))
 
     @torch.no_grad()
     def _forward(self, network: torch.nn.Module, placement: Placement) -> None:

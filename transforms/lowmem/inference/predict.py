@@ -48,7 +48,7 @@ def predict(
     orientation, air_level = image.view.orientation, mode.air_level(image)
 
     def make_predictor(placement: Placement) -> Predictor:
-        predictor = torch_predictor(network, settings, placement)
+        predictor = torch_predictor(network, settings, placement, scan.folder.parent)
         return predictor if air_level is None else AirSkippingPredictor(predictor, air_level)
 
     name = scan.source.name

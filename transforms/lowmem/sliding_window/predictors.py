@@ -1,5 +1,9 @@
 """Define the predictor, which takes windows and gives logits, and the predictors that every model can use."""
 
+import sys
+from pathlib import Path
+from lowmem.memory.spill import SpillBuffer
+from lowmem.utils.units import MIB
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,6 +15,8 @@ from lowmem.networks.build import output_of
 from lowmem.networks.channels_last import with_channels_last
 from lowmem.networks.copies import copy_to, is_on, shallow_copy
 from lowmem.networks.head import Head, headless
+
+SUM_BYTES = 16 * MIB  # A running sum of outputs stays in RAM up to this size.
 
 
 class Predictor(Protocol):
@@ -49,17 +55,24 @@ class AveragingPredictor:
     """This predictor averages the outputs of an ensemble's members and of mirrored windows, in one running sum.
 
     Each of `flips` names the axes, from 0 to 2, along which the windows are flipped for one pass of every member.
+    A large sum in RAM waits in the folder `scratch` during each pass, which takes a CPU a hundred times as long.
     """
 
-    def __init__(self, members: Sequence[Predictor], flips: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, members: Sequence[Predictor], flips: Sequence[tuple[int, ...]], scratch: Path) -> None:
         self.head = members[0].head  # Only a single network may leave out its head, since each has its own.
         self._passes = [(member, [axis + 2 for axis in axes]) for member in members for axes in flips]
+        self._scratch = scratch
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
-        (first, _), *others = self._passes
-        total = first(windows).to(torch.float32, copy=True)  # A network may return the windows themselves.
-        for member, dims in others:
-            total += member(windows.flip(dims)).flip(dims) if dims else member(windows)
+        with SpillBuffer(SUM_BYTES, self._scratch, gpu_limit_bytes=sys.maxsize) as spill:
+            for number, (member, dims) in enumerate(self._passes, start=1):
+                # A flip along no axis makes a copy too, so that the sum is never the windows themselves.
+                total = member(windows.flip(dims)).flip(dims).float()
+                if number > 1:
+                    total += spill.get("sum")
+                if number < len(self._passes):
+                    spill.put("sum", total)
+                    del total
         return total.div_(len(self._passes))
 
 
