@@ -81,16 +81,18 @@ def real(home: Path, scan: Path, args: argparse.Namespace) -> None:
 
 def probe(home: Path, scan: Path, args: argparse.Namespace) -> None:
     write_probes(home, MODEL, _BORDERS_HU, args.patch)
-    # We would blend the probe's one feature. The published networks have more features than labels, and gain nothing.
+    plain = measure_ours(home, scan, args.cap)
+    print(f"probe, ours: {plain}", flush=True)
+    # We blend the probe's one feature. The published networks have more features than labels, and gain nothing by that.
     ours = measure_ours(home, scan, args.cap, blends_logits=True)
-    print(f"probe, ours: {ours}", flush=True)
+    print(f"probe, ours if it blends the logits: {ours}", flush=True)
     for peer in args.peers:
         theirs = measure("theirs", home, scan, args.cap, {"workers": peer == "stock"})
         print(f"probe, TotalSegmentator ({peer}): {theirs}", flush=True)
         if not (ours.capped or theirs.capped):
             equal, mask = equal_share(home / f"{MODEL}.nii.gz", path := home / "theirs.nii.gz"), read_voxels(path)
             print(
-                f"  ours is {theirs.seconds / ours.seconds:.1f}× faster in {theirs.gib / ours.gib:.1f}× less memory; "
+                f"  ours is {theirs.seconds / plain.seconds:.1f}× faster, or {theirs.seconds / ours.seconds:.1f}×; "
                 f"{equal:.4%} of voxels equal; {np.mean(mask > 0):.1%} have one of {len(np.unique(mask)) - 1} labels",
                 flush=True,
             )

@@ -11,6 +11,7 @@ from lowmem.models.networks import load_network
 from lowmem.networks.build import build_network
 from lowmem.postprocessing import restore, slabs
 from lowmem.preprocessing import model_input
+from lowmem.sliding_window import blending
 from tests.support.helpers import (
     ORIENTATIONS,
     TINY_NETWORK,
@@ -48,6 +49,8 @@ def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, s
     for module, name, small in [
         (planning, "SPILL_BYTES", 20_000),
         (planning, "MASK_SPILL_BYTES", 500),
+        (blending, "_WHOLE_BYTES", 10**9 * (seed % 3 == 0)),
+        (blending, "_GROUP_BYTES", 1000 * seed),
         (restore, "_VOXELS_AT_ONCE", 300),
         (restore, "_LOGITS_AT_ONCE", 400),
     ]:

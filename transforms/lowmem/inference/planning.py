@@ -1,10 +1,10 @@
 """Plan the memory of a Run from the model and the scans' headers."""
 
-from pathlib import Path
 import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch

@@ -8,6 +8,7 @@ Interpolating between two cells needs a plane of both. So every window gets an e
 off starts one plane early: the cell's last plane fills the next cell's first.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -19,7 +20,10 @@ from lowmem.memory.spill import SpillBuffer
 from lowmem.memory.tensor_counter import block_bytes
 from lowmem.sliding_window.cells import Cell, view_of
 from lowmem.sliding_window.window_plans import Aggregator, Index, WindowPlan, axis_order, window_starts
-from lowmem.volumes.geometry import Box, Size, intersection, slices_within, whole, with_span
+from lowmem.utils.units import MIB
+from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, whole, with_span
+
+_WHOLE_BYTES, _GROUP_BYTES = 160 * MIB, 8 * MIB  # Sums that are larger than the first go in groups of the second.
 
 ImportanceMap = Callable[[Size], torch.Tensor]  # It gives the (R, A, S) weights of the voxels of a window of that size.
 
@@ -90,19 +94,20 @@ class BlendedWindows(WindowPlan):
         return 4 * ((channels + 1) * math.prod(sides) + math.prod(self.window))
 
     def spilled_bytes(self, channels: int, limit_bytes: float) -> tuple[int, int]:
-        held: dict[Index | None, int] = {}
+        held: dict[tuple[Index | None, range], int] = {}
+        groups = _channel_groups(channels + 1, self.window)
         now = between = most = 0
         # Along the slowest axis every band of windows is like the one before it, but for the last.
         starts = tuple(along[-5:] if axis == self.axes[0] else along for axis, along in enumerate(self.starts))
         for index in (last_bands := replace(self, starts=starts)):
             cuts = list(_cuts(last_bands, index))
-            for cut in cuts:
-                size = block_bytes(4 * (channels + 1) * cut.voxels)
+            for group, cut in itertools.product(groups, cuts):
+                size = block_bytes(4 * len(group) * cut.voxels)
                 if cut.passed_on and now + size <= limit_bytes:
-                    held[cut.passed_on] = size
+                    held[cut.passed_on, group] = size
                     now += size
             most = max(most, now)
-            now -= sum(held.pop(cut.received, 0) for cut in cuts)
+            now -= sum(held.pop((cut.received, group), 0) for cut in cuts for group in groups)
             between = max(between, now)
         return between, most
 
@@ -121,53 +126,62 @@ def _cuts(plan: BlendedWindows, index: Index) -> Iterator[_Cut]:
         place += (n,)
 
 
-@dataclass(frozen=True)
+def _channel_groups(depth: int, window: Size) -> list[range]:
+    """Split the channels of a large window's sums, so that each group is blended while it is in the CPU's cache."""
+    channel_bytes = 4 * math.prod(window)
+    return spans(depth, depth if depth * channel_bytes <= _WHOLE_BYTES else max(_GROUP_BYTES // channel_bytes, 1))
+
+
 class Blender:
     """A blender keeps sums of (channels + 1, R, A, S): the weighted logits, and last the weights themselves."""
 
-    plan: BlendedWindows
-    weights: torch.Tensor
-    spill: SpillBuffer
+    def __init__(self, plan: BlendedWindows, weights: torch.Tensor, spill: SpillBuffer) -> None:
+        self.plan, self.weights, self.spill = plan, weights, spill
+        self._groups: list[range] = []
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
         device, cuts, depth = self.weights.device, list(_cuts(self.plan, index)), len(logits) + 1
         logits, window = logits.to(device), self.plan.box(index)
         fronts = zip(window, self.plan.front_planes, strict=True)
         rest = tuple(range(span.start - front, span.stop) for span, front in fronts)
-        corner = [span.start for span in rest]
-        with ExitStack() as stack:
-            # Blending is bound by the speed of memory, so each part is summed up in the place where it will wait.
-            parts: list[tuple[int, Box, torch.Tensor]] = []
-            for number, cut in enumerate(cuts):
-                if cut.passed_on:
-                    span = rest[cut.axis]
-                    box, rest = (with_span(rest, cut.axis, part) for part in (span[cut.step :], span[: cut.step + 1]))
-                    place = self.spill.filling(cut.passed_on, (depth, *map(len, box)), torch.float32, device)
-                    parts.append((number, box, stack.enter_context(place)))
-            rest = intersection(rest, self.plan.region)
-            cell = self.weights.new_empty((depth, *map(len, rest)))
-            parts.append((len(cuts), rest, cell))
-            for _, box, sums in parts:
-                self._weigh(logits, window, sums, box)
-            for number, cut in enumerate(cuts):
-                if cut.received:
-                    later = [(box, sums) for cut_off_at, box, sums in parts if cut_off_at >= number]
-                    _add_overlap(self.spill.get(cut.received).to(device), corner, later)
+        corner, cut_off = [span.start for span in rest], {}
+        for number, cut in enumerate(cuts):
+            if cut.passed_on:
+                span = rest[cut.axis]
+                cut_off[number] = with_span(rest, cut.axis, span[cut.step :])
+                rest = with_span(rest, cut.axis, span[: cut.step + 1])
+        rest = intersection(rest, self.plan.region)
+        cell, self._groups = self.weights.new_empty((depth, *map(len, rest))), _channel_groups(depth, self.plan.window)
+        for group in self._groups:
+            with ExitStack() as stack:
+                # Blending is bound by the speed of memory, so each part is summed up in the place where it will wait.
+                parts = [(len(cuts), rest, cell[group.start : group.stop])]
+                for number, box in cut_off.items():
+                    key, shape = (cuts[number].passed_on, group), (len(group), *map(len, box))
+                    parts.append(
+                        (number, box, stack.enter_context(self.spill.filling(key, shape, torch.float32, device)))
+                    )
+                for _, box, sums in parts:
+                    self._weigh(logits[group.start : group.stop], window, sums, box)
+                for number, cut in enumerate(cuts):
+                    if cut.received:
+                        later = [(box, sums) for cut_off_at, box, sums in parts if cut_off_at >= number]
+                        _add_overlap(self.spill.get((cut.received, group)).to(device), corner, later)
         return Cell(rest, cell[:-1].div_(cell[-1]))
 
     def finish(self, index: Index) -> None:
-        for cut in _cuts(self.plan, index):
-            self.spill.drop(cut.received)
+        for cut, group in itertools.product(_cuts(self.plan, index), self._groups):
+            self.spill.drop((cut.received, group))
 
     def _weigh(self, logits: torch.Tensor, window: Box, sums: torch.Tensor, box: Box) -> None:
-        """Fill `sums`, which cover `box`, with the window's weighted logits, and the empty front planes with 0."""
+        """Fill `sums`, which cover `box`, with the weighted logits and perhaps the weights, and empty planes with 0."""
         for axis, (span, own) in enumerate(zip(box, window, strict=True)):
             if span and span.start < own.start:
                 sums.select(axis + 1, 0).zero_()
         inside = intersection(box, window)
         weights, sums = self.weights[slices_within(inside, window)], view_of(sums, box, inside)
-        torch.mul(view_of(logits, window, inside), weights, out=sums[:-1])
-        sums[-1] = weights
+        torch.mul(view_of(logits, window, inside), weights, out=sums[: len(logits)])
+        sums[len(logits) :] = weights
 
 
 def _add_overlap(overlap: torch.Tensor, corner: list[int], parts: list[tuple[Box, torch.Tensor]]) -> None:

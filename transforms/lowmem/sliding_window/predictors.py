@@ -1,20 +1,20 @@
 """Define the predictor, which takes windows and gives logits, and the predictors that every model can use."""
 
 import sys
-from pathlib import Path
-from lowmem.memory.spill import SpillBuffer
-from lowmem.utils.units import MIB
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from lowmem.devices.placement import CPU, Placement
 from lowmem.devices.precision import autocast
+from lowmem.memory.spill import SpillBuffer
 from lowmem.networks.build import output_of
 from lowmem.networks.channels_last import with_channels_last
 from lowmem.networks.copies import copy_to, is_on, shallow_copy
 from lowmem.networks.head import Head, headless
+from lowmem.utils.units import MIB
 
 SUM_BYTES = 16 * MIB  # A running sum of outputs stays in RAM up to this size.
 
