@@ -12,9 +12,9 @@ from pydantic import BaseModel, ValidationError
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.foreign import ForeignModel, Part
-from lowmem.models.importers.bundle_folders import folder_of, licence_in, model_name, named_labels, only_one
 from lowmem.models.importers.bundle_network import read_network
 from lowmem.models.importers.bundle_postprocessing import read_inferer
+from lowmem.models.importers.folders import folder_of, licence_in, name_after, named_labels, only_one
 from lowmem.settings.layers import parse_layer
 from lowmem.settings.limits import LONGEST_TEXT
 from lowmem.settings.schema import Settings
@@ -63,7 +63,7 @@ class Auto3DSegModel(ForeignModel):
     """With a labels.csv beside its weights, the model is run as Slicer's extension does, and else as Auto3DSeg does."""
 
     def __init__(self, weights: Path, name: str) -> None:
-        self.name, self.licence = model_name(name, weights), licence_in(weights.parent)
+        self.name, self.licence = name_after(name, weights), licence_in(weights.parent)
         entries = meta_checkpoint(weights).entries
         try:
             config = _Config.model_validate(entries.get("config"))

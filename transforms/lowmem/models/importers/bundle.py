@@ -11,11 +11,11 @@ from lowmem.errors import LowmemError
 from lowmem.models.files import WEIGHTS_SUFFIXES
 from lowmem.models.foreign import ForeignModel, Part
 from lowmem.models.importers.bundle_config import Config, read_mapping
-from lowmem.models.importers.bundle_folders import folder_of, licence_in, model_name, named_labels, only_one
 from lowmem.models.importers.bundle_network import read_network
 from lowmem.models.importers.bundle_postprocessing import Postprocessing, read_inferer
 from lowmem.models.importers.bundle_preprocessing import read_preprocessing
 from lowmem.models.importers.bundle_workflow import Workflow
+from lowmem.models.importers.folders import folder_of, licence_in, name_after, named_labels, only_one
 from lowmem.settings.layers import Layer, parse_layer
 from lowmem.settings.schema import ModelSettings, Settings
 
@@ -37,7 +37,7 @@ class Bundle(ForeignModel):
     """This is the bundle in the folder `root`. `weights` chooses one of its other files, such as model_lowres.pt."""
 
     def __init__(self, root: Path, name: str, weights: Path | None = None) -> None:
-        self._root, self.name, self.licence = root, model_name(name, weights), licence_in(root)
+        self._root, self.name, self.licence = root, name_after(name, weights), licence_in(root)
         self._metadata = read_mapping(root / _METADATA) if (root / _METADATA).is_file() else {}
         references = self._metadata.get("references")
         credits = [self._metadata.get("authors"), *(references if isinstance(references, list) else [references])]

@@ -1,15 +1,12 @@
 """Find nnU-Net's results folders, and the checkpoints of their folds."""
 
 import re
-import zipfile
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from lowmem.cache.location import cache_folder
 from lowmem.errors import LowmemError
+from lowmem.models.importers.folders import folder_of
 from lowmem.models.importers.nnunet_plans import PLANS
-from lowmem.utils.archives import unzipped
 from lowmem.utils.text import list_text
 
 FINAL, BEST = "checkpoint_final.pth", "checkpoint_best.pth"
@@ -25,8 +22,9 @@ def fold_of(folder: Path) -> str | None:
 
 def find_results(path: Path) -> Path | None:
     """Return the one results folder that is `path`, lies in it or is zipped in it. Return None if there is none."""
-    root = unzipped(path, cache_folder(None) / "unzipped") if _is_zipped_model(path) else path
-    for depth in _DEPTHS if root.is_dir() else ():
+    if (root := folder_of(path, PLANS, _V1_PLANS)) is None:
+        return None
+    for depth in _DEPTHS:
         # The folders of nnU-Net's predictions have plans as well, but no folds.
         planned = sorted(file.parent for file in root.glob(depth + PLANS))
         if trained := [folder for folder in planned if _folds_in(folder)]:
@@ -41,15 +39,6 @@ def find_results(path: Path) -> Path | None:
                 "nnU-Net v2 can be run here."
             )
     return None
-
-
-def _is_zipped_model(path: Path) -> bool:
-    """Return whether `path` is a zip with plans in it. One that cannot be read is left for `unzipped` to explain."""
-    if path.suffix.lower() != ".zip" or not path.is_file():
-        return False
-    with suppress(zipfile.BadZipFile, ValueError, OSError), zipfile.ZipFile(path) as zipped:
-        return any(PurePosixPath(name.replace("\\", "/")).name in (PLANS, _V1_PLANS) for name in zipped.namelist())
-    return True
 
 
 def _choose(folders: Sequence[Path], source: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Read what the folders of bundles and of Auto3DSeg models have in common: zips, names and a licence."""
+"""Read what the folders of foreign models have in common: zips, names and a licence."""
 
 import re
 import zipfile
@@ -18,7 +18,8 @@ _LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "docs/license.txt")
 def folder_of(path: Path, *marks: str) -> Path | None:
     """Return `path` if it is a folder. A zip is unpacked in the cache, if the name of a file in it ends in a mark."""
     if path.suffix.lower() == ".zip" and path.is_file():
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as zipped:
+        # A zip that cannot be read is left for `unzipped` to explain.
+        with suppress(zipfile.BadZipFile, ValueError, OSError), zipfile.ZipFile(path) as zipped:
             if not any(name.replace("\\", "/").endswith(marks) for name in zipped.namelist()):
                 return None
         return unzipped(path, cache_folder(None) / "unzipped")
@@ -33,7 +34,7 @@ def only_one(found: Sequence[Path], folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def model_name(stem: str, weights: Path | None = None) -> str:
+def name_after(stem: str, weights: Path | None = None) -> str:
     """Name a model after its folder. Weights such as model_lowres.pt add their own ending."""
     ending = weights.stem.removeprefix("model").strip("_-") if weights else ""
     return re.sub(r"[^\w.-]", "_", "_".join(filter(None, [stem, ending]))).lstrip(".-") or "model"
