@@ -173,3 +173,9 @@ def test_what_cannot_be_done_is_refused_by_name_and_no_code_runs(tmp_path, name,
     with pytest.raises(lowmem.LowmemError, match=message):
         lowmem.load_model(write_model(tmp_path / name, config_of(**changes), labels=labels) / "model.pt")
     assert not Path("touched").exists()
+
+
+def test_a_zip_is_refused_by_the_same_name_as_its_folder(tmp_path):
+    zipped = shutil.make_archive(tmp_path / "whole-head-v1", "zip", write_model(tmp_path / "any", config_of()))
+    with pytest.raises(lowmem.LowmemError, match="num_components=2"):
+        lowmem.load_model(zipped)

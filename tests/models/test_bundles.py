@@ -330,3 +330,55 @@ def test_a_config_with_any_value_in_any_place_is_read_or_refused(tmp_path):
             bundle.find(str(folder), tmp_path)
             refused -= 1
     assert 30 < refused < 140
+
+
+def test_other_weights_get_their_own_config_or_a_warning(tmp_path):
+    folder = tiny_bundle(tmp_path / "b")
+    other = shutil.copy(folder / "models/model.pt", folder / "models/low.pt")
+    assert any("runs as model.pt does, at 1.5,1.5,2.0 mm" in note for note in lowmem.load_model(other).served().notes)
+    patch = folder / "configs/inference_low.json"
+    steps = changed("preprocessing#transforms", [*resampled([3, 3, 3]), window(-57, 164)])["preprocessing"]
+    patch.write_text(json.dumps({"weights_name": "low.pt", "preprocessing": steps}))
+    served = lowmem.load_model(other).served()
+    assert (served.settings.spacing, served.notes) == ((3, 3, 3), [])
+    patch.write_text(json.dumps({"weights_name": "low.pt", "preprocessing#transforms#3#pixdim": [3, 3, 3]}))
+    with pytest.raises(lowmem.LowmemError, match="changes preprocessing#transforms#3#pixdim"):
+        lowmem.load_model(other)
+
+
+@pytest.mark.parametrize(
+    ("last", "names", "labels"),
+    [
+        ([SIGMOID, THRESHOLD], "background,a,b,c", "a,b,c"),
+        ([SIGMOID, THRESHOLD], "a,b,c", "a,b,c"),
+        ([ARGMAX], "a,b", "a,b"),
+        ([ARGMAX], "air,a,b", "a,b"),
+        ([ARGMAX], "background,a,b,c", "label_1,label_2"),
+    ],
+)
+def test_names_go_to_the_outputs_that_their_number_calls_for(tmp_path, last, names, labels):
+    folder = tiny_bundle(tmp_path / "b", changed("postprocessing#transforms", last), names.split(","))
+    assert list(settings_of(folder).labels) == labels.split(",")
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ("run", [{"_target_": "scripts.Other"}], "it runs scripts.Other"),
+        ("loader#load_dict", {"ema": "@network"}, "'ema'"),
+    ],
+)
+def test_what_a_bundle_runs_or_loads_in_another_way_is_refused(tmp_path, place, value, message):
+    with pytest.raises(lowmem.LowmemError, match=message):
+        lowmem.load_model(tiny_bundle(tmp_path / "b", changed(place, value)))
+
+
+def test_steps_and_bounds_without_effect_in_monai_have_none_here(tmp_path):
+    config = tiny_config()
+    config["postprocessing"]["transforms"].append(step("KeepLargestConnectedComponentd", "pred"))
+    config["preprocessing"]["transforms"] = [
+        *resampled([2, 2, 2]),
+        step("ScaleIntensityRanged", a_min=0, a_max=9, b_min=-1),
+    ]
+    settings = settings_of(tiny_bundle(tmp_path / "b", config))
+    assert (settings.largest_cc, settings.intensity) == (False, "0.0,9.0,unclipped")

@@ -71,3 +71,10 @@ def test_downloads_are_turned_off_for_every_model_of_a_server(tmp_path):
 def test_a_clients_own_keys_are_not_taken_for_the_settings_of_imported_models():
     request = dict.fromkeys(["action", "annotation", "folder", "margin", "sampling", "zoom", "structures"], "a")
     assert requested_settings(request) == {"structures": "a"}
+
+
+def test_a_folder_with_the_name_of_a_task_changes_nothing(tmp_path):
+    (tmp_path / "totalsegmentator_fast").mkdir()
+    (tmp_path / "m.yaml").write_text("extends: totalsegmentator_fast")
+    for name, stated in [("totalsegmentator_fast", {"labels": "liver"}), ("m.yaml", {})]:
+        assert lowmem.load_model(name, stated).find_again().name == "totalsegmentator_fast"

@@ -6,9 +6,12 @@ import torch
 
 import lowmem
 from lowmem import LowmemError
+from lowmem.cli import main
 from lowmem.models.checkpoint import read_checkpoint, write_checkpoint
+from lowmem.models.foreign import Region
 from lowmem.training.initial_weights import starting_network
 from lowmem.training.rollback import kept_weights, serve_earlier_weights
+from lowmem_app.tasks.infer import LowmemInferTask
 from tests.support.helpers import read_with_itk, scripted_validation
 from tests.support.imported import hand_made, load_imported, seeded_part
 from tests.support.nnunet import write_results
@@ -100,7 +103,9 @@ def test_a_structure_can_be_added_after_a_train_and_none_is_lost(tmp_path, impor
     result = lowmem.segment(scan, model, "mask.nii")
     assert list(result.labels) == ["liver"]
     assert any("have not learnt aorta" in note for note in result.notes)
-    with pytest.raises(LowmemError, match=r"have not learnt rib\. To run foreign itself, use 'lowmem restore'"):
+    with pytest.raises(
+        LowmemError, match=r"have not learnt rib\. To run foreign itself, use 'lowmem restore --imported'"
+    ):
         lowmem.segment(scan, model.with_request({"structures": "rib"}), "mask.nii")
     notes = lowmem.segment(scan, load_imported(monkeypatch, tmp_path, imported), "mask.nii").notes
     assert any("have not learnt rib, hip" in note for note in notes)
@@ -124,6 +129,10 @@ def test_the_imported_weights_can_be_restored_whatever_the_structures(tmp_path, 
     publish_unchanged(load_imported(monkeypatch, tmp_path, imported, labels="liver,tumour"))
     model = load_imported(monkeypatch, tmp_path, imported, labels="liver,tumour", structures="tumour")
     assert model.first_weights_path() in kept_weights(model)
+    fine_tuned = model.published_path.read_bytes()
+    assert main(["restore", "--imported", "--model", "foreign"]) == 0
+    assert model.serves_foreign_weights
+    assert kept_weights(model)[0].read_bytes() == fine_tuned
 
 
 def test_labels_that_are_left_out_leave_the_paint_order(tmp_path, scan, monkeypatch):
@@ -132,6 +141,8 @@ def test_labels_that_are_left_out_leave_the_paint_order(tmp_path, scan, monkeypa
     publish_unchanged(model := load_imported(monkeypatch, tmp_path, foreign, structures="whole,core"))
     assert model.training_settings().paint_order == ("whole", "core")
     assert list(lowmem.segment(scan, model, "mask.nii").labels) == ["core", "whole"]
+    alone = lowmem.load_model(model.published_path, app_dir="elsewhere").run_settings()
+    assert (alone.painted, alone.paint_order) == (True, ("whole", "core"))
 
 
 def test_only_fine_tuning_has_the_gentle_learning_rate(tmp_path, imported, monkeypatch):
@@ -144,12 +155,51 @@ def test_only_fine_tuning_has_the_gentle_learning_rate(tmp_path, imported, monke
 
 @pytest.mark.slow
 def test_weights_from_another_model_of_the_same_name_are_neither_served_nor_replaced(tmp_path, scan, studies):
-    first, second = (write_results(tmp_path / name, seed=seed) for seed, name in enumerate("AB"))
+    first, second = (write_results(tmp_path / name, seed=seed, folds=(0, 1)) for seed, name in enumerate("AB"))
     publish_unchanged(model := lowmem.load_model(first, {"device": "cpu"}))
     for use in (lambda other: lowmem.segment(scan, other, "mask.nii"), lambda other: lowmem.train(other, studies)):
         with pytest.raises(LowmemError, match="was fine-tuned from another model"):
             use(lowmem.load_model(second))
     moved = lowmem.load_model(first.parent.rename(tmp_path / "moved") / first.name)
     assert moved.served().checkpoint.path == model.published_path
+    assert (
+        lowmem.load_model(tmp_path / "moved" / first.name / "fold_1").served().checkpoint.path == model.published_path
+    )
     checkpoint = second / "fold_0" / "checkpoint_final.pth"
     assert lowmem.load_model(checkpoint).served().checkpoint.path == checkpoint
+
+
+@pytest.mark.slow
+def test_structures_that_no_label_holds_are_dropped_and_not_unlearnt_in_silence(tmp_path, studies, scan, monkeypatch):
+    part, _ = seeded_part(tmp_path, "liver,spleen,kidney_right,brain", 1)
+    model = load_imported(monkeypatch, tmp_path, hand_made("liver,spleen,kidney_right,brain", part), **QUICK)
+    scripted_validation(monkeypatch, 0.1, 0.9, 0.1, 0.9)
+    assert lowmem.train(model.with_request({"structures": "liver"}), studies).published
+    assert lowmem.train(model, studies).published
+    result = lowmem.segment(scan, model, "mask.nii")
+    assert list(result.labels) == ["liver", "spleen", "kidney_right"]
+    assert any("have not learnt brain" in note for note in result.notes)
+    model.published_path.unlink()
+    scripted_validation(monkeypatch, 0.1, 0.9)
+    assert list(read_checkpoint(lowmem.train(model, studies).weights).trained["labels"]) == list(result.labels)
+
+
+def test_a_structure_whose_value_is_taken_gets_a_free_one(tmp_path, imported, monkeypatch):
+    publish_unchanged(load_imported(monkeypatch, tmp_path, imported, labels="spleen"))
+    model = load_imported(monkeypatch, tmp_path, imported, structures="spleen,liver")
+    assert model.training_settings().labels == {"spleen": 1, "liver": 7}
+
+
+def test_run_says_which_stated_labels_are_yet_to_be_trained(tmp_path, imported, scan, monkeypatch):
+    model = load_imported(monkeypatch, tmp_path, imported, labels="liver,tumour")
+    assert any("does not know tumour" in note for note in lowmem.segment(scan, model, "mask.nii").notes)
+    assert LowmemInferTask(model).config()["structures"] == ""
+    with pytest.raises(LowmemError, match="knows none of the labels"):
+        lowmem.segment(scan, load_imported(monkeypatch, tmp_path, imported, labels="tumour"), "mask.nii")
+    assert main(["plan", "--model", "foreign", "--set", "labels=tumour", "--set", "device=cpu"]) == 0
+
+
+def test_a_model_that_needs_a_coarse_one_is_refused(tmp_path, imported, monkeypatch):
+    foreign = hand_made("rib,hip", imported.all_parts[0], coarse=Region(imported, ("liver",), 5))
+    with pytest.raises(LowmemError, match="works only in the region"):
+        load_imported(monkeypatch, tmp_path, foreign).for_training()

@@ -48,7 +48,7 @@ def link(name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        *((name, "out of the folder") for name in ("../x", "a/../../x", "..\\x", "/x", "C:/x", "a/.. /x", "a/NUL")),
+        *((name, "out of the folder") for name in ("../x", "a/../../x", "..\\x", "/x", "C:/x", "a/.. /x")),
         (link("fold_1"), "is a link"),
         ("./plans.json", "occurs twice"),
         ("plans.json/x", "the same name"),
@@ -96,3 +96,8 @@ def test_equal_zips_are_unpacked_once_and_a_changed_one_again(tmp_path):
     assert (unzipped(write_zip(tmp_path / "b.zip", FILES), tmp_path / "kept") / "mark").exists()
     changed = FILES | {"plans.json": b"[]"}
     assert files_in(unzipped(write_zip(tmp_path / "a.zip", changed), tmp_path / "kept")) == changed
+
+
+def test_a_file_that_windows_would_take_for_a_device_gets_another_name(tmp_path):
+    unzip(write_zip(tmp_path / "a.zip", dict.fromkeys(["a/NUL", "aux.py", "auxiliary.py"], b"x")), tmp_path / "out")
+    assert sorted(file.name for file in (tmp_path / "out").rglob("*")) == ["_NUL", "_aux.py", "a", "auxiliary.py"]

@@ -34,6 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     which = restore.add_mutually_exclusive_group()
     which.add_argument("weights", nargs="?", type=Path, help="a weights file; default: the one that was in use before")
     which.add_argument("--list", action="store_true", help="list the weights that are kept, the latest first")
+    which.add_argument("--imported", action="store_true", help="go back to the model that was imported")
 
     plan = _add_command(commands, "plan", "Show the patch size, the GPU memory and the RAM of a Run and a Train.")
     text = "files or folders, of which only the headers are read; default: a CT of 512x512x500 voxels"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from lowmem.inference.planning import RunPlanner, run_planner
 from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.budget import Budget, find_budget
 from lowmem.memory.plan import STAGES, NoFitError, Planner
+from lowmem.models.imported import UntrainedError
 from lowmem.models.model import Model
 from lowmem.models.served import Served
 from lowmem.optimization.planning import TrainPlanner
@@ -80,11 +82,13 @@ def _imported(model: Model) -> tuple[Served, Model, str | None]:
 
     Only its files say what its networks are, so they are downloaded if need be.
     """
-    served = model.served()
     try:
-        return served, model.for_training(), None
+        single = model.for_training()
     except LowmemError as error:
-        return served, model, str(error)
+        return model.served(), model, str(error)
+    with suppress(UntrainedError):  # Such a model will run as the network that Train starts from.
+        return model.served(), single, None
+    return single.served(), single, None
 
 
 def _budget(settings: ResourceSettings) -> Budget:

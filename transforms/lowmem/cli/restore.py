@@ -3,11 +3,15 @@
 import argparse
 
 from lowmem.cli.options import model_from
-from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights
+from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights, serve_imported_weights
 
 
 def run(args: argparse.Namespace) -> int:
     model = model_from(args).without_chosen_weights()
+    if args.imported:
+        serve_imported_weights(model)
+        print(f"Model {model.name!r} is now served with its imported weights.")
+        return 0
     if not args.list:
         print(f"Model {model.name!r} is now served with the weights of {serve_earlier_weights(model, args.weights)}")
         return 0

@@ -1,5 +1,6 @@
 """Run all the networks of a served model, one at a time: a coarse one, a cascade's stages, and parts to be merged."""
 
+import gc
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -53,7 +54,9 @@ class Segmenter:
 
     def network(self, served: Served) -> torch.nn.Module:
         if self._loaded is None or self._loaded[0] is not served:
-            self._loaded = None  # The last network is freed before the next is read.
+            if self._loaded:  # The last network is freed before the next is read, even if it refers to itself.
+                self._loaded = None
+                gc.collect()
             self._loaded = served, loaded_network(served)
         return self._loaded[1]
 

@@ -48,10 +48,15 @@ def blended_channels(settings: RunSettings) -> int:
     return profile_of(settings).channels_before(blended_head(settings))
 
 
-def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement, scratch: Path) -> Predictor:
+def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> TorchPredictor:
+    """Make the predictor for one pass of one network."""
+    return TorchPredictor(network.eval(), placement, blended_head(settings), settings.outputs)
+
+
+def run_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement, scratch: Path) -> Predictor:
     """Make the predictor whose memory `RunPlanner` counts. An ensemble is a `ModuleList` of its members."""
     members = network if type(network) is torch.nn.ModuleList else [network]
-    predictors = [TorchPredictor(each.eval(), placement, blended_head(settings), settings.outputs) for each in members]
+    predictors = [torch_predictor(each, settings, placement) for each in members]
     return AveragingPredictor(predictors, settings.flips, scratch) if _averages(settings) else predictors[0]
 
 
@@ -224,6 +229,6 @@ class RunPlanner(Planner):
 
     @torch.no_grad()
     def _forward(self, network: torch.nn.Module, placement: Placement) -> None:
-        settings, placement = self.settings, replace(placement, work=placement.network)
-        predictor = TorchPredictor(network.eval(), placement, blended_head(settings), settings.outputs)
+        settings = self.settings
+        predictor = torch_predictor(network, settings, replace(placement, work=placement.network))
         predictor(torch.zeros((placement.batch, settings.inputs, *settings.roi_size), device=placement.network))

@@ -11,7 +11,7 @@ from lowmem.devices.placement import Placement
 from lowmem.inference.decoding import decoder_for
 from lowmem.inference.grids import Blocks
 from lowmem.inference.input_modes import input_mode
-from lowmem.inference.planning import torch_predictor
+from lowmem.inference.planning import run_predictor
 from lowmem.memory.fallback import OomFallback
 from lowmem.postprocessing.decoders import Decoder
 from lowmem.postprocessing.nearest import NearestVoxels, background_around
@@ -48,7 +48,7 @@ def predict(
     orientation, air_level = image.view.orientation, mode.air_level(image)
 
     def make_predictor(placement: Placement) -> Predictor:
-        predictor = torch_predictor(network, settings, placement, scan.folder.parent)
+        predictor = run_predictor(network, settings, placement, scan.folder.parent)
         return predictor if air_level is None else AirSkippingPredictor(predictor, air_level)
 
     name = scan.source.name

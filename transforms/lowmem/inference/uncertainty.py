@@ -54,7 +54,7 @@ def _entropy(volume: Volume, served: Served, samples: int) -> float:
         dropout = MCDropout(network, samples, settings.seed)
 
         def make_predictor(placement: Placement) -> Predictor:
-            predictor = torch_predictor(network, settings, replace(placement, work=placement.network), cache.root)
+            predictor = torch_predictor(network, settings, replace(placement, work=placement.network))
             return _VoteEntropy(predictor, dropout, decoder_for(settings))
 
         image = model_input(cache.scan_of(volume), settings, job.fallback)

@@ -1,7 +1,7 @@
 """Read and write checkpoints, which are files of weights.
 
 Train writes `{"model": state_dict, "lowmem": {"format": 1, "settings": {...}, "experience": {...}, "run": "..."}}`,
-which the stock app loads as well. Other programs write a state dict, bare or under one of `_STATE_KEYS`.
+which the stock app loads as well. Other programs write a state dict, bare or under one of `STATE_KEYS`.
 """
 
 import copy
@@ -36,10 +36,12 @@ FORMAT = 3
 _ALWAYS_STORED = {*TRAINED, *RECIPE}
 # No forward pass uses these tensors. Whether a transformer block has them depends on the version of MONAI.
 _UNUSED = re.compile(r"vit\.blocks\.\d+\.(norm_)?cross_attn\.")
-_STATE_KEYS = ("model", "net", "network_weights", "state_dict")
+STATE_KEYS = ("model", "net", "network_weights", "state_dict")
 # nnU-Net and Auto3DSeg use these keys, and may save a network within the wrappers of DDP and of torch.compile.
 _MAY_BE_WRAPPED = ("network_weights", "state_dict")
 _WRAPPERS = ("module.", "_orig_mod.", "module.")
+# Weights that are fine-tuned from a foreign model keep its way to run, for when they are passed on without it.
+_RUN_DEFAULTS = {"overlap", "blending", "restoring", "largest_cc", "painted", "paint_order"}
 _ENTRIES = ("trainer_name", "init_args", "inference_allowed_mirroring_axes", "config")
 
 
@@ -57,6 +59,7 @@ class Checkpoint:
     trained_on: frozenset[str] | None = None  # digests of the training scans' voxels, if it says
     is_foreign: bool = False  # whether an importer has supplied `trained`. The tensors may then lack their values.
     origin: str = ""  # the foreign model that it was fine-tuned from, as `ForeignModel.origins` names it
+    run_defaults: Layer = field(default_factory=dict)  # how that model is run
     entries: Mapping[str, Any] = field(default_factory=dict)  # those of `_ENTRIES` that the file has, unchecked
 
     def mismatched_tensors(self, network: torch.nn.Module) -> list[str]:
@@ -111,6 +114,7 @@ def _read(path: Path, mapped: bool) -> Checkpoint:
             trained["batch_size"] = min(trained["batch_size"], LARGEST_BATCH)
         training_ranges = TrainingRanges.model_validate(record["experience"]) if "experience" in record else None
         trained_on = frozenset(map(str, record["trained_on"])) if "trained_on" in record else None
+        run_defaults = {name: value for name, value in record.get("run_defaults", {}).items() if name in _RUN_DEFAULTS}
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise LowmemError(f"{path} is damaged: its record under 'lowmem' cannot be read ({error!r}).") from error
     trained_layer = without_auto(parse_layer(trained, str(path), path.parent))
@@ -127,12 +131,13 @@ def _read(path: Path, mapped: bool) -> Checkpoint:
         is_of_builtin,
         trained_on,
         origin=str(record.get("origin", "")),
+        run_defaults=parse_layer(run_defaults, str(path), path.parent),
         entries=entries,
     )
 
 
 def _state_in(content: Any, path: Path) -> dict[str, torch.Tensor]:
-    key = next((key for key in _STATE_KEYS if isinstance(content, Mapping) and key in content), None)
+    key = next((key for key in STATE_KEYS if isinstance(content, Mapping) and key in content), None)
     state = content if key is None else content[key]
     if not isinstance(state, dict) or not all(isinstance(tensor, torch.Tensor) for tensor in state.values()):
         raise LowmemError(f"{path} holds no state dict, bare or under 'model'.")
@@ -188,7 +193,7 @@ def write_checkpoint(
     if is_of_builtin:
         record["builtin"] = True
     if origin:
-        record["origin"] = origin
+        record |= {"origin": origin, "run_defaults": settings.model_dump(mode="json", include=_RUN_DEFAULTS)}
     if trained_on is not None:
         record["trained_on"] = sorted(trained_on)
     if training_ranges:

@@ -24,6 +24,10 @@ _SHARED_WITH_STAGES = (*ResourceSettings.model_fields, *_DOWNLOADS, "speed", "la
 _SHARED_IN_A_CASCADE = ("overlap", "mirroring")
 
 
+class UntrainedError(LowmemError):
+    """The foreign weights know none of the model's labels."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ImportedModel(Model):
     """The foreign model's `defaults` are this one's `inherited` settings."""
@@ -39,6 +43,12 @@ class ImportedModel(Model):
         with suppress(LowmemError, OSError):
             return not (path and meta_checkpoint(path).trained)
         return True
+
+    @property
+    def run_dir(self) -> Path:
+        """A bundle may lie in the folder of its name, where Train's backups would be lost when it is replaced."""
+        usual = super().run_dir
+        return usual.with_name(f"{usual.name}_training") if (usual / "configs").is_dir() else usual
 
     def weights_path(self) -> Path | None:
         return self._own_weights() or self.first_weights_path()
@@ -110,7 +120,12 @@ class ImportedModel(Model):
                 f"Train needs a single network, and {self.name} is a cascade. Start from its 3d_lowres model, or from "
                 "a 3d_fullres one."
             )
-        if own := self._own_weights():
+        if self.foreign.region(settings.model_copy(update={"structures": ()})):
+            raise LowmemError(
+                f"Train needs a single network, and {self.name} works only in the region that another one has found. "
+                "Start from a model that sees the whole scan, such as totalsegmentator_fast."
+            )
+        if (own := self._own_weights()) and parts[0].files[0].is_file():
             require_same_training(own, parts[0].files[0])
         return replace(self, part=parts[0])
 
@@ -128,7 +143,7 @@ class ImportedModel(Model):
             return replace(served, notes=[*served.notes, *self._notes_on_fine_tuned(served)])
         self.check()
         self._check_unchanged()
-        served = self._with_other_networks(served)
+        served = self._with_other_networks(replace(served, notes=[*served.notes, *self._notes_on_new_labels()]))
         if not self.part and (region := self.foreign.region(self.settings_for_importer())):
             # It finds all of its structures, since asking for some would have it look for a region in turn.
             coarse = self._stage(region.model).served()
@@ -185,6 +200,8 @@ class ImportedModel(Model):
             # The other labels are in no mask, and get values that no label file is likely to hold.
             spare = (value for value in itertools.count(2**16 - 1, -1) if value not in stated.values())
             labels = {name: known.get(name) or next(spare) for name in labels}
+        elif stated:
+            labels = stated
         structures = spelt_as(settings.structures, known) if known else ()
         return settings.model_copy(
             update={"labels": labels, "structures": structures or tuple(known) or settings.structures}
@@ -196,7 +213,8 @@ class ImportedModel(Model):
         own: dict[str, int] = stored.get("labels") or wanted.labels
         if weights and not weights.is_foreign:
             added = {name: wanted.labels[name] for name in wanted.structures if not spelt_as([name], own)}
-            labels = own | {name: value for name, value in added.items() if value not in own.values()}
+            free = itertools.count(max([*own.values(), *wanted.labels.values()]) + 1)
+            labels = own | {name: next(free) if value in own.values() else value for name, value in added.items()}
         else:
             labels = {name: wanted.labels[name] for name in spelt_as(own, wanted.mask_labels)}
         return stored | {"labels": labels or own} | ({"learning_rate": _FINE_TUNING_RATE} if wanted.pretrained else {})
@@ -214,6 +232,17 @@ class ImportedModel(Model):
             )
             if not settings.mask_labels:
                 raise LowmemError(f"{_lacking(checkpoint, settings.structures)} {self._way_back()}")
+
+    def _notes_on_new_labels(self) -> list[str]:
+        stated = () if self.part else self.stated.get("labels", ())
+        new = [name for name in stated if not spelt_as([name], self.foreign.defaults["labels"])]
+        if new and len(new) == len(stated):
+            raise UntrainedError(f"{self.foreign.name} knows none of the labels of {self.name!r}. Train it first.")
+        return (
+            [f"{self.foreign.name} does not know {list_text(new)}, so the mask lacks that until you Train."]
+            if new
+            else []
+        )
 
     def _labels_on_offer(self) -> Collection[str]:
         labels = self.foreign.defaults["labels"]
@@ -233,8 +262,8 @@ class ImportedModel(Model):
 
     def _way_back(self) -> str:
         return (
-            f"To run {self.foreign.name} itself, use 'lowmem restore', or give it another name with a model file that "
-            "'extends' it."
+            f"To run {self.foreign.name} itself, use 'lowmem restore --imported' with the same --model and --app, or "
+            "give it another name with a model file that 'extends' it."
         )
 
     def _origins(self) -> list[str]:

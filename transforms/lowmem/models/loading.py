@@ -65,13 +65,13 @@ def load_model(
 def foreign_model(name_or_path: str, app_dir: Path, has_labels: bool = False) -> ForeignModel | None:
     """Return the model of another program that is named, unless one of the user's own has that name."""
     is_name = Path(name_or_path).name == name_or_path
-    if is_name and has_labels and Path(name_or_path).is_dir():  # It is a new name. The folder would be ./NAME.
-        return None
     if files.find_file(name_or_path, app_dir) or (is_name and _is_trained_as_new_name(name_or_path, app_dir)):
         return None
     with suppress(LowmemError, OSError):
         if (weights := files.find_weights(name_or_path, app_dir)) and meta_checkpoint(weights).trained:
             return None
+    if is_name and has_labels and Path(name_or_path).is_dir():  # It is a new name. The folder would be ./NAME.
+        return totalsegmentator.find(name_or_path, app_dir)
     return find_foreign(name_or_path, app_dir)
 
 
@@ -83,7 +83,9 @@ def name_of(name_or_path: str, app_dir: Path) -> str:
 
 def _imported(name: str, foreign: ForeignModel, source: str, stated: Layer, app_dir: Path) -> ImportedModel:
     path = Path(source).expanduser()
-    find_again = partial(find_foreign, str(path.absolute()) if path.exists() else source, app_dir)
+    # The working folder may change, and may have a folder that merely has the model's name.
+    is_path = path.exists() and find_foreign(str(path.absolute()), app_dir) is not None
+    find_again = partial(find_foreign, str(path.absolute()) if is_path else source, app_dir)
     return ImportedModel(
         name, app_dir / "model", foreign.defaults, stated, False, {}, foreign=foreign, find_again=find_again
     )
@@ -102,8 +104,9 @@ def _from_model_file(name: str, file: Path | None, flags: Layer, app_dir: Path) 
     model = replace(model, stated=merge(in_file, flags))
     if base is not None and base.lower() not in files.builtin_files():
         beside = file.parent / Path(base).expanduser()
-        if foreign := find_foreign(source := str(beside) if beside.exists() else base, app_dir):
-            return _imported(name, foreign, source, model.stated, app_dir)
+        for source in (str(beside), base):
+            if foreign := find_foreign(source, app_dir):
+                return _imported(name, foreign, source, model.stated, app_dir)
         if Path(base).name != base:
             raise LowmemError(f"{file}: 'extends' names {beside}, where there is no nnU-Net model or bundle.")
     if base is not None:
@@ -127,7 +130,14 @@ def _from_weights_file(file: Path, flags: Layer, app_dir: Path) -> Model:
         raise LowmemError(f"{file} is a model with weights of its own, so 'weights' cannot be {flags['weights']}.")
     if not is_plain_network(trained.get("network", {})):  # Only the user may name other code.
         trained.pop("network", None)
-    model = Model(file.stem, app_dir / "model", inherited=trained, stated=flags, is_builtin=False, requested={})
+    model = Model(
+        file.stem,
+        app_dir / "model",
+        inherited=meta_checkpoint(file).run_defaults | trained,
+        stated=flags,
+        is_builtin=False,
+        requested={},
+    )
     model = _with_typed_arguments(model).with_weights(file)
     if model.chosen_weights:  # A server drops chosen weights, and serves these until Train publishes better ones.
         model = replace(model, stated=model.stated | {"weights": file})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import read_checkpoint
+from lowmem.models.imported import ImportedModel
 from lowmem.models.model import Model
 from lowmem.models.networks import load_network
 from lowmem.training.lock import training_lock
@@ -28,7 +29,8 @@ def serve_earlier_weights(model: Model, source: Path | None = None) -> Path:
     with training_lock(model):
         source = source or next((path for path in kept_weights(model) if not is_served(model, path)), None)
         if source is None:
-            raise LowmemError(f"Model {model.name!r} has no earlier weights in {model.earlier_dir}.")
+            advice = " To go back to the imported model, add --imported." if isinstance(model, ImportedModel) else ""
+            raise LowmemError(f"Model {model.name!r} has no earlier weights in {model.earlier_dir}.{advice}")
         if not source.is_file():
             raise LowmemError(f"There is no file {source}. 'lowmem restore --list' shows the weights that are kept.")
         for network in model.served_with(read_checkpoint(source)).networks():
@@ -40,3 +42,12 @@ def serve_earlier_weights(model: Model, source: Path | None = None) -> Path:
         else:
             copy_file(source, model.published_path)
     return source
+
+
+def serve_imported_weights(model: Model) -> None:
+    """Take fine-tuned weights out of service. The imported ones need not all be downloaded for that."""
+    if not isinstance(model, ImportedModel):
+        raise LowmemError(f"Model {model.name!r} is not imported. 'lowmem restore --list' shows its earlier weights.")
+    with training_lock(model):
+        keep_served_weights(model)
+        model.published_path.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from lowmem.models.model import Model
 from lowmem.models.pipeline import refuse_pipeline
 from lowmem.reporting.reporter import Reporter
 from lowmem.reporting.stats import TrainingRecord, start_record
+from lowmem.training.fine_tuning import with_labelled_structures
 from lowmem.training.fit import TrainingRun
 from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
@@ -66,6 +67,7 @@ def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) ->
     """Survey the cases, fill the cache, choose the set-up, plan memory, fit and publish. Every rank runs this."""
     with _locked_and_reported(model, group) as reporter:
         cases = survey_cases(cases)
+        model = with_labelled_structures(model, cases, reporter, group)
         draft = group.broadcast(lambda: draft_setup(model, cases)).on_this_host(model, group)
         if draft.interrupted:
             reporter.record.history = draft.interrupted.history

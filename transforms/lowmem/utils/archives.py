@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from lowmem.errors import LowmemError
-from lowmem.utils.atomic import explaining_full_disk
+from lowmem.utils.atomic import explaining_full_disk, replace_patiently
 from lowmem.utils.disk import require_disk
 from lowmem.utils.process_ids import is_abandoned, this_process
 from lowmem.utils.progress import with_progress
@@ -23,7 +23,8 @@ from lowmem.utils.units import GIB, MIB, size_text
 MOST_FILES = 100_000
 MOST_BYTES = 64 * GIB
 # Windows drops dots and spaces at the end of a name, and has drives and devices by name.
-_UNSAFE_NAME = re.compile(r"[. ]+|[a-z]:.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE | re.DOTALL)
+_UNSAFE_NAME = re.compile(r"[. ]+|[a-z]:.*", re.IGNORECASE | re.DOTALL)
+_DEVICE = re.compile(r"^(?=(con|prn|aux|nul|com\d|lpt\d) *(\.|$))", re.IGNORECASE)
 _IS_ENCRYPTED = 1  # This is a bit of a member's flags.
 
 _Files = dict[tuple[str, ...], zipfile.ZipInfo]  # A key has the names of a file's folders, and then its own.
@@ -65,7 +66,7 @@ def _unpack(zipped: zipfile.ZipFile, files: _Files, archive: Path, folder: Path)
     with _atomic_folder(folder) as partial:
         for path, member in with_progress(files.items(), len(files), f"Unpacking {archive.name} (files)"):
             # A log may have the time in its name, and on Windows a colon would name a stream of another file.
-            file = partial.joinpath(*(name.replace(":", "%3A") for name in path))
+            file = partial.joinpath(*(_DEVICE.sub("_", name.replace(":", "%3A")) for name in path))
             file.parent.mkdir(parents=True, exist_ok=True)
             # Zipfile reads no more than the size that a member states, and then checks its CRC.
             with zipped.open(member) as source, file.open("xb") as target:
@@ -129,7 +130,7 @@ def _atomic_folder(folder: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
             yield partial
         try:
-            partial.rename(folder)
+            replace_patiently(partial, folder)
         except OSError:
             if not folder.is_dir():
                 raise

@@ -43,7 +43,7 @@ def atomic_writes() -> Iterator[Callable[[Path], AbstractContextManager[BinaryIO
         yield writing
         for partial, path in partials.items():
             with explaining_full_disk(path):
-                _replace(partial, path)
+                replace_patiently(partial, path)
     except OSError as error:
         if path_meant := partials.get(Path(str(error.filename))):
             error.filename = str(path_meant)
@@ -85,7 +85,7 @@ def remove_abandoned(*folders: Path) -> None:
                     partial.unlink()
 
 
-def _replace(source: Path, target: Path) -> None:
+def replace_patiently(source: Path, target: Path) -> None:
     # Windows refuses to replace a file while another process is reading it.
     for _ in range(50):
         try:

@@ -79,6 +79,8 @@ class LowmemInferTask(InferTask):
             if model.serves_foreign_weights:  # Their patch is fixed, and these options save much time.
                 names = [*(name for name in names if name != "roi_size"), "structures"]
                 names += ["mirroring"] if settings.mirror_axes else []
+                # Slicer sends these back even after a Train, when those that `labels` imply would hide a new label.
+                settings = settings.model_copy(update={"structures": model.configured.structures})
         table = options.option_table(settings, options.known_options(model, names), model.automatic)
         return table | ({"painted": self._paints_by_default()} if self._has_sigmoid() else {})
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ class Auto3DSegModel(ForeignModel):
         try:
             config = _Config.model_validate(entries.get("config"))
             network, outputs = read_network(config.network)
-            describe = _as_in_slicer if weights.with_name(_LABELS).is_file() else _as_trained
+            describe = partial(_as_in_slicer, name=name) if weights.with_name(_LABELS).is_file() else _as_trained
             trained, run, notes = describe(config, network["in_channels"], outputs, weights)
             inferer = read_inferer(run.pop("inferer", None) or _INFERER | {"roi_size": config.roi_size})
             trained |= {"network": network, "roi_size": inferer.pop("roi_size")}
@@ -108,10 +109,10 @@ def _as_trained(config: _Config, channels: int, outputs: int, _: Path) -> _Descr
     return trained, {"restoring": "probabilities", "inferer": config.sliding_inferrer}, ()
 
 
-def _as_in_slicer(config: _Config, channels: int, outputs: int, weights: Path) -> _Description:
+def _as_in_slicer(config: _Config, channels: int, outputs: int, weights: Path, name: str) -> _Description:
     """The extension normalises first, but for its BraTS models, and it brings labels back by nearest neighbour."""
-    is_brats = config.sigmoid and outputs == len(_BRATS_VALUES) and "brats" in str(weights).lower()
-    if any(folder.name.startswith("whole-head") for folder in weights.parents[:2]):
+    is_brats = config.sigmoid and outputs == len(_BRATS_VALUES) and "brats" in f"{name} {weights}".lower()
+    if any(each.startswith("whole-head") for each in (name, weights.parent.name, weights.parents[1].name)):
         raise LowmemError("KeepLargestConnectedComponentd with num_components=2, which follows it, is not supported")
     if config.sigmoid and outputs > 1 and not is_brats:
         raise LowmemError(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from lowmem.models.importers.bundle_postprocessing import Postprocessing, read_i
 from lowmem.models.importers.bundle_preprocessing import read_preprocessing
 from lowmem.models.importers.bundle_workflow import Workflow
 from lowmem.models.importers.folders import folder_of, licence_in, name_after, named_labels, only_one
-from lowmem.settings.layers import Layer, parse_layer
+from lowmem.settings.layers import Layer, as_text, parse_layer
 from lowmem.settings.schema import ModelSettings, Settings
+from lowmem.utils.label_names import name_key
 
 _CONFIGS = ("configs/inference.json", "configs/inference.yaml", "configs/inference.yml")
 _METADATA = "configs/metadata.json"
@@ -31,6 +32,7 @@ class _Variant:
 
     weights: Path
     settings: Layer
+    made_for: Path  # The config loads these weights, which may be others.
 
 
 class Bundle(ForeignModel):
@@ -58,7 +60,11 @@ class Bundle(ForeignModel):
             )
         trained = {name: value for name, value in variant.settings.items() if name in ModelSettings.model_fields}
         del trained["modality"]
-        return (Part((variant.weights,), trained),)
+        notes: tuple[str, ...] = ()
+        if (used := chosen or variant.weights) != variant.made_for:
+            grid = f"at {as_text(trained['spacing'])} mm" if "spacing" in trained else "on the scan's own voxels"
+            notes = (f"No config of the bundle names {used}, so it runs as {variant.made_for.name} does, {grid}.",)
+        return (Part((variant.weights,), trained, notes=notes),)
 
     def _variant(self, weights: Path | None) -> _Variant:
         """Return the variant that loads `weights`, or else the usual one."""
@@ -67,14 +73,15 @@ class Bundle(ForeignModel):
             if usual is None:
                 raise LowmemError(f"The bundle {self._root} has no {_CONFIGS[0]} or .yaml, so it cannot segment.")
             try:
-                workflow = _loading(weights, usual) if weights else Workflow.of(Config(self._root, read_mapping(usual)))
+                found = _loading(weights, usual) if weights else None
+                workflow = found or Workflow.of(Config(self._root, read_mapping(usual)))
                 settings = parse_layer(self._settings(workflow), "what it describes", self._root)
             except LowmemError as error:
                 raise LowmemError(
                     f"The bundle {self._root} cannot be run here: {str(error).rstrip('.')}. "
                     "docs/how-to/run-a-bundle.md lists what is supported."
                 ) from error
-            self._variants[weights] = _Variant(workflow.weights, settings)
+            self._variants[weights] = _Variant(weights or workflow.weights, settings, workflow.weights)
         return self._variants[weights]
 
     def _settings(self, workflow: Workflow) -> dict[str, Any]:
@@ -83,7 +90,7 @@ class Bundle(ForeignModel):
         inferer, is_resampled = read_inferer(workflow.inferer), before["resampling"] != "none"
         after = Postprocessing.read(workflow.postprocessing, workflow.preprocessing, outputs, is_resampled)
         in_order = [(channel, channel + after.overlaps) for channel in range(not after.overlaps, outputs)]
-        labels = named_labels(self._channel_names("outputs"), sorted(after.painting) or in_order)
+        labels = named_labels(self._output_names(outputs, after.overlaps), sorted(after.painting) or in_order)
         modality = str(self._format("inputs").get("modality")).upper().replace("MRI", "MR")
         return (
             before
@@ -100,6 +107,16 @@ class Bundle(ForeignModel):
                 "description": self._description(),
             }
         )
+
+    def _output_names(self, outputs: int, has_sigmoid: bool) -> dict[int, object]:
+        """Name the outputs. Metadata may list a background that a sigmoid lacks, or leave out that of a softmax."""
+        names = self._channel_names("outputs")
+        has_background = name_key(str(names.get(0))) in ("background", "none")
+        if has_sigmoid and has_background and max(names, default=0) == outputs:
+            return {channel - 1: name for channel, name in names.items()}
+        if not (has_sigmoid or has_background) and sorted(names) == list(range(outputs - 1)):
+            return {channel + 1: name for channel, name in names.items()}
+        return names if max(names, default=0) < outputs else {}  # Names that fit in no way could be those of others.
 
     def _description(self) -> str:
         text = str(self._metadata.get("description") or "A MONAI bundle")
@@ -118,16 +135,23 @@ class Bundle(ForeignModel):
         return {int(key): name for key, name in pairs if re.fullmatch(r"\d{1,4}", str(key))}
 
 
-def _loading(weights: Path, usual: Path) -> Workflow:
-    """Find the config, and the switch in it, that load `weights`. Weights that none loads get the usual config."""
-    root = usual.parents[1]
+def _loading(weights: Path, usual: Path) -> Workflow | None:
+    """Find the config, and the switch in it, that load `weights`. Another config may be a patch to the usual one."""
+    root, base = usual.parents[1], read_mapping(usual)
     others = sorted(file for file in usual.parent.glob("inference?*.*") if file.suffix in (".json", ".yaml", ".yml"))
     for file in (usual, *others):
-        with suppress(LowmemError):  # Another config may be only a patch to the usual one.
-            for content in _with_each_switch(read_mapping(file)):
+        is_named = file != usual and weights.name.encode() in file.read_bytes()
+        try:
+            own = read_mapping(file)
+            if nested := next((key for key in own if "#" in key or "::" in key), None):
+                raise LowmemError(f"{file.name} changes {nested}, and such a patch is not supported")
+            for content in _with_each_switch(base | own):
                 if (workflow := Workflow.of(Config(root, content))).weights == weights and workflow.network:
                     return workflow
-    return replace(Workflow.of(Config(root, read_mapping(usual))), weights=weights)
+        except LowmemError:
+            if is_named and weights.name.encode() not in usual.read_bytes():  # The usual config would be a guess.
+                raise
+    return None
 
 
 def _with_each_switch(content: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -54,6 +54,8 @@ class Postprocessing:
             if step.name not in _STEPS:
                 raise LowmemError(f"its postprocessing has {step.name}, which is not supported")
             if acts_on(step, "pred", *_FOR_EACH_KEY):
+                if "SaveImaged" in state.done:  # What follows is not in the bundle's file.
+                    break
                 _STEPS[step.name](state, step)
                 step.finish()
                 state.done.append(step.name)

@@ -151,7 +151,7 @@ class _Preprocessing:
     def _window(self, step: Component, window: tuple[float, float], *words: str) -> Recipe:
         step.require_dtype()
         is_clipped = step.take("clip", False)
-        if not is_clipped and step.left.get("b_min") is None and step.left.get("b_max") is None:
+        if not is_clipped and None in (step.left.get("b_min"), step.left.get("b_max")):  # MONAI then uses neither.
             step.ignore("b_min", "b_max")
         to = _rising(step, "b_min", "b_max", (None, None) if is_clipped else (0.0, 1.0))
         words = (*words, *["unclipped"] * (not is_clipped), *["to"] * (to != (0, 1)), *(() if words else self._first))

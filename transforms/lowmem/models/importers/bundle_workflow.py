@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import STATE_KEYS
 from lowmem.models.importers.bundle_components import Component, require_no_side_effects
 from lowmem.models.importers.bundle_config import Config, Unread, inside
 from lowmem.models.importers.bundle_expressions import is_component
@@ -36,6 +37,9 @@ class Workflow:
         statements = [config.get(name) for name in _STATEMENTS]
         require_no_side_effects(statements)
         loaders = [each for each in _flat(statements) if is_component(each) and "load_path" in each]
+        for each in filter(is_component, _flat(statements)):
+            if each not in loaders and each != config.get("evaluator"):
+                raise LowmemError(f"it runs {Component(each, 'statement').name} beside its evaluator, or in its place")
         if config.get("evaluator") is None:
             return cls(
                 config.get("network", "network_def"),
@@ -87,7 +91,9 @@ def _weights(config: Config, handlers: list[Any]) -> Path:
         if handler.name == "CheckpointLoader":
             # Some bundles disable it with code where its file is missing. Here that file is needed in any case.
             if isinstance(handler.left.get("_disabled_"), Unread) or not handler.is_disabled():
-                path = str(handler.take("load_path"))
+                path, keys = str(handler.take("load_path")), handler.left.get("load_dict")
+                if isinstance(keys, dict) and len(keys) == 1 and (key := next(iter(keys))) not in STATE_KEYS:
+                    raise LowmemError(f"it loads the entry {key!r} of its weights, and not {' or '.join(STATE_KEYS)}")
         elif handler.name not in _OBSERVERS and not handler.is_disabled():
             raise LowmemError(f"it has the handler {handler.name}, which is not supported")
     try:

@@ -12,8 +12,9 @@ from pydantic import BaseModel, ValidationError
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, version_of
 from lowmem.models.foreign import ForeignModel, Part
-from lowmem.models.importers.nnunet_folders import find_checkpoints, find_results, fold_of, previous_stage_folder
+from lowmem.models.importers.nnunet_folders import FINAL, find_checkpoints, find_results, fold_of, previous_stage_folder
 from lowmem.models.importers.nnunet_plans import DATASET, PLANS, Description
+from lowmem.models.provenance import fingerprint
 from lowmem.networks.build import is_plain_network, meta_network
 from lowmem.settings.layers import Layer, parse_layer, resolve
 from lowmem.settings.schema import Settings
@@ -59,6 +60,12 @@ class NnUNetModel(ForeignModel):
 
     def parts(self, settings: Settings) -> tuple[Part, ...]:
         return (results_part(self._folder, settings.folds or self._folds, self._checkpoint),)
+
+    def origins(self, settings: Settings) -> list[str]:
+        return [
+            fingerprint(file)
+            for file in sorted(self._folder.glob("fold_*/checkpoint_*.pth"), key=lambda file: file.name != FINAL)
+        ]
 
 
 def find(source: str, app_dir: Path) -> ForeignModel | None:
