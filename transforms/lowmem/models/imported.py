@@ -17,7 +17,7 @@ from lowmem.settings.layers import Layer, merge, with_default_input_mode
 from lowmem.settings.schema import ResourceSettings, Settings
 from lowmem.utils.text import list_text
 
-# Foreign weights have been trained for days, and Train's own learning rate would undo that.
+# Foreign weights may have learnt from a thousand scans, so a few of the user's must move them only gently.
 _FINE_TUNING_RATE = 0.0003
 _DOWNLOADS = ("pretrained_path", "use_pretrained_model")
 _SHARED_WITH_STAGES = (*ResourceSettings.model_fields, *_DOWNLOADS, "speed", "largest_cc", "sw_batch_size", "preload")
