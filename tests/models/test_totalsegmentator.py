@@ -158,10 +158,12 @@ def test_a_structure_that_the_coarse_model_does_not_know_is_sought_in_the_whole_
     assert [bool(model.foreign.region(model.settings_for_importer())) for model in models] == [True, False]
 
 
-def test_labels_that_are_stated_for_train_do_not_change_a_run_of_the_imported_weights(tmp_path, results, offline):
+def test_stated_labels_choose_among_the_structures_and_change_no_network(tmp_path, results, offline):
     write_task(tmp_path, "totalsegmentator_fastest")
     plain, stated = (
         load_model("totalsegmentator_fastest", offline | more) for more in ({}, {"labels": "tumour,liver"})
     )
-    assert stated.served().settings == plain.served().settings
+    served, own = stated.served().settings, {"labels", "structures"}
+    assert served.model_dump(exclude=own) == plain.served().settings.model_dump(exclude=own)
+    assert (list(served.labels), served.mask_labels) == (list(plain.served().settings.labels), {"liver": 2})
     assert list(stated.training_settings().labels) == ["tumour", "liver"]
