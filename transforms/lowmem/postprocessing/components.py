@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from skimage.measure import label as label_components
 
 from lowmem.memory.spill import SpillBuffer
 from lowmem.utils.progress import with_progress
@@ -49,8 +48,15 @@ def largest_components(
         for number in with_progress(range(graph.count), graph.count, "Keeping the largest components"):
             planes, is_kept = (spill.get((name, number)).numpy() for name in ("planes", "kept"))
             if not is_kept.all():
-                planes = planes * np.append(False, is_kept)[label_components(planes, connectivity=connectivity)]
+                planes = planes * np.append(False, is_kept)[_labelled(planes, connectivity)[0]]
             yield planes[1:].T
+
+
+def _labelled(planes: np.ndarray, connectivity: int) -> tuple[np.ndarray, int]:
+    """Number the components from 1, and count them."""
+    from skimage.measure import label  # a large library, which only largest_cc needs
+
+    return label(planes, return_num=True, connectivity=connectivity)
 
 
 def _thin(slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -79,7 +85,7 @@ class _ComponentGraph:
     def add(self, planes: np.ndarray) -> None:
         parts, part_count = planes, 0
         if planes.any():
-            parts, part_count = label_components(planes, return_num=True, connectivity=self._connectivity)
+            parts, part_count = _labelled(planes, self._connectivity)
         is_labelled, before = planes != 0, len(self._open_sizes)
         # The open groups and the parts are the nodes of a graph, whose edges are the voxels of the shared plane.
         nodes = parts[is_labelled].astype(np.int64) + (before - 1)

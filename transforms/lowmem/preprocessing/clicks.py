@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from monai.networks.layers import gaussian_1d
 
+from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Box, Size, intersection, slices, slices_within, whole
 
@@ -69,7 +69,7 @@ def click_channels(clicks: Clicks, size: Size, settings: ModelSettings) -> torch
 
 
 def _add_gaussian(channel: torch.Tensor, voxel: list[int], sigmas: np.ndarray, total: float) -> None:
-    first, second, third = kernels = [gaussian_1d(torch.tensor(float(sigma))) for sigma in sigmas]
+    first, second, third = kernels = [gaussian_kernel(sigma) for sigma in sigmas]
     box = tuple(range(at - len(each) // 2, at + len(each) // 2 + 1) for at, each in zip(voxel, kernels, strict=True))
     inside = intersection(box, whole(channel.shape))
     channel[slices(inside)] += (total * first[:, None, None] * second[:, None] * third)[slices_within(inside, box)]

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
-from monai.networks.utils import to_norm_affine
 
 from lowmem.errors import LowmemError
 from lowmem.preprocessing.orientation import Orientation
@@ -16,6 +14,7 @@ from lowmem.volumes.geometry import Geometry, Size
 from lowmem.volumes.limits import LONGEST_SIDE, MOST_VOXELS
 
 _LEAST_TILT, _LEAST_TURN = 1e-2, 2e-3  # radians
+AFFINE_TOL = 1e-3  # MONAI takes two matrices for equal if they differ by no more than this.
 
 
 def oriented_scan(file: Geometry, settings: ModelSettings) -> tuple[Geometry, tuple[float, ...]]:
@@ -61,6 +60,8 @@ class ModelGrid:
     @classmethod
     def over(cls, scan: Geometry, spacing_mm: Sequence[float]) -> "ModelGrid":
         """Make the grid for `spacing_mm`, which is given along the axes of `scan`."""
+        from monai.data.utils import compute_shape_offset, zoom_affine  # nnU-Net's models start without MONAI
+
         spacing = np.where(np.abs(scan.spacing_mm - spacing_mm) <= AFFINE_TOL, scan.spacing_mm, spacing_mm)
         scan_axes = _squared(scan)
         model_axes = zoom_affine(scan_axes, spacing, diagonal=False)
@@ -121,6 +122,8 @@ def _sample_positions(
     scan_shape: Size, shape: Size, model_to_scan: np.ndarray, dtype: torch.dtype = torch.float64
 ) -> tuple[np.ndarray, ...]:
     """Return `origin + index * step` with MONAI's own rounding errors. `interpolation_taps` says why."""
+    from monai.networks.utils import to_norm_affine
+
     theta = to_norm_affine(torch.from_numpy(model_to_scan)[None].to(dtype), scan_shape, shape)[0]
     positions = []
     for axis, size in enumerate(shape):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from monai.networks.layers import gaussian_1d
 
+from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.preprocessing.percentiles import percentiles
 from lowmem.settings.recipes import Recipe
 
@@ -47,7 +47,7 @@ class Intensity:
         return shifted.sigmoid_() if self.sigmoid else shifted
 
     def kernel(self) -> np.ndarray:
-        return gaussian_1d(torch.tensor(self.sigma)).numpy() if self.sigma else np.ones(1)
+        return gaussian_kernel(self.sigma).numpy() if self.sigma else np.ones(1)
 
     def rescale(self, voxels: torch.Tensor) -> torch.Tensor:
         """Apply the gain and the offset, in place."""

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from monai.networks.layers import gaussian_1d
 
 from lowmem.devices.placement import CPU
 from lowmem.preprocessing.clicks import BALL_LEVEL, Clicks
+from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.preprocessing.resample import read_linear
 from lowmem.settings.schema import ModelSettings
@@ -50,7 +50,7 @@ class ScanBalls:
 
 
 def _balls(centres: np.ndarray, sigma: float) -> np.ndarray:
-    kernel = gaussian_1d(torch.tensor(sigma)).numpy()
+    kernel = gaussian_kernel(sigma).numpy()
     weights = kernel[:, None, None] * kernel[:, None] * kernel
     offsets = np.argwhere(np.ones(weights.shape)) - len(kernel) // 2
     voxels, places = np.unique((centres[:, None] + offsets).reshape(-1, 3), axis=0, return_inverse=True)

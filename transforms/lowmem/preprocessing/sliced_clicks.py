@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from monai.networks.layers import gaussian_1d
 
 from lowmem.preprocessing.clicks import BALL_LEVEL, Clicks
+from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Box
 
@@ -39,7 +39,7 @@ class SlicedClicks:
 
 
 def _plane(voxels: np.ndarray, at: int, settings: ModelSettings) -> torch.Tensor:
-    kernel = torch.nn.functional.pad(gaussian_1d(torch.tensor(settings.click_sigma)), (1, 1))
+    kernel = torch.nn.functional.pad(gaussian_kernel(settings.click_sigma), (1, 1))
     reach = len(kernel) // 2  # The kernel is 0 this far from its centre.
     near = torch.from_numpy(voxels[abs(voxels[:, 0] - at) < reach])
     across, rows, columns = (
