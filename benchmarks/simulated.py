@@ -1,14 +1,15 @@
 """Simulate a CUDA GPU on the CPU, for the tests and for `benchmarks.gpu --simulated`.
 
 Its tensors have real values, cannot be mixed with the CPU's, and fill a memory of a given size. It does not simulate
-cuDNN's workspace, fragmentation or speed. Only the thread that has entered `plugged_in` can use it.
+cuDNN's workspace, fragmentation or speed. `simulated_streams` has its queued copies. Only the thread that has entered
+`plugged_in` can use it.
 
 Importing this module registers a device type with torch for good. Do it before the process's first backward pass,
 and never beside a real GPU.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from benchmarks.simulated_streams import Event, Queues, Stream
 from lowmem.devices import gpu
 from lowmem.memory.tensor_counter import TensorCounter
 from lowmem.utils.units import GIB
@@ -25,6 +27,9 @@ from lowmem.utils.units import GIB
 KIND = "simulated"
 _postponed: list[Exception] = []
 _plain_backward = torch.Tensor.backward
+_aten = torch.ops.aten
+_LOOKUPS = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def fail(error: Exception) -> None:
@@ -48,6 +53,7 @@ class Driver(_DummyBackendModule):
 
     def __init__(self) -> None:
         self.counter = TensorCounter()
+        self.queues = Queues()
         self.facts = SimpleNamespace()
         self.fraction = 1.0
         self.taken_by_others = 0
@@ -92,7 +98,21 @@ class Driver(_DummyBackendModule):
         """There is no cache."""
 
     def synchronize(self, _: object = None) -> None:
-        """Nothing runs ahead."""
+        everything = self.Event()
+        everything.copies, everything.kernels = set(self.queues.arrivals), self.queues.main.kernels
+        everything.synchronize()
+
+    def current_stream(self, _: object = None) -> Stream:
+        return self.queues.current
+
+    def stream(self, stream: Stream) -> AbstractContextManager[None]:
+        return self.queues.on(stream)
+
+    def Stream(self, _: object = None) -> Stream:
+        return Stream(self.queues)
+
+    def Event(self, blocking: bool = False) -> Event:
+        return Event(self.queues)
 
 
 DRIVER = Driver()
@@ -129,13 +149,20 @@ def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inputs = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
     device_types = {tensor.device.type for tensor in inputs}
     destination = kwargs["device"].type if kwargs.get("device") else None
+    if kwargs.get("pin_memory"):
+        return DRIVER.queues.pin(op(*args, **kwargs | {"pin_memory": False}))
     if KIND not in (*device_types, destination):
         return op(*args, **kwargs)
     # As on CUDA, a CPU tensor may take part only as a scalar, as the indices of a lookup, or in a copy.
     cpu_tensors = [tensor for tensor in inputs if tensor.device.type != KIND and tensor.ndim]
-    if cpu_tensors and not destination and op.overloadpacket not in (torch.ops.aten.copy_, torch.ops.aten.index):
+    if cpu_tensors and not destination and op.overloadpacket not in (_aten.copy_, _aten.index):
         fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {sorted(device_types)}."))
 
+    if destination == "cpu" and kwargs.get("non_blocking"):  # Torch pins the result of such a copy.
+        place = DRIVER.queues.pin(torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype))
+        return _compute(_aten.copy_.default, (place, args[0], True), {})
+    if _queue(op, args, kwargs):
+        return args[0]
     originals = {id(getattr(tensor, "values_on_host", tensor)): tensor for tensor in inputs}
     args, kwargs = tree_map_only(_GpuTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
     result = op(*args, **(kwargs | {"device": torch.device("cpu")} if destination == KIND else kwargs))
@@ -146,10 +173,38 @@ def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     )
 
 
+def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Queue an operation, and wait where CUDA would. Return True for a download, whose values come later."""
+    queues = DRIVER.queues
+    if op.overloadpacket in (_aten.copy_, _aten._to_copy):
+        place, source = args[:2] if op.overloadpacket is _aten.copy_ else (None, args[0])
+        is_from_gpu = source.device.type == KIND
+        must_wait = is_from_gpu != ((kwargs.get("device") or args[0].device).type == KIND)
+        in_ram = place if is_from_gpu else source
+        is_queued = must_wait and (kwargs.get("non_blocking") or any(args[2:]))
+        if is_queued and queues.is_pinned(in_ram):
+            if is_from_gpu:
+                queues.download(in_ram, source.values_on_host)
+            else:
+                queues.upload(source)
+            return is_from_gpu
+    elif op.overloadpacket in _LOOKUPS:  # A mask is counted first, and indices in RAM are copied.
+        must_wait = any(each.dtype == torch.bool or each.is_cpu for each in args[1] if each is not None)
+    else:
+        must_wait = not _NEEDS_VALUES.isdisjoint(op.tags)
+    if not op.is_view:
+        queues.launch()
+    if must_wait:
+        queues.wait_for(queues.current)
+    return False
+
+
 @contextmanager
 def plugged_in() -> Iterator[Driver]:
     """Make `lowmem` take the simulated GPU, a Pascal with 8 GiB, for `cuda` inside the block."""
     DRIVER.facts = SimpleNamespace(name="simulated GPU", major=6, minor=1, total_memory=8 * GIB, uuid=KIND)
     DRIVER.fraction, DRIVER.taken_by_others = 1.0, 0
+    DRIVER.synchronize()
+    DRIVER.queues.reset_pinned_peak()
     with mock.patch.object(gpu, "KIND", KIND), mock.patch.object(torch.Tensor, "backward", _backward), _CreationMode():
         yield DRIVER

@@ -1,5 +1,9 @@
 """Ways to fill a GPU and to watch it, the same for a real one and the simulated one."""
 
+import warnings
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -25,6 +29,32 @@ class Allocations(TorchDispatchMode):
                     raise error
                 simulated.fail(error)
         return result
+
+
+@contextmanager
+def counting_waits():
+    """Yield a function that says how often the CPU has waited for the GPU in the block so far."""
+    if simulated:
+        before = simulated.DRIVER.queues.waits
+        yield lambda: simulated.DRIVER.queues.waits - before
+        return
+    synchronize = torch.cuda.Event.synchronize
+
+    def warn_and_synchronize(event):  # Torch warns of every other kind of wait.
+        if not event.query():
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+        synchronize(event)
+
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(torch.cuda.Event, "synchronize", warn_and_synchronize),
+    ):
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lambda: sum("called a synchronizing" in str(each.message) for each in caught)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def spy(monkeypatch, owner, name, before):

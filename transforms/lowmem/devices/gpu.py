@@ -27,7 +27,8 @@ _uncapped: dict[torch.device, tuple[float, int]] = {}  # the limit and the bytes
 _caps_lock = threading.Lock()
 
 
-def _driver() -> Any:
+def driver() -> Any:
+    """Return `torch.cuda`, or what stands in for it."""
     return getattr(torch, KIND)
 
 
@@ -54,9 +55,8 @@ class Gpu:
 
     def free_bytes(self) -> int:
         """Return what a new tensor could take now. This makes the process's CUDA context, which counts as used."""
-        driver = _driver()
         try:
-            free, _ = driver.mem_get_info(self.device)
+            free, _ = driver().mem_get_info(self.device)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 return 0
@@ -64,16 +64,17 @@ class Gpu:
         if _windows_pages_the_gpu():
             free = min(free, self._free_by_nvidia_smi())
         # Our own caps limit their jobs, not what is free.
-        limit = _uncapped[self.device][0] if _caps[self.device] else driver.get_per_process_memory_fraction(self.device)
-        allowed = min(free + driver.memory_reserved(self.device), int(limit * self.total_bytes))
-        return allowed - driver.memory_allocated(self.device)
+        is_capped = bool(_caps[self.device])
+        limit = _uncapped[self.device][0] if is_capped else driver().get_per_process_memory_fraction(self.device)
+        allowed = min(free + driver().memory_reserved(self.device), int(limit * self.total_bytes))
+        return allowed - driver().memory_allocated(self.device)
 
     def reset_peaks(self) -> None:
-        _driver().reset_peak_memory_stats(self.device)
+        driver().reset_peak_memory_stats(self.device)
 
     def peaks(self) -> tuple[int, int]:
         """Return the peak bytes in tensors and workspace, and the peak bytes that the allocator has reserved."""
-        return _driver().max_memory_allocated(self.device), _driver().max_memory_reserved(self.device)
+        return driver().max_memory_allocated(self.device), driver().max_memory_reserved(self.device)
 
     @contextmanager
     def capped(self, size: int) -> Iterator[None]:
@@ -85,8 +86,8 @@ class Gpu:
         with ExitStack() as stack:
             with _caps_lock:
                 if not _caps[self.device]:
-                    limit = _driver().get_per_process_memory_fraction(self.device)
-                    _uncapped[self.device] = limit, _driver().memory_reserved(self.device)
+                    limit = driver().get_per_process_memory_fraction(self.device)
+                    _uncapped[self.device] = limit, driver().memory_reserved(self.device)
                 _caps[self.device].append(size)
                 stack.callback(self._uncap, size)
                 self._apply_caps()
@@ -105,7 +106,7 @@ class Gpu:
         limit, in_use = _uncapped[self.device]
         if _caps[self.device]:
             limit = min(limit, (in_use + sum(_caps[self.device])) / self.total_bytes)
-        _driver().set_per_process_memory_fraction(float(limit), self.device)
+        driver().set_per_process_memory_fraction(float(limit), self.device)
 
 
 def _windows_pages_the_gpu() -> bool:
@@ -114,13 +115,13 @@ def _windows_pages_the_gpu() -> bool:
 
 
 def _gpu_count() -> int:
-    return _driver().device_count() if _driver().is_available() else 0
+    return driver().device_count() if driver().is_available() else 0
 
 
 def gpu_names() -> list[str]:
     """Name the GPUs in the order of their indices. If CUDA cannot start there are none, whatever torch counts."""
     try:
-        return [_driver().get_device_properties(n).name for n in range(_gpu_count())]
+        return [driver().get_device_properties(n).name for n in range(_gpu_count())]
     except _START_ERRORS:
         return []
 
@@ -136,15 +137,15 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def _gpu_named(name: str) -> Gpu:
-    driver, count = _driver(), _gpu_count()
-    index = int(name.partition(":")[2] or (driver.current_device() if count else 0))
+    count = _gpu_count()
+    index = int(name.partition(":")[2] or (driver().current_device() if count else 0))
     if index >= count:
         raise NoGpuError(
             f"device cannot be {name!r}: this torch sees {count} GPUs. Use 'auto' or 'cpu', or run 'lowmem doctor'."
         )
-    properties = driver.get_device_properties(index)
+    properties = driver().get_device_properties(index)
     capability = (properties.major, properties.minor)
-    if not torch.version.hip and not supports_gpu(driver.get_arch_list(), capability):
+    if not torch.version.hip and not supports_gpu(driver().get_arch_list(), capability):
         raise NoGpuError(
             f"torch {torch.__version__} has no code for the {properties.name}. "
             "'lowmem doctor' prints the command that mends this. Until then, set 'device' to cpu."
@@ -158,7 +159,9 @@ class NoGpuError(LowmemError):
 
 def release_cache(collect: bool = False) -> None:
     """Hand unused blocks back to the GPU, for Slicer or another job. `collect` frees dead reference cycles first."""
-    if _driver().is_initialized():
+    if driver().is_initialized():
         if collect:
             gc.collect()
-        _driver().empty_cache()
+        driver().empty_cache()
+        if KIND == "cuda":  # Torch keeps pinned RAM for reuse too.
+            torch._C._host_emptyCache()

@@ -14,6 +14,7 @@ class Placement:
     batch: int = 1  # the patches that the network takes at once
     precision: str = "fp32"
     checkpointing: bool = False
+    copy_stream: bool = False  # With only the network on a GPU, an output goes to RAM while the next is computed.
 
     def step_down(self, may_checkpoint: bool = False) -> "Placement | None":
         """Return the next step down, which takes less of the GPU. Plans and fallbacks take the same steps."""
@@ -21,6 +22,8 @@ class Placement:
             return replace(self, checkpointing=True)
         if self.batch > 1:
             return replace(self, batch=(self.batch + 1) // 2)
+        if self.copy_stream:
+            return replace(self, copy_stream=False)
         if self.work != CPU:
             return replace(self, work=CPU)
         if self.network != CPU:
@@ -34,6 +37,7 @@ class Placement:
         changes = {
             "checkpointing": other.checkpointing != self.checkpointing,
             f"{other.batch} at a time instead of {self.batch}": other.batch != self.batch,
+            "the GPU waiting for each copy to RAM": other.copy_stream != self.copy_stream,
             "only the network on the GPU": other.work != self.work,
             other.precision: other.precision != self.precision,
         }

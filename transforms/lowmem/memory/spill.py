@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import torch
 
-from lowmem.devices.placement import CPU
+from lowmem.devices.transfers import download
 from lowmem.errors import DiskError
 from lowmem.utils.disk import DISK_ADVICE
 
@@ -66,7 +67,10 @@ class SpillBuffer(AbstractContextManager["SpillBuffer"]):
     def filling(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Iterator[torch.Tensor]:
-        """Yield an empty tensor to fill, which `key` holds once the block ends. If there is room, it needs no copy."""
+        """Yield an empty tensor to fill, which `key` holds once the block ends. If there is room, it needs no copy.
+
+        A tensor that has to leave the GPU is held from the time that `download` says.
+        """
         self.drop(key)
         if device.type == "cpu":
             slot = self._slots[key] = self._free_slot(torch.Size(shape), dtype)
@@ -81,8 +85,7 @@ class SpillBuffer(AbstractContextManager["SpillBuffer"]):
             yield tensor
         else:
             yield tensor
-            with self.filling(key, shape, dtype, CPU) as place:
-                place.copy_(tensor)
+            download(tensor, partial(self._keep, key))
 
     def get(self, key: Hashable) -> torch.Tensor:
         """Return the tensor under `key`, on the GPU or the CPU. Do not change it, or use it after it is dropped."""
@@ -113,7 +116,15 @@ class SpillBuffer(AbstractContextManager["SpillBuffer"]):
         self._gpu_limit = min(self._gpu_limit, gpu_limit_bytes)
         while self._gpu_bytes > self._gpu_limit:
             key = next(iter(self._on_gpu))
-            self.put(key, self._on_gpu[key].cpu())
+            self._keep(key, self._on_gpu[key].cpu())
+
+    def _keep(self, key: Hashable, in_ram: torch.Tensor) -> None:
+        self.drop(key)
+        slot = self._slots[key] = self._free_slot(in_ram.shape, in_ram.dtype)
+        if self._is_in_ram(slot):
+            self._in_ram(slot).copy_(in_ram)
+        else:
+            self._write(slot, in_ram)
 
     def _free_slot(self, shape: torch.Size, dtype: torch.dtype) -> _Slot:
         slot = _Slot(self._end, shape, dtype)

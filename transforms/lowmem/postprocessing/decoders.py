@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
-from lowmem.errors import NotFiniteError
-from lowmem.sliding_window.loop import NOT_FINITE
+from lowmem.devices.transfers import download
+from lowmem.sliding_window.loop import require_finite
 
 _POOLED_PARTS = 16
 
@@ -42,13 +42,13 @@ def argmax(logits: torch.Tensor) -> torch.Tensor:
         best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
     else:
         top, best = logits.max(dim=0)
-    _require_finite(top)
+    _check_finite(top)
     return best.to(torch.int16)
 
 
 def overlapping(logits: torch.Tensor) -> torch.Tensor:
     """Set a bit for each of up to eight labels whose logit is above 0. `restore` hands it eight labels at a time."""
-    _require_finite(logits)
+    _check_finite(logits)
     bits = torch.zeros_like(logits[0], dtype=torch.int16)
     for bit, channel in enumerate(logits):
         bits.add_(channel > 0, alpha=1 << bit)
@@ -65,13 +65,12 @@ class Painter:
     order: tuple[int, ...]
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
-        _require_finite(logits)
+        _check_finite(logits)
         classes = torch.zeros_like(logits[0], dtype=torch.int16)
         for number in self.order:
             classes.masked_fill_(logits[number - 1] > 0, number)
         return classes
 
 
-def _require_finite(values: torch.Tensor) -> None:
-    if not (values.amax() - values.amin()).isfinite():
-        raise NotFiniteError(NOT_FINITE)
+def _check_finite(values: torch.Tensor) -> None:
+    download(values.amax() - values.amin(), require_finite)

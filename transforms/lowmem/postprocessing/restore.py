@@ -1,7 +1,9 @@
 """Restore a cell's logits to labels on the scan's own grid.
 
 The result is that of interpolating every logit and then decoding. But where the eight model voxels around a scan
-voxel share a label, every linear mix of them has it too, so only the voxels at borders are interpolated.
+voxel share a label, every linear mix of them has it too, so a CPU interpolates only the voxels at borders.
+
+A cell on a GPU fills its block through `download`. So within `Downloads.collecting`, the block must not be read yet.
 """
 
 import itertools
@@ -13,7 +15,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import download_into
 from lowmem.postprocessing.decoders import Activation, Decoder, argmax, overlapping
+from lowmem.postprocessing.dense import dense_voxels, restore_densely
 from lowmem.postprocessing.label_masks import LABELS_A_BYTE, bits_dtype, bytes_of
 from lowmem.sliding_window.cells import Cell
 from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, tiles
@@ -90,12 +94,17 @@ def restore(
 ) -> Block:
     """Label the scan voxels that lie between the cell's planes, if any. Over all cells, each voxel comes once."""
     limits = RestoreLimits(window, len(cell.values), cell.classes)
-    axes = [_samples(grid, axis, planes, cell.values.device) for axis, planes in enumerate(cell.box)]
+    axes = [_samples(grid, axis, planes) for axis, planes in enumerate(cell.box)]
     mask, parts = _empty_mask(cell, [len(axis.span) for axis in axes], decoder)
     for own, byte in parts:
         if all(axis.is_on_planes for axis in axes):  # The grid is the scan's own, so there is nothing to interpolate.
             inside = slices_within(tuple(axis.span for axis in axes), cell.box)
-            byte[...] = _decode(own, limits, decoder)[inside].to(torch.uint8).cpu().numpy()
+            download_into(byte, _decode(own, limits, decoder)[inside].to(torch.uint8))
+            continue
+        if not own.values.is_cpu:
+            samples = [(axis.lower.numpy(), axis.fraction.numpy()) for axis in axes]
+            at_once = dense_voxels(window, limits.channels, limits.classes)
+            restore_densely(byte, own, samples, at_once, decoder, activation)
             continue
         agreed = _agreed_class(_decode(own, limits, decoder))
         rows = own.values.permute(1, 2, 3, 0)
@@ -103,7 +112,7 @@ def restore(
             rows = rows.contiguous()
         for part in spans(len(byte), max(limits.scan_voxels // byte[0].size, 1)):
             layer = _restore_layer(own, agreed, rows, [axes[0].part(part), *axes[1:]], limits, decoder, activation)
-            byte[part.start : part.stop] = layer.to(torch.uint8).cpu().numpy()
+            byte[part.start : part.stop] = layer.to(torch.uint8).numpy()
         del agreed, rows  # The next part must not lie beside them.
     return Block(tuple(axis.span for axis in axes), mask)
 
@@ -143,7 +152,7 @@ def decode_block(cell: Cell, window: Size, decoder: Decoder = argmax) -> Block:
     limits = RestoreLimits(window, len(cell.values), cell.classes)
     mask, parts = _empty_mask(cell, [len(span) for span in cell.box], decoder)
     for own, byte in parts:
-        byte[...] = _decode(own, limits, decoder).to(torch.uint8).cpu().numpy()
+        download_into(byte, _decode(own, limits, decoder).to(torch.uint8))
     return Block(cell.box, mask)
 
 
@@ -189,13 +198,13 @@ def _span(lower: np.ndarray, planes: range, size: int) -> range:
     return range(start, max(start, stop))
 
 
-def _samples(grid: Coordinates, axis: int, planes: range, device: torch.device) -> _AxisSamples:
+def _samples(grid: Coordinates, axis: int, planes: range) -> _AxisSamples:
     positions, lower = grid.scan_to_model(axis), _lower_planes(grid, axis)
     span = _span(lower, planes, grid.shape[axis])
     return _AxisSamples(
         span,
-        torch.from_numpy(lower[span.start : span.stop] - planes.start).to(device),
-        torch.from_numpy((positions - lower)[span.start : span.stop].astype(np.float32)).to(device),
+        torch.from_numpy(lower[span.start : span.stop] - planes.start),
+        torch.from_numpy((positions - lower)[span.start : span.stop].astype(np.float32)),
         np.array_equal(positions[span.start : span.stop], span),
     )
 
@@ -215,7 +224,7 @@ def _interpolate(
     """Interpolate a cell's (R, A, S, channels) `rows` at N flat `places` in the box of `axes`, to (classes, N)."""
     _, height, depth, channels = rows.shape
     strides = (height * depth, depth, 1)
-    base, weights = torch.zeros_like(places), torch.ones((1, len(places)), device=rows.device)
+    base, weights = torch.zeros_like(places), torch.ones((1, len(places)))
     for axis, stride in zip(axes[::-1], strides[::-1], strict=True):
         rest = places.div(len(axis.span), rounding_mode="trunc")
         voxel, places = places - rest * len(axis.span), rest
@@ -223,7 +232,7 @@ def _interpolate(
         far = weights * axis.fraction.index_select(0, voxel)
         weights = torch.cat([weights - far, far])
     steps = ((0, stride if size > 1 else 0) for stride, size in zip(strides, rows.shape[:3], strict=True))
-    corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)]).to(rows.device)
+    corners = torch.tensor([sum(corner) for corner in itertools.product(*steps)])
     rows = rows.view(-1, channels)
     if activation:  # It is not linear, so each corner needs its own logits.
         total = rows.new_zeros((cell.classes, len(base)))

@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from lowmem.devices import gpu
 from lowmem.devices.placement import CPU, Placement
+from lowmem.devices.transfers import Downloads, download, one_behind
 from lowmem.errors import NotFiniteError
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.spill import SpillBuffer
-from lowmem.networks.head import Head
 from lowmem.sliding_window.cells import Cell
 from lowmem.sliding_window.predictors import Predictor
 from lowmem.sliding_window.reader import SlidingReader
@@ -45,48 +46,74 @@ class SlidingWindow:
     workers: int = 0
     title: str = ""  # Progress is logged under this title, if there is one.
 
-    def run(self, source: WindowSource, finish: Callable[[Cell], T]) -> Generator[T, None, None]:
+    def run(
+        self, source: WindowSource, finish: Callable[[Cell], T], defer_downloads: bool = False
+    ) -> Generator[T, None, None]:
         """Yield what `finish` makes of each window's cell. Close the generator to free the GPU early.
 
         A fallback may call `finish` again for the same cell, so it must change nothing that this would not overwrite.
+        With `defer_downloads`, a GPU is waited for only once for each window. What `finish` downloads then arrives
+        just before its result is yielded, so it must not read the labels of the block that it makes.
         """
-        with closing(self._with_fallback(source, finish)) as results:
+        with closing(self._with_fallback(source, finish, defer_downloads)) as results:
             yield from with_progress(results, len(source.plan), self.title) if self.title else results
 
     @torch.no_grad()
-    def _with_fallback(self, source: WindowSource, finish: Callable[[Cell], T]) -> Generator[T, None, None]:
+    def _with_fallback(
+        self, source: WindowSource, finish: Callable[[Cell], T], defers: bool
+    ) -> Generator[T, None, None]:
         done, total, fallback = 0, len(source.plan), self.fallback
         with SpillBuffer(fallback.plan.spill_bytes, self.scratch, fallback.plan.gpu_spill_bytes) as spill:
             while done < total:
                 with fallback.catching(lambda: f"at patch {done + 1} of {total}"):  # noqa: B023
                     spill.restrict(fallback.plan.spill_bytes, fallback.plan.gpu_spill_bytes)
-                    with closing(self._results_from(done, source, finish, spill)) as results:
+                    with closing(self._results_from(done, source, finish, defers, spill)) as results:
                         for result in results:
                             done += 1
                             yield result
 
     def _results_from(
-        self, first: int, source: WindowSource, finish: Callable[[Cell], T], spill: SpillBuffer
+        self, first: int, source: WindowSource, finish: Callable[[Cell], T], defers: bool, spill: SpillBuffer
     ) -> Generator[T, None, None]:
         plan, placement = source.plan, self.fallback.plan.placement
         predictor, aggregator = self.make_predictor(placement), plan.aggregator(placement.work, spill)
         reader = SlidingReader(lambda box: source.read(box, placement.work))
         # Reading ahead pays when the CPU would otherwise wait for the GPU. Workers never touch the GPU.
-        is_pipelined = placement.work == CPU != placement.network
+        is_pipelined = placement.work == CPU and placement.network.type == gpu.KIND
+        downloads = Downloads()
+        unfinished: list[tuple[Index, T]] = []  # The GPU may still be at work on this one window.
 
         def read(batch: list[Index]) -> torch.Tensor:
             return torch.stack([source.add_clicks(reader.read(box), box) for box in map(plan.box, batch)])
 
+        def blend(index: Index, output: torch.Tensor) -> Cell:
+            if placement.precision != "fp32":  # A second try in fp32 must find no NaN in the spill buffer.
+                _check_finite(output)
+            cell = aggregator.add(index, output)
+            _check_finite(cell.values)
+            return replace(cell, head=predictor.head)
+
+        def settle() -> Iterator[T]:
+            while unfinished:
+                downloads.wait()
+                aggregator.finish(unfinished[0][0])
+                yield unfinished.pop()[1]
+
         with closing(prefetch(read, _batches(plan, first, placement.batch), self.workers * is_pipelined)) as images:
-            predictions = _one_batch_behind(map(predictor, images)) if is_pipelined else map(predictor, images)
+            predictions: Iterator[torch.Tensor] = map(predictor, images)
+            if is_pipelined:
+                predictions = one_behind(predictions, placement.network, placement.copy_stream)
             for batch in _batches(plan, first, placement.batch):
+                # A GPU gets the next batch before the last window is waited for, so it computes while the CPU writes
+                # that window's labels and reads the batch after it.
                 outputs = list(next(predictions))
-                if placement.precision != "fp32":  # A second try in fp32 must find no NaN in the spill buffer.
-                    _check_finite(*outputs)
                 for index in batch:
-                    result = finish(_checked(aggregator.add(index, outputs.pop(0)), predictor.head))
-                    aggregator.finish(index)
-                    yield result
+                    yield from settle()
+                    with downloads.collecting() if defers else nullcontext():
+                        unfinished.append((index, finish(blend(index, outputs.pop(0)))))
+                    if placement.work == CPU or not defers:
+                        yield from settle()
+            yield from settle()
 
 
 def _batches(plan: WindowPlan, first: int, size: int) -> Iterator[list[Index]]:
@@ -95,23 +122,12 @@ def _batches(plan: WindowPlan, first: int, size: int) -> Iterator[list[Index]]:
         yield batch
 
 
-def _checked(cell: Cell, head: Head | None) -> Cell:
-    _check_finite(cell.values)
-    return replace(cell, head=head)
+def _check_finite(values: torch.Tensor) -> None:
+    if values.numel():
+        download(torch.stack(torch.aminmax(values)), require_finite)
 
 
-def _check_finite(*tensors: torch.Tensor) -> None:
-    if not all(bound.isfinite() for values in tensors if values.numel() for bound in torch.aminmax(values)):
+def require_finite(bounds: torch.Tensor) -> None:
+    """Raise `NotFiniteError` unless these few values in RAM are all finite."""
+    if not bounds.isfinite().all():
         raise NotFiniteError(NOT_FINITE)
-
-
-def _one_batch_behind(on_gpu: Iterator[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Yield a copy in RAM of each output once the GPU has its next batch, so that it computes while the CPU blends."""
-    outputs: torch.Tensor | None = next(on_gpu)
-    assert outputs is not None
-    buffer = torch.empty(outputs.shape, dtype=outputs.dtype)
-    while outputs is not None:
-        copy = buffer[: len(outputs)].copy_(outputs)
-        del outputs
-        outputs = next(on_gpu, None)
-        yield copy
