@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+# Importing MONAI imports MLflow, which would then give this machine an identifier for its usage reports.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
 compat.install()
 
 # Imported on first use: `lowmem doctor` and run.py have to work where torch or MONAI is broken or missing.
