@@ -9,6 +9,10 @@ class NotFiniteError(LowmemError):
     """A network gave NaN or infinity, which reduced precision may have caused."""
 
 
+class BackendError(LowmemError):
+    """The CPU's back end has failed, or its output is not torch's."""
+
+
 class OutOfGpuMemoryError(LowmemError):
     """The GPU is full, and no fallback is left."""
 

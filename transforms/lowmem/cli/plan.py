@@ -127,6 +127,7 @@ def _describe(planner: Planner) -> dict[str, Any]:
         "stages": planner.stages(placement),
         "batch": placement.batch,
         "precision": placement.precision,
+        "backend": placement.backend,
         "checkpointing": placement.checkpointing,
         "notes": plan.notes,
     }

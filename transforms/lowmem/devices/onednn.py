@@ -34,6 +34,17 @@ def prefer_onednn(network: torch.nn.Module) -> None:
             module.register_forward_hook(_from_onednn)
 
 
+def has_foreign_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a layer does more than its class says, by any means but those of `prefer_onednn`."""
+    hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
+    return bool(hooks - {_to_onednn, _from_onednn})
+
+
+def remove_hooks(module: torch.nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
 def _to_onednn(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
     voxels = inputs[0]
     is_small = voxels.ndim == 5 and len(voxels) == 1 and voxels.shape[:4].numel() <= _SMALL

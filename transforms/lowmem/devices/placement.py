@@ -15,6 +15,11 @@ class Placement:
     precision: str = "fp32"
     checkpointing: bool = False
     copy_stream: bool = False  # With only the network on a GPU, an output goes to RAM while the next is computed.
+    cpu_backend: str = "torch"  # what runs the network of a Run, whenever that is on the CPU
+
+    @property
+    def backend(self) -> str:
+        return self.cpu_backend if self.network == CPU else "torch"
 
     def step_down(self, may_checkpoint: bool = False) -> "Placement | None":
         """Return the next step down, which takes less of the GPU. Plans and fallbacks take the same steps."""
@@ -39,6 +44,7 @@ class Placement:
             f"{other.batch} at a time instead of {self.batch}": other.batch != self.batch,
             "the GPU waiting for each copy to RAM": other.copy_stream != self.copy_stream,
             "only the network on the GPU": other.work != self.work,
+            f"backend={other.backend}, which is slower": other.backend != self.backend,
             other.precision: other.precision != self.precision,
         }
         return " and ".join(words for words, changed in changes.items() if changed)

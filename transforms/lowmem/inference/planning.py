@@ -16,6 +16,9 @@ from lowmem.memory.budget import Budget
 from lowmem.memory.estimate import Peak, profile_of
 from lowmem.memory.plan import MARGIN, SLACK, Plan, Planner, split_gpu_peak, with_overhead
 from lowmem.models.served import Served
+from lowmem.networks.backend.choice import LLVM_BYTES
+from lowmem.networks.channels_last import with_head_as_product
+from lowmem.networks.copies import copy_to, is_on
 from lowmem.postprocessing.components import component_bytes, component_scratch_bytes
 from lowmem.postprocessing.label_masks import bits_dtype
 from lowmem.postprocessing.restore import RestoreLimits
@@ -24,6 +27,7 @@ from lowmem.preprocessing.grid import oriented_scan
 from lowmem.preprocessing.model_input import read_bytes
 from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.settings.schema import RunSettings
+from lowmem.sliding_window.backend_check import CheckedPredictor
 from lowmem.sliding_window.predictors import SUM_BYTES, AveragingPredictor, Predictor, TorchPredictor
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
@@ -56,8 +60,19 @@ def torch_predictor(network: torch.nn.Module, settings: RunSettings, placement: 
 def run_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement, scratch: Path) -> Predictor:
     """Make the predictor whose memory `RunPlanner` counts. An ensemble is a `ModuleList` of its members."""
     members = network if type(network) is torch.nn.ModuleList else [network]
-    predictors = [torch_predictor(each, settings, placement) for each in members]
+    predictors = [_member_predictor(each, settings, placement) for each in members]
     return AveragingPredictor(predictors, settings.flips, scratch) if _averages(settings) else predictors[0]
+
+
+def _member_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> Predictor:
+    if placement.network != CPU:
+        return torch_predictor(network, settings, placement)
+    network = network.eval() if is_on(network, CPU) else copy_to(network, CPU).eval()
+
+    def predictor_of(network: torch.nn.Module) -> Predictor:
+        return torch_predictor(with_head_as_product(network, profile_of(settings).head), settings, placement)
+
+    return CheckedPredictor(network, predictor_of) if placement.backend == "winograd" else predictor_of(network)
 
 
 def _averages(settings: RunSettings) -> bool:
@@ -145,7 +160,16 @@ class RunPlanner(Planner):
     def candidates(self) -> list[Placement]:
         """List the placements on the budget's device, from the fastest to the leanest."""
         busy = min(max(_BUSY_VOXELS // math.prod(self.settings.roi_size), 1), _LARGEST_BATCH) if self.budget.gpu else 1
-        return self._on_one_device(self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows))))
+        fastest = self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows)))
+        return self._on_one_device(self._with_backend(fastest))
+
+    def _with_backend(self, placement: Placement) -> Placement:
+        """Winograd's filtering would round too much in bf16, but gains more than bf16 does."""
+        asked, is_on_cpu = self.settings.backend, placement.network == CPU
+        is_wanted = self.profile.gains_from_winograd if asked == "auto" else asked == "winograd"
+        if not is_wanted or (is_on_cpu and self.settings.precision == "bf16"):
+            return placement
+        return replace(placement, cpu_backend="winograd", precision="fp32" if is_on_cpu else placement.precision)
 
     def scratch_bytes(self, plan: Plan) -> int:
         """Return the disk space for the overlap that waits, and for the running sum of an ensemble."""
@@ -188,6 +212,8 @@ class RunPlanner(Planner):
         gpu_spill = 0
         if placement.network == CPU:
             busiest = max(peak.on_cpu - weights, outputs + restoring)
+            if placement.backend == "winograd":  # It copies no features, but there must be room to fall back to torch.
+                busiest = max(busiest, peak.on_gpu - weights + self.profile.winograd_bytes()) + LLVM_BYTES
             ram |= {"logits": outputs, "activations": busiest - outputs, "blending": blender}
         elif placement.work == CPU:
             gpu = split_gpu_peak(peak.on_gpu, weights=weights, data=images, logits=outputs)

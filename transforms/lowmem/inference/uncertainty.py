@@ -32,7 +32,7 @@ from lowmem.volumes.volume import Volume
 
 MOST_SAMPLES = 20
 _PLAIN_RUN = {"overlap": 0.0, "blending": "constant", "speed": "normal", "precision": "fp32", "largest_cc": False}
-_ONE_PASS = {"sw_batch_size": 1, "ensemble": (), "mirroring": False}
+_ONE_PASS = {"sw_batch_size": 1, "ensemble": (), "mirroring": False, "backend": "torch"}
 _ONE_VOTE = {"painted": True, "structures": ()}  # Where labels overlap, a vote is for the one that is painted last.
 
 

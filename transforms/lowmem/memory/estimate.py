@@ -16,6 +16,7 @@ from lowmem.devices.onednn import has_onednn
 from lowmem.devices.placement import CPU, Placement
 from lowmem.memory.tensor_counter import LiveBytes, block_bytes
 from lowmem.networks.activation_checkpointing import recomputed_chains
+from lowmem.networks.backend.choice import gains_from_winograd, workspace_bytes
 from lowmem.networks.build import build_network, meta_network, needs_values, output_of
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.head import Head, find_head
@@ -50,6 +51,7 @@ class NetworkProfile:
         self.tensor_count = len(network.state_dict())
         self.trainable_bytes = sum(block_bytes(each.nbytes) for each in network.parameters() if each.requires_grad)
         self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*network.parameters(), *network.buffers()))
+        self.gains_from_winograd = gains_from_winograd(network, settings.roi_size)
         self.head = self._find_head(training=False)
 
     @cached_property
@@ -69,6 +71,9 @@ class NetworkProfile:
             return counter.get_total_flops()
 
         return self._dry_run(count)
+
+    def winograd_bytes(self) -> int:
+        return workspace_bytes(self._meta_network)
 
     def channels_before(self, head: str | None) -> int:
         return self._settings.outputs if head is None else Head.from_network(self._meta_network, head).weight.shape[1]

@@ -9,7 +9,7 @@ from typing import TypeVar
 from lowmem.devices.gpu import release_cache
 from lowmem.devices.out_of_memory import calls_for_step_down, drop_locals, is_out_of_memory, original_message
 from lowmem.devices.placement import CPU
-from lowmem.errors import NotFiniteError, OutOfGpuMemoryError
+from lowmem.errors import BackendError, NotFiniteError, OutOfGpuMemoryError
 from lowmem.memory.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ class OomFallback:
             if plan.placement.precision == "fp32":
                 raise
             self._step(_in_fp32(plan), f"{plan.placement.precision} gave NaN or infinity {doing()}", error)
+        except BackendError as error:
+            in_torch = replace(plan, placement=replace(plan.placement, cpu_backend="torch"))
+            self._step(in_torch, f"The CPU's fast back end cannot run this network {doing()} ({error})", error)
         except RuntimeError as error:
             if not calls_for_step_down(error):
                 raise

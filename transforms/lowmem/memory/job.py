@@ -65,6 +65,7 @@ class Job(Generic[P]):
             "stages": {stage: ", then ".join(dict.fromkeys(devices)) for stage, devices in stages.items()},
             "batch": placement.batch,
             "precision": placement.precision,
+            "backend": placement.backend,
             "checkpointing": placement.checkpointing,
             "notes": list(self.fallback.notes),
         }
@@ -82,6 +83,7 @@ class Job(Generic[P]):
             for place, stages in itertools.groupby(report["stages"].items(), key=lambda item: item[1])
         ]
         how = f"{report['precision']}, {report['batch']} at a time"
+        how += "" if report["backend"] == "torch" else f", backend={report['backend']}"
         return f"Memory: {'; '.join([*peaks, *places, how])}{', checkpointing' if report['checkpointing'] else ''}."
 
 

@@ -22,18 +22,27 @@ def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
         return network
     altered = shallow_copy(network)
     for module in altered.modules():
-        if type(module) is torch.nn.GroupNorm and module.affine:
+        if type(module) is torch.nn.GroupNorm and module.affine and "forward" not in vars(module):
             module.forward = partial(_group_norm, module)  # type: ignore[method-assign]
-    if network.use_conv_final:
-        head = altered.get_submodule("conv_final.2.conv")
-        head.forward = partial(_head_with_channels_first, head)
-    return altered
+    return _replace_head(altered, "conv_final.2.conv") if network.use_conv_final else altered
+
+
+def with_head_as_product(network: torch.nn.Module, head: str | None) -> torch.nn.Module:
+    """Return a copy whose `head` is a matrix product. On a CPU, a convolution would copy its input and its output."""
+    return network if head is None else _replace_head(shallow_copy(network), head)
+
+
+def _replace_head(network: torch.nn.Module, name: str) -> torch.nn.Module:
+    head = network.get_submodule(name)
+    head.forward = partial(_head_with_channels_first, head)
+    return network
 
 
 def _head_with_channels_first(head: Any, features: torch.Tensor) -> torch.Tensor:
     """Apply the head as a matrix product, which gives for free the channels-first layout that blending wants."""
     weight = head.weight.flatten(1).expand(len(features), -1, -1)
-    return torch.baddbmm(head.bias[:, None], weight, features.flatten(2)).unflatten(2, features.shape[2:])
+    bias = weight.new_zeros(head.out_channels) if head.bias is None else head.bias
+    return torch.baddbmm(bias[:, None], weight, features.flatten(2)).unflatten(2, features.shape[2:])
 
 
 def _group_norm(norm: torch.nn.GroupNorm, features: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,7 @@ def join_in_slabs(network: torch.nn.Module) -> None:
 
 def upsample_and_join(coarse: torch.Tensor, upsample: Any, skip: torch.Tensor, convolution: torch.nn.Module) -> Any:
     """Return the input of the layers that start with `convolution`. They must have been given to `accept_join`."""
-    join = _Join(coarse, skip, lambda coarse, skip: torch.cat([upsample(coarse), skip], dim=1))
+    join = _Join(coarse, skip, lambda coarse, skip: [upsample(coarse), skip])
     in_slabs = _is_local([upsample], [convolution]) and join.is_worth_slabs(upsample.stride)
     return join if in_slabs else join.joined(coarse, skip)
 
@@ -54,13 +54,18 @@ class _Join(NamedTuple):
 
     coarse: torch.Tensor
     skip: torch.Tensor
-    joined: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    parts: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]  # It upsamples, and puts the two in order.
+
+    def joined(self, coarse: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self.parts(coarse, skip), dim=1)
 
     def is_worth_slabs(self, stride: tuple[int, ...]) -> bool:
         is_even = self.skip.shape[2:] == tuple(n * step for n, step in zip(self.coarse.shape[2:], stride, strict=True))
         return is_even and self.skip.numel() >= _FEWEST_VALUES
 
     def convolve(self, convolution: torch.nn.Module) -> torch.Tensor:
+        if convolve_parts := vars(convolution).get("convolve_parts"):  # The CPU's back end reads them where they lie.
+            return convolve_parts(self.parts(self.coarse, self.skip))
         planes = self.coarse.shape[2]
         zoom, slabs = self.skip.shape[2] // planes, []
 
@@ -88,7 +93,7 @@ class _Convolution(_Layers, Convolution):
 
 class _UnetUpBlock(UnetUpBlock):
     def forward(self, inp: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-        join = _Join(inp, skip, lambda coarse, skip: torch.cat([self.transp_conv(coarse), skip], dim=1))
+        join = _Join(inp, skip, lambda coarse, skip: [self.transp_conv(coarse), skip])
         return self.conv_block(join) if join.is_worth_slabs(self.transp_conv[0].stride) else super().forward(inp, skip)
 
 
@@ -97,7 +102,7 @@ class _UpCat(UpCat):
     convs: Any
 
     def forward(self, x: torch.Tensor, x_e: Any) -> torch.Tensor:
-        join = _Join(x, x_e, lambda coarse, skip: torch.cat([skip, self.upsample(coarse)], dim=1))
+        join = _Join(x, x_e, lambda coarse, skip: [skip, self.upsample(coarse)])
         if x_e is None or not join.is_worth_slabs(self.upsample[0].stride):
             return super().forward(x, x_e)
         if torch.is_grad_enabled():

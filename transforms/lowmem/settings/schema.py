@@ -127,6 +127,7 @@ class RunSettings(ResourceSettings, ModelSettings):
     largest_cc: bool = False
     speed: Annotated[str, BeforeValidator(lambda value: values.one_of(values.SPEEDS, value))] = "normal"
     restoring: Literal["logits", "probabilities", "nearest", "nearest_exact", "nearest_float32"] = "logits"
+    backend: Annotated[str, BeforeValidator(lambda value: values.one_of(values.BACKENDS, value))] = "auto"
     merged: str = ""
     sw_batch_size: Annotated[int, Field(ge=0, le=limits.LARGEST_BATCH), BeforeValidator(values.count_or_auto)] = 0
     preload: bool = False

@@ -10,6 +10,7 @@ from lowmem.settings.limits import MOST_PATCH_VOXELS
 from lowmem.settings.yaml_reader import read_yaml
 
 SPEEDS = ("normal", "fast")
+BACKENDS = ("auto", "winograd", "torch")
 CLICKS = ("none", "labels", "object", "centre")
 PRECISIONS = ("auto", "fp32", "fp16", "bf16")
 MOST_LABELS = 255  # Masks are uint8.

@@ -9,6 +9,7 @@ import torch
 
 from lowmem.devices.placement import CPU, Placement
 from lowmem.devices.precision import autocast
+from lowmem.devices.transfers import upload
 from lowmem.memory.spill import SpillBuffer
 from lowmem.networks.build import output_of
 from lowmem.networks.channels_last import with_channels_last
@@ -48,7 +49,7 @@ class TorchPredictor:
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         network, device = self._network, self._placement.network
         with headless(network, self._head_name), autocast(device, self._placement.precision):
-            return output_of(network, windows.to(device), self._channels)
+            return output_of(network, upload(windows, device), self._channels)
 
 
 class AveragingPredictor:
