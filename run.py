@@ -77,6 +77,8 @@ def test(pytest_arguments: list[str], quick: bool) -> None:
     if not quick:
         install_slicer()
         call(PYTHON, "-m", "mypy")
+        # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the source anew.
+        call(PYTHON, "-m", "compileall", "-q", "transforms")
     tier = ["-m", "not slow"] if quick else []
     call(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *tier, *pytest_arguments)
 

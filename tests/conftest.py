@@ -1,6 +1,7 @@
 import gc
 import os
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.support.helpers import affine_for, blobs, save_nifti, simulated
 if "PYTEST_XDIST_WORKER" in os.environ:  # a core each, for the servers that they start too
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+_STARTUP = str(Path(__file__).parent / "support" / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 
 
 def pytest_collection_finish():

@@ -38,9 +38,8 @@ def quick_starts(monkeypatch):
 def torchrun(*arguments):
     command = [sys.executable, ranks.__file__, "--nproc-per-node=2", "-m", "lowmem", *arguments]
     root = str(Path(__file__).parents[2])
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=300, env=os.environ | {"PYTHONPATH": root} | LOOPBACK
-    )
+    paths = {"PYTHONPATH": os.pathsep.join([root, os.environ["PYTHONPATH"]])}
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | paths | LOOPBACK)
 
 
 @pytest.mark.slow

@@ -26,10 +26,10 @@ from tests.support.helpers import (
 
 @pytest.mark.slow
 def test_a_small_segresnet_learns_clear_organs_in_600_steps_with_default_settings(tmp_path):
-    size = {"shape": (72, 72, 48), "spacing_mm": (1.2, 1.2, 1.8), "organs": 3}
+    size = {"shape": (54, 54, 36), "spacing_mm": (1.2, 1.2, 1.8), "organs": 3}
     write_studies(tmp_path / "studies", 5, **size)
     write_studies(tmp_path / "unseen", 1, first_seed=50, **size)
-    model = make_model(tmp_path, labels=ORGANS, network=TINY_NETWORK, roi_size=32, max_epochs=6)
+    model = make_model(tmp_path, labels=ORGANS, network=TINY_NETWORK, roi_size=24, max_epochs=6)
     result = lowmem.train(model, lowmem.find_cases(tmp_path / "studies"))
     assert (result.steps, result.published) == (600, True)
     unseen = lowmem.evaluate(model, lowmem.find_cases(tmp_path / "unseen")).by_label
