@@ -1,5 +1,6 @@
-"""Measure live tensors, reserved memory and time of Run and Train on a GPU capped at 8 GiB, beside plain MONAI.
+"""Measure Run and Train on a GPU capped at 8 GiB, and print each figure beside its target.
 
+The other --jobs measure live tensors, reserved memory and time beside plain MONAI.
 This needs no MONAI Label. Without a GPU, --simulated counts the live tensors of a simulated one.
 """
 
@@ -26,14 +27,13 @@ from benchmarks.common import label_path, make_parser, workspace
 from benchmarks.counting import counting
 from benchmarks.models import NETWORKS, write_model
 from lowmem.data.cases import Case
-from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, find_gpu, release_cache
+from lowmem.devices.gpu import Gpu, find_gpu, release_cache
 from lowmem.devices.out_of_memory import is_out_of_memory
 from lowmem.networks.build import build_network
-from lowmem.preprocessing.grid import ModelGrid
+from lowmem.selftest.jobs import STOCK, Jobs
+from lowmem.selftest.targets import limited, measure_train, plan_figure, time_runs
 from lowmem.settings.schema import RunSettings, TrainSettings
-from lowmem.sliding_window.blending import BlendedWindows
 from lowmem.utils.units import GIB
-from lowmem.volumes.files import open_volume
 
 # A job names a network or a built-in model, its classes, the side of its patch, and our `gpu_budget` in GiB.
 JOBS = {
@@ -61,15 +61,6 @@ def plain_run(scan: Path, settings: RunSettings, device: torch.device) -> None:
     with torch.no_grad():
         logits: Any = inferer(image[None], build_network(settings).eval().to(device))
         spatial.inverse(logits[0]).argmax(0).byte().cpu()
-
-
-def bare_passes(scan: Path, settings: RunSettings, device: torch.device) -> None:
-    """Make as many forward passes as a Run does, on one patch that is on the GPU already."""
-    shape = ModelGrid.over(open_volume(scan).geometry, settings.spacing).shape
-    network, window = build_network(settings).eval().to(device), torch.randn(1, 1, *settings.roi_size).to(device)
-    with torch.no_grad():
-        for _ in BlendedWindows.over(shape, settings.roi_size, settings.overlap):
-            network(window)
 
 
 def plain_train(settings: TrainSettings, device: torch.device) -> None:
@@ -112,7 +103,6 @@ def variants(job: str, folder: Path, scan: Path, gpu: Gpu, args: argparse.Namesp
         yield from ((f"all_in_gpu={mode}", partial(run, mode)) for mode in args.modes)
         if not args.simulated:  # simulated tensors cannot be MetaTensors
             yield "plain MONAI", partial(plain_run, scan, settings, gpu.device)
-            yield "bare passes", partial(bare_passes, scan, settings, gpu.device)
         return
     yield f"gpu_budget={budget}GiB", partial(train, {"gpu_budget": budget * GIB})
     if not args.simulated:
@@ -147,9 +137,17 @@ def measure(work: Work, gpu: Gpu, is_real: bool) -> str:
     return " ".join([text, *report["notes"]]) if report else text
 
 
+def print_targets(jobs: Jobs, scan: Path, gpu: Gpu, args: argparse.Namespace) -> None:
+    if args.simulated:
+        print("The times of a simulated GPU say nothing about a real one.")
+    settings = STOCK | {"device": "cuda", "spacing": args.spacing, "precision": args.precision}
+    print(*time_runs(jobs, scan, settings, gpu).figures(), sep="\n", flush=True)
+    print(plan_figure("Train", measure_train(jobs, settings, gpu)), flush=True)
+
+
 def main() -> None:
     parser = make_parser("benchmarks.gpu", __doc__, spacing_mm=1.5, capped=False)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=["targets", *JOBS], default=["targets"])
     parser.add_argument("--modes", nargs="+", choices=["false", "true", "auto"], default=["false", "true", "auto"])
     parser.add_argument("--steps", type=int, default=20, help="the number of training steps")
     parser.add_argument("--precision", default="fp32", help="our `precision` setting")
@@ -163,13 +161,15 @@ def main() -> None:
             stack.enter_context(importlib.import_module("benchmarks.simulated").plugged_in())
         if (gpu := find_gpu("auto")) is None:
             parser.error("there is no CUDA GPU. Add --simulated.")
-        allowed = min((args.gpu_cap * GIB - CONTEXT_BYTES) / gpu.total_bytes, 1.0)
-        getattr(torch, gpu.device.type).set_per_process_memory_fraction(allowed, gpu.device)
+        stack.enter_context(limited(gpu, args.gpu_cap * GIB))
         folder, scan = stack.enter_context(workspace(args))
         print(
             f"{gpu.name}, capped at {args.gpu_cap:g} GiB; torch {torch.__version__}; {scan.name} at {args.spacing} mm"
         )
         for job in args.jobs:
+            if job == "targets":
+                print_targets(Jobs(folder), scan, gpu, args)
+                continue
             for name, work in variants(job, folder, scan, gpu, args):
                 print(f"{job:<16}{name:<18}{measure(work, gpu, not args.simulated)}", flush=True)
 

@@ -94,8 +94,10 @@ def test_run_py_installs_the_build_for_the_gpu_first(machine, monkeypatch, tmp_p
 
 def test_wrong_packages_a_missing_launcher_and_little_ram_are_each_named(machine, monkeypatch):
     machine("")
-    installed = doctor._version
-    monkeypatch.setattr(doctor, "_version", lambda name: {"pydicom": "3.0.1", "isal": None}.get(name, installed(name)))
+    installed = doctor.installed_version
+    monkeypatch.setattr(
+        doctor, "installed_version", lambda name: {"pydicom": "3.0.1", "isal": None}.get(name, installed(name))
+    )
     monkeypatch.setattr(doctor.shutil, "which", lambda *_, **__: None)
     monkeypatch.setattr(doctor, "_LEAST_RAM", 2**50)
     found = faults()

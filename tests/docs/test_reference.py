@@ -76,8 +76,9 @@ def documented_options(text):
 def test_the_commands_and_their_options_are_those_of_the_help(capsys):
     page = sections("reference/commands.md")
     shared = documented_options(page["Options of every command"])
-    commands = {name: text for name, text in page.items() if name.startswith("lowmem ")}
-    assert {name: shared | documented_options(text) for name, text in commands.items()} == options_by_command(capsys)
+    commands = {name: documented_options(text) for name, text in page.items() if name.startswith("lowmem ")}
+    documented = {name: own if name == "lowmem selftest" else shared | own for name, own in commands.items()}
+    assert documented == options_by_command(capsys)
 
 
 def test_every_example_of_a_command_uses_its_real_options_and_settings(capsys):

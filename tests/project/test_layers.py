@@ -12,7 +12,8 @@ LAYERS = [
     *(
         f"lowmem.{name}"
         for name in (
-            *("__main__", "cli", "doctor", "monai_api", "training", "autoconfig", "evaluation", "reporting"),
+            *("__main__", "cli", "selftest", "doctor"),
+            *("monai_api", "training", "autoconfig", "evaluation", "reporting"),
             *("optimization", "data", "inference", "postprocessing", "sliding_window", "memory", "models", "networks"),
             *("preprocessing", "cache", "volumes", "devices", "settings", "utils", "errors", "compat"),
         )

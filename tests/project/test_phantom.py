@@ -2,7 +2,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from sample_data.phantom import NOISE_HU, ORGANS, write_studies
+from lowmem.selftest.phantom import NOISE_HU, ORGANS
+from sample_data.phantom import write_studies
 
 
 def test_a_phantom_has_every_organ_on_its_side_with_its_density(tmp_path):

@@ -46,9 +46,9 @@ class Finding:
 def examine(cache_dirs: Iterable[Path | None], try_gpus: bool = False) -> Iterator[Finding]:
     """Run every check. `try_gpus` also computes on each GPU, which leaves this process with a CUDA context there."""
     yield from _check_packages()
-    yield from _check_torch(try_gpus)
+    yield from check_torch(try_gpus)
     yield _check_launcher()
-    yield _check_ram()
+    yield check_ram()
     yield from (_check_disk(cache_folder(stated)) for stated in cache_dirs)
 
 
@@ -70,7 +70,7 @@ def _check_packages() -> Iterator[Finding]:
         yield Finding(f"{_DISTRIBUTION} is not installed.", "python run.py install, in its checkout")
         return
     needed = [each for each in requirements if not each.marker or each.marker.evaluate({"extra": ""})]
-    versions = {each.name: _version(each.name) for each in needed}
+    versions = {each.name: installed_version(each.name) for each in needed}
     wrong = [each for each in needed if not (found := versions[each.name]) or not each.specifier.contains(found, True)]
     for each in wrong:
         yield Finding(f"{each} is needed, but it is {versions[each.name] or 'missing'}.", _pip("install", str(each)))
@@ -78,14 +78,15 @@ def _check_packages() -> Iterator[Finding]:
         yield Finding("Packages: " + ", ".join(f"{name} {versions[name]}" for name in ("monailabel", "monai", "torch")))
 
 
-def _version(name: str) -> str | None:
+def installed_version(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
 
 
-def _check_torch(try_gpus: bool) -> Iterator[Finding]:
+def check_torch(try_gpus: bool) -> Iterator[Finding]:
+    """Check that torch and MONAI can be imported, and that this build of torch drives each GPU."""
     gpus = installed_gpus()
     try:
         torch = import_module("torch")
@@ -156,7 +157,7 @@ def _check_launcher() -> Finding:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
     found = shutil.which("monailabel", path=os.pathsep.join(folders))
     if not found:
-        package = f"monailabel=={_version('monailabel') or '0.8.5'}"
+        package = f"monailabel=={installed_version('monailabel') or '0.8.5'}"
         reinstall = _pip("install", "--force-reinstall", "--no-deps", package)
         remedy = f"{_python('-m', 'ensurepip')}\n      and then: {reinstall}"
         return Finding("There is no 'monailabel' command, as after an install by uv.", remedy)
@@ -166,7 +167,7 @@ def _check_launcher() -> Finding:
     return Finding(f"The 'monailabel' command is {found}. Activate its environment to use it.")
 
 
-def _check_ram() -> Finding:
+def check_ram() -> Finding:
     free = free_ram()
     text = f"RAM: {size_text(free)} free of {size_text(psutil.virtual_memory().total)}."
     remedy = "closing other programs. 'lowmem plan --model NAME' shows what a model needs."

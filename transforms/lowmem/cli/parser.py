@@ -49,6 +49,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     _add_command(commands, "doctor", "Check the GPU, the packages, the RAM and the cache's disk.", needs_model=False)
 
+    text = "Try Run and Train on a synthetic scan, and print a report to paste into a bug report."
+    selftest = commands.add_parser("selftest", help=text, description=text)
+    selftest.set_defaults(set=[])
+    selftest.add_argument("--device", default="auto", help="auto (default), cpu, cuda, or one GPU such as cuda:1")
+
     text = "List, fill or empty the disk cache."
     cache = commands.add_parser("cache", help=text, description=text)
     actions = cache.add_subparsers(title="actions", dest="action", required=True, metavar="ACTION")

@@ -1,0 +1,1 @@
+"""Try Run and Train on this machine, for `lowmem selftest`."""
