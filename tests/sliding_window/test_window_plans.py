@@ -12,6 +12,7 @@ from lowmem.memory.spill import SpillBuffer
 from lowmem.sliding_window.blending import BlendedWindows
 from lowmem.sliding_window.reader import SlidingReader
 from lowmem.sliding_window.tiling import TiledWindows
+from lowmem.sliding_window.window_plans import starts_around
 from lowmem.volumes.geometry import slices
 
 
@@ -50,8 +51,8 @@ def test_windows_around_a_region_cover_it_and_keep_to_the_grid(seed):
     shape, window = random.integers(1, 60, 3), random.integers(4, 20, 3)
     starts = random.integers(0, shape)
     region = tuple(map(range, starts, random.integers(starts + 1, shape + 1)))
-    plan = BlendedWindows.over(tuple(shape), tuple(window), 0.125).around(region, 0.125)
-    for span, own, length, size in zip(region, plan.starts, shape, window, strict=True):
+    for span, length, size in zip(region, shape, window, strict=True):
+        own = starts_around(span, length, size, 0.125)
         covered = {place for start in own for place in range(start, start + size)}
         assert own == sorted(set(own))
         assert set(span) <= covered

@@ -2,11 +2,9 @@
 
 import logging
 import math
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +18,7 @@ from lowmem.evaluation.surface_dice import MOST_TOLERANCE_VOXELS, ReadLayers, su
 from lowmem.evaluation.validation import Scores, averaged, clicked_dice, dice_of
 from lowmem.inference.decoding import labels_overlap
 from lowmem.inference.output import mask_slabs, structure_masks
-from lowmem.inference.parts import Segmenter
+from lowmem.inference.parts import Segmenter, temporary_mask
 from lowmem.inference.planning import RunPlanner
 from lowmem.inference.run import start_run
 from lowmem.memory.job import Job
@@ -29,7 +27,6 @@ from lowmem.models.pipeline import refuse_pipeline
 from lowmem.postprocessing.restore import Block
 from lowmem.utils.progress import with_progress
 from lowmem.utils.text import list_text
-from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Box, Geometry, tiles
 
 logger = logging.getLogger(__name__)
@@ -105,17 +102,14 @@ def _plain_mask(
     case: CachedCase, segmenter: Segmenter, job: Job[RunPlanner], cache: Cache
 ) -> Iterator[tuple[dict[str, float], ReadLayers]]:
     """Give the Dice by label, and a reader of the truth beside the mask."""
-    plain = Geometry(case.label.geometry.shape, np.eye(4))
-    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
-        with mask_slabs(case.image.scan, plain, segmenter, job, cache) as slabs:
-            write_volume(path := Path(folder) / "mask.nrrd", plain, np.uint8, slabs)
-        mask = Cache(Path(folder)).label(path)
+    shape = case.label.geometry.shape
+    with temporary_mask(shape, lambda plain: mask_slabs(case.image.scan, plain, segmenter, job, cache)) as mask:
 
         def layers(box: Box) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
             codes = case.label.read(box)
             yield case.to_classes(codes), mask.read(box), case.is_ignored(codes)
 
-        blocks = (Block(box, mask.read(box)) for box in tiles(plain.shape, _TILE))
+        blocks = (Block(box, mask.read(box)) for box in tiles(shape, _TILE))
         yield dice_of(case, blocks, segmenter.served.settings), layers
 
 

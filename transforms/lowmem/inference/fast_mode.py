@@ -1,23 +1,61 @@
-"""Say what `speed=fast` changes: less overlap, and no network for windows of air. Both can change the mask."""
+"""Say where `speed=fast` lays its windows, and which it skips. All of this can change the mask."""
 
+import numpy as np
 import torch
 
+from lowmem.cache.entry import Entry
+from lowmem.inference.body import body_box
+from lowmem.inference.roi import grown
+from lowmem.postprocessing.bounds import Bounds
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.settings.schema import RunSettings
+from lowmem.volumes.geometry import Box, Geometry, intersection, whole
 
 _FAST_OVERLAP = 0.125
 _AIR_HU = -800  # This lies above the noise of air, and below the vessels of a lung.
 _LOWEST_OF_A_CT = -900
+_LEAST_FOUND_ML = 30  # A coarse model that has found less of a part may have missed the rest.
+_PART_MARGIN_MM = 20  # TotalSegmentator leaves as much around the structures that it crops to.
 
 
 def effective_overlap(settings: RunSettings) -> float:
     return min(settings.overlap, _FAST_OVERLAP) if settings.speed == "fast" else settings.overlap
 
 
+def needed_box(scan: Entry, settings: RunSettings) -> Box:
+    """Return the box, in RAS order, outside of which the mask is taken to be background."""
+    return body_box(scan) if _skips_air(scan, settings) else whole(scan.geometry.shape)
+
+
 def air_level(image: ModelInput, settings: RunSettings) -> float | None:
-    """Return the densest air as the network sees it, or None if no window may be skipped. Only a CT's may."""
-    is_ct = settings.modality != "MR" and [low < _LOWEST_OF_A_CT for low, _ in image.scan.ranges] == [True]
-    if settings.speed != "fast" or not is_ct or settings.click_channels:
+    """Return the densest air as the network sees it, or None if no window may be skipped."""
+    if not _skips_air(image.scan, settings):
         return None
     (steps,) = image.intensities
     return steps.rescale(steps.standardise(torch.tensor(float(_AIR_HU)))).item()
+
+
+def part_box(own: Bounds, of_all_parts: Bounds, scan: Geometry, settings: RunSettings) -> Box | None:
+    """Return the box for a part of whose structures a coarse model has found `own`, or None for the whole scan.
+
+    A coarse model misses small structures, and these must still lie in the box. So it keeps all slices, reaches as far
+    to the patient's left as to the right, and is as wide as one window where that costs nothing.
+    """
+    found, trunk = own.box(), of_all_parts.box()
+    if not (found and trunk) or own.voxels * scan.spacing_mm.prod() < 1000 * _LEAST_FOUND_ML:
+        return None
+    twice_the_middle = trunk[0].start + trunk[0].stop
+    start = min(found[0].start, twice_the_middle - found[0].stop)
+    box = grown((range(start, twice_the_middle - start), *found[1:]), _PART_MARGIN_MM, scan)
+    # Restoring takes a few planes around the box, which must fit into the window too.
+    window_mm = min((size - 5) * mm for size, mm in zip(settings.roi_size, settings.spacing, strict=True))
+    more = np.maximum(window_mm / scan.spacing_mm - [len(span) for span in box], 0).astype(int) // 2
+    widened = (range(span.start - by, span.stop + by) for span, by in zip(box[:2], more.tolist(), strict=False))
+    return intersection(whole(scan.shape), (*widened, range(scan.shape[2])))
+
+
+def _skips_air(scan: Entry, settings: RunSettings) -> bool:
+    """Only a CT tells air by its value. A click may ask for a label anywhere."""
+    is_mr = "MR" in (settings.modality, scan.modality)
+    is_ct = not is_mr and [low < _LOWEST_OF_A_CT for low, _ in scan.ranges] == [True]
+    return settings.speed == "fast" and is_ct and not settings.click_channels

@@ -11,12 +11,12 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from monai.data.utils import compute_importance_map
 
+from lowmem.cache.entry import Entry
 from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
 from lowmem.inference.decoding import labels_overlap
-from lowmem.inference.fast_mode import air_level, effective_overlap
+from lowmem.inference.fast_mode import air_level, effective_overlap, needed_box
 from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SlicewiseGrid, SpacingGrid
 from lowmem.postprocessing.decoders import ACTIVATIONS
 from lowmem.postprocessing.nearest import NearestVoxels
@@ -31,7 +31,7 @@ from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.blending import BlendedWindows, nnunet_gaussian
 from lowmem.sliding_window.loop import WindowSource
 from lowmem.sliding_window.tiling import TiledWindows
-from lowmem.sliding_window.window_plans import WindowPlan, spread_starts
+from lowmem.sliding_window.window_plans import WindowPlan, axis_order, spread_starts, starts_around
 from lowmem.volumes.geometry import Box, Size, whole
 
 _OBJECT_MARGIN = 20  # A crop leaves this many voxels around the clicks on an object.
@@ -67,6 +67,10 @@ class InputMode(ABC):
     def read_size(self, size: Size) -> Size:
         """Return the largest box of the model's grid that is read at once for a network's input of `size`."""
         return tuple(side + side // 8 for side in READ_AT_ONCE)
+
+    def needed_box(self, scan: Entry) -> Box:
+        """Return the box, in RAS order, outside of which the scan is background without being looked at."""
+        return whole(scan.geometry.shape)
 
     def air_level(self, image: ModelInput) -> float | None:
         """Return the value up to which a window counts as air and is skipped, or None if none is."""
@@ -107,15 +111,22 @@ class Patches(InputMode):
         if settings.blending == "nnunet":
             blended = BlendedWindows.over(shape, settings.roi_size, overlap, nnunet_gaussian, spread_starts)
         else:
+            from monai.data.utils import compute_importance_map  # nnU-Net's models start without MONAI
+
             weights = partial(compute_importance_map, mode=settings.blending)
             blended = BlendedWindows.over(shape, settings.roi_size, overlap, weights)
         blended = replace(blended, is_flat=self._is_flat)
-        if region is None:
-            return blended
-        return blended.around(region, overlap) if settings.speed == "fast" else blended.within(region)
+        if settings.speed != "fast":
+            return blended.within(region) if region else blended
+        region = region or blended.region
+        starts = tuple(starts_around(*along, overlap) for along in zip(region, shape, settings.roi_size, strict=True))
+        return replace(blended, region=region, starts=starts, axes=axis_order(starts))
 
     def read_size(self, size: Size) -> Size:
         return size
+
+    def needed_box(self, scan: Entry) -> Box:
+        return needed_box(scan, self.settings)
 
     def air_level(self, image: ModelInput) -> float | None:
         return air_level(image, self.settings)

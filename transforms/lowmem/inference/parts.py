@@ -3,8 +3,8 @@
 import gc
 import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,18 +14,19 @@ import torch
 from lowmem.cache.entry import Entry
 from lowmem.cache.memo import Memo
 from lowmem.cache.store import Cache
+from lowmem.inference.fast_mode import part_box
 from lowmem.inference.grids import Blocks
 from lowmem.inference.predict import predict
 from lowmem.inference.resident import loaded_network
 from lowmem.memory.fallback import OomFallback
 from lowmem.models.served import Served
 from lowmem.networks.build import meta_network
-from lowmem.postprocessing.restore import Block
+from lowmem.postprocessing.bounds import Bounds
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.utils.text import list_text
 from lowmem.volumes.files import write_volume
-from lowmem.volumes.geometry import Box, Geometry, intersection
+from lowmem.volumes.geometry import Box, Geometry, Size, intersection, whole
 from lowmem.volumes.labels import class_named
 
 logger = logging.getLogger(__name__)
@@ -74,13 +75,15 @@ class Segmenter:
             return
         if crop and box and not all(intersection(crop, box)):
             return
-        for number, part in enumerate(served.parts or [served], start=1):
+        parts = served.parts or (served,)
+        boxes = self._part_boxes(served.scout, parts, scan) if served.scout and not box else [box] * len(parts)
+        for number, (part, own_box) in enumerate(zip(parts, boxes, strict=True), start=1):
             if len(served.parts) > 1:
                 logger.info("Running part %d of %d on %s.", number, len(served.parts), scan.source.name)
             with ExitStack() as stack:
                 previous = stack.enter_context(self._mask(part.previous_stage, scan)) if part.previous_stage else None
                 blocks = predict(
-                    scan, self.network(part), part.settings, self._fallback, box, clicks, memo, crop, previous
+                    scan, self.network(part), part.settings, self._fallback, own_box, clicks, memo, crop, previous
                 )
                 stack.enter_context(closing(blocks))
                 if part is served:
@@ -93,13 +96,8 @@ class Segmenter:
     def _region(self, coarse: Served, margin_mm: float, scan: Entry) -> Box | None:
         """Return the box, in RAS order, around the structures that `coarse` finds, or None if it finds none."""
         wanted, shape = coarse.settings.mask_labels, scan.geometry.shape
-        is_wanted = np.array([False, *(name in wanted for name in coarse.settings.labels)])
-        is_used = [np.zeros(size, bool) for size in shape]
         logger.info("Looking for %s in %s with a coarse model.", list_text(wanted), scan.source.name)
-        with closing(self._blocks(_without_largest_cc(coarse), scan)) as blocks:
-            for block in blocks:
-                _mark(is_used, Block(block.box, is_wanted[block.classes]))
-        if not is_used[0].any():
+        if not (found := self._bounds(coarse, [wanted], scan)[0].box()):
             self.notes.append(
                 f"A coarse model has found no {list_text(wanted)} in {scan.source}, so its mask is empty."
             )
@@ -107,29 +105,47 @@ class Segmenter:
             return None
         # TotalSegmentator divides by the float32 spacing of a NIfTI header, and rounds down.
         margins = (margin_mm / scan.geometry.spacing_mm.astype(np.float32).astype(float)).astype(int).tolist()
-        along = zip((np.flatnonzero(each).tolist() for each in is_used), margins, shape, strict=True)
-        return tuple(range(max(used[0] - more, 0), min(used[-1] + 1 + more, size)) for used, more, size in along)
+        along = zip(found, margins, strict=True)
+        return intersection(whole(shape), tuple(range(span.start - more, span.stop + more) for span, more in along))
 
-    @contextmanager
-    def _mask(self, stage: Served, scan: Entry) -> Iterator[Entry]:
-        """Give a stage's mask of the scan, from which any box can be read."""
+    def _part_boxes(self, scout: Served, parts: Sequence[Served], scan: Entry) -> list[Box | None]:
+        logger.info("Looking for the structures of each part in %s with a coarse model.", scan.source.name)
+        of_all, *found = self._bounds(scout, [each.settings.labels for each in (scout, *parts)], scan)
+        return [part_box(own, of_all, scan.geometry, part.settings) for own, part in zip(found, parts, strict=True)]
+
+    def _bounds(self, coarse: Served, groups: Sequence[Collection[str]], scan: Entry) -> list[Bounds]:
+        """Run `coarse` once, and return the bounds of each group of its structures."""
+        tables = [np.array([False, *(name in group for name in coarse.settings.labels)]) for group in groups]
+        found = [Bounds(scan.geometry.shape) for _ in groups]
+        with closing(self._blocks(coarse, scan)) as blocks:
+            for block in (block for block in blocks if block.classes.any()):
+                for bounds, is_wanted in zip(found, tables, strict=True):
+                    bounds.add(block.box, is_wanted.take(block.classes))
+        return found
+
+    def _mask(self, stage: Served, scan: Entry) -> AbstractContextManager[Entry]:
+        """Give a stage's mask of the scan."""
         logger.info("Running the first stage of the cascade on %s.", scan.source.name)
-        with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
-            path, plain = Path(folder) / "mask.nrrd", Geometry(scan.geometry.shape, np.eye(4))
+        scratch, spill_bytes = scan.folder.parent, self._fallback.plan.mask_spill_bytes
+
+        @contextmanager
+        def slabs(plain: Geometry) -> Iterator[Iterator[np.ndarray]]:
             with (
-                closing(self._blocks(_without_largest_cc(stage), scan)) as blocks,
-                closing(file_slabs(blocks, plain, scan.folder.parent, self._fallback.plan.mask_spill_bytes)) as slabs,
+                closing(self._blocks(stage, scan)) as blocks,
+                closing(file_slabs(blocks, plain, scratch, spill_bytes)) as in_order,
             ):
-                write_volume(path, plain, np.uint8, slabs)
-            yield Cache(Path(folder)).label(path)
+                yield in_order
+
+        return temporary_mask(scan.geometry.shape, slabs)
 
 
-def _without_largest_cc(served: Served) -> Served:
-    settings = served.settings.model_copy(update={"largest_cc": False})
-    return replace(served, settings=settings, parts=tuple(map(_without_largest_cc, served.parts)))
-
-
-def _mark(is_used: list[np.ndarray], block: Block) -> None:
-    """Mark, along each axis of the scan, the planes in which `block` has a voxel that is not 0."""
-    for axis, (planes, span) in enumerate(zip(is_used, block.box, strict=True)):
-        planes[span.start : span.stop] |= block.classes.any(axis=tuple({0, 1, 2} - {axis}))
+@contextmanager
+def temporary_mask(
+    shape: Size, slabs_of: Callable[[Geometry], AbstractContextManager[Iterator[np.ndarray]]]
+) -> Iterator[Entry]:
+    """Give a mask from which any box can be read. `slabs_of` gives its slabs for a file that is in RAS order."""
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
+        path, plain = Path(folder) / "mask.nrrd", Geometry(shape, np.eye(4))
+        with slabs_of(plain) as slabs:
+            write_volume(path, plain, np.uint8, slabs)
+        yield Cache(Path(folder)).label(path)

@@ -1,6 +1,5 @@
 """Predict the blocks of a cached scan's mask, for Run and for validation."""
 
-from collections.abc import Callable
 from contextlib import closing
 
 import torch
@@ -18,7 +17,6 @@ from lowmem.postprocessing.nearest import NearestVoxels, background_around
 from lowmem.postprocessing.restore import Block
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
 from lowmem.preprocessing.model_input import ModelInput
-from lowmem.preprocessing.scan_view import ScanView
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.loop import SlidingWindow
 from lowmem.sliding_window.predictors import AirSkippingPredictor, Predictor
@@ -62,23 +60,18 @@ def predict(
                 for block in blocks:
                     yield Block(orientation.box_to_ras(block.box), orientation.to_ras(block.classes))
 
-    with closing(on_view(box) if image.view.is_whole_scan else _on_scan(on_view, image.view, box)) as blocks:
-        for block in blocks:
-            if (wanted := block.cropped(box) if box else block).classes.size:
-                yield wanted
-
-
-def _on_scan(on_view: Callable[[Box | None], Blocks], view: ScanView, box: Box | None) -> Blocks:
-    """Undo the view's zoom and crops. `on_view` yields the view's blocks in RAS order, or those of a box of it."""
-    nearest, wanted = NearestVoxels(*view.nearest_voxels()), box or whole(view.scan.geometry.shape)
-    inside = intersection(wanted, nearest.box)
-    background = background_around(inside, wanted)
+    scan_box, nearest = whole(scan.geometry.shape), NearestVoxels(*image.view.nearest_voxels())
+    inside = intersection(intersection(box or scan_box, nearest.box), mode.needed_box(scan))
+    background = background_around(inside, box or scan_box)
     if all(inside):
-        with closing(on_view(box and nearest.sources_of(inside))) as blocks:
+        with closing(on_view(None if inside == nearest.box and not box else nearest.sources_of(inside))) as blocks:
             for block in blocks:
-                yield from nearest.to_scan(block)
-                # Slabs would wait for the background. But a caller that takes one block must see the network run.
-                yield from background
+                # A view that is cropped or zoomed has a grid of its own.
+                for on_scan in [block] if image.view.is_whole_scan else nearest.to_scan(block):
+                    if (wanted := on_scan.cropped(inside)).classes.size:
+                        yield wanted
+                        # Slabs would wait for the background. But a caller that takes one block must see a network run.
+                        yield from background
     yield from background
 
 

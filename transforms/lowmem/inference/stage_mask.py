@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
+from lowmem.postprocessing.bounds import Bounds
 from lowmem.postprocessing.centroids import Centroids
 from lowmem.preprocessing.orientation import Orientation
 from lowmem.volumes.files import open_volume
-from lowmem.volumes.geometry import Box
+from lowmem.volumes.geometry import Box, whole
 
 FEWEST_FOR_A_CENTRE = 1000  # A label with fewer voxels counts as a speck.
 _FEWEST_IN_A_SLICE = 10
@@ -26,17 +27,11 @@ class StageMask:
 
     def bounds(self) -> Box | None:
         """Return the bounding box of all labels, or None if the mask is empty."""
-        is_used = [np.zeros(size, bool) for size in self._mask.geometry.shape]
+        bounds = Bounds(shape := self._mask.geometry.shape)
         for number, plane in enumerate(self._slices()):
-            is_used[0] |= plane.any(axis=1)
-            is_used[1] |= plane.any(axis=0)
-            is_used[2][number] = plane.any()
-        places = [np.flatnonzero(along).tolist() for along in is_used]
-        return (
-            self._orientation.box_to_ras(tuple(range(each[0], each[-1] + 1) for each in places))
-            if all(places)
-            else None
-        )
+            bounds.add((*whole(shape[:2]), range(number, number + 1)), plane[..., None])
+        box = bounds.box()
+        return box and self._orientation.box_to_ras(box)
 
     def centres(self) -> dict[str, np.ndarray]:
         """Return the centre of each label that is no mere speck."""

@@ -54,3 +54,7 @@ class ForeignModel(ABC):
     def region(self, settings: Settings) -> Region | None:
         """Return the region to which a Run with these settings is confined, if there is one."""
         return None
+
+    def scout(self) -> "ForeignModel | None":
+        """Return a coarse model that knows the structures of all parts, by which `speed=fast` can confine each."""
+        return None

@@ -149,6 +149,8 @@ class ImportedModel(Model):
             coarse = self._stage(region.model).served()
             wanted = coarse.settings.model_copy(update={"structures": region.structures})
             served = replace(served, coarse=replace(coarse, settings=wanted), margin_mm=region.margin_mm)
+        elif served.settings.speed == "fast" and len(served.parts) > 1 and (scout := self.foreign.scout()):
+            served = _with_scout(served, self._stage(scout))
         return served
 
     def _with_other_networks(self, served: Served) -> Served:
@@ -293,6 +295,14 @@ class ImportedModel(Model):
             now, settings = self.find_again(), self.settings_for_importer()
             if now is None or (now.defaults, now.parts(settings)) != (self.foreign.defaults, self.parts()):
                 raise LowmemError(f"The files of {self.foreign.name} have changed since they were read. Start again.")
+
+
+def _with_scout(served: Served, scout: ImportedModel) -> Served:
+    """A Run can do without its scout, so it must not wait for a download, or fail where there is no internet."""
+    if scout.parts():
+        return replace(served, scout=scout.served())
+    note = f"speed=fast is faster still with a coarse model. Get it with 'lowmem models {scout.name} --download'."
+    return replace(served, notes=[*served.notes, note])
 
 
 def _lacking(checkpoint: Checkpoint, names: Sequence[str]) -> str:

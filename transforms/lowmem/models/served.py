@@ -21,10 +21,11 @@ class Served:
     previous_stage: "Served | None" = None  # The network is also shown this one's mask.
     coarse: "Served | None" = None  # The scan is cropped to the box around the `structures` that this one finds.
     margin_mm: float = 0.0  # That box is grown by this much.
+    scout: "Served | None" = None  # This coarse model narrows down where each of the `parts` is run, to save time.
 
     def networks(self) -> Iterator["Served"]:
         """Yield every network that a Run needs, in the order in which they run."""
-        for before in filter(None, (self.coarse, self.previous_stage)):
+        for before in filter(None, (self.coarse, self.scout, self.previous_stage)):
             yield from before.networks()
         for part in self.parts:
             yield from part.networks()

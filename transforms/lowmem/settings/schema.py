@@ -148,6 +148,8 @@ class RunSettings(ResourceSettings, ModelSettings):
     def flips(self) -> list[tuple[int, ...]]:
         """List the axes along which a patch is flipped for each of its passes. The first pass flips none."""
         axes = self.mirror_axes if self.mirroring else ()
+        if axes and self.speed == "fast":  # The two views that differ most give nearly the whole gain of mirroring.
+            return [(), axes]
         return [chosen for count in range(len(axes) + 1) for chosen in itertools.combinations(axes, count)]
 
     @property

@@ -32,6 +32,13 @@ def spread_starts(length: int, window: int, overlap: float) -> list[int]:
     return [round(last / steps * number) for number in range(steps + 1)]
 
 
+def starts_around(span: range, length: int, window: int, overlap: float) -> list[int]:
+    """Spread the fewest windows evenly over `span` of an axis. They stay within the axis, if that is long enough."""
+    if length <= window:
+        return window_starts(length, window, overlap)
+    return [min(max(span.start + start, 0), length - window) for start in spread_starts(len(span), window, overlap)]
+
+
 def axis_order(starts: Sequence[list[int]]) -> tuple[int, ...]:
     """Put the longest axis first, because the overlap that waits for the slowest axis spans the other two."""
     return tuple(sorted(range(3), key=lambda axis: (len(starts[axis]), axis), reverse=True))

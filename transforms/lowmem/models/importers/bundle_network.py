@@ -3,11 +3,9 @@
 import inspect
 from typing import Any
 
-from monai.networks import nets
-
 from lowmem.errors import LowmemError
 from lowmem.models.importers.bundle_components import Component
-from lowmem.networks.build import is_plain_network
+from lowmem.networks.build import is_plain_network, network_class
 from lowmem.settings.values import MOST_LABELS
 
 # Each of these gives one tensor of logits, and none downloads anything.
@@ -40,7 +38,7 @@ def read_network(value: Any) -> tuple[dict[str, Any], int]:
     arguments = {_RENAMED.get(key, key): network.take(key) for key in list(network.left)}
     if not is_plain_network(arguments | {"_target_": name}):
         raise LowmemError(f"the arguments of its network {name} name other classes or hold code")
-    parameters = inspect.signature(getattr(nets, name)).parameters
+    parameters = inspect.signature(network_class({"_target_": name})).parameters
     if unknown := [key for key in arguments if key not in parameters]:
         network.refuse(unknown[0], arguments[unknown[0]])
 

@@ -66,6 +66,11 @@ class TotalSegmentator(ForeignModel):
             Region(coarse, structures, self.task.margin_mm) if set(structures) <= set(coarse.task.structures) else None
         )
 
+    def scout(self) -> ForeignModel | None:
+        task = self.task  # The coarse model for MR is too fine to repay its own time.
+        has_one = task.modality == "CT" and task.cropped_by and not task.cropped_to
+        return TotalSegmentator(task.cropped_by, self.weights_dir) if has_one else None
+
     def _networks(self, settings: Settings) -> list[Network]:
         wanted = set(settings.structures)
         return [network for network in self.task.networks if not wanted or wanted & set(network.structures)]

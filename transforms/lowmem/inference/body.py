@@ -1,0 +1,48 @@
+"""Find the box around the patient in a CT, without the air and the table."""
+
+import numpy as np
+from scipy import ndimage
+
+from lowmem.cache.arrays import BLOCK
+from lowmem.cache.entry import Entry
+from lowmem.inference.roi import grown
+from lowmem.postprocessing.bounds import Bounds
+from lowmem.volumes.geometry import Box, spans, whole
+from lowmem.volumes.limits import slices_at_once
+
+_SOLID_HU = -500  # Fat lies far above this, and the foam of a mattress far below.
+_STEP_MM = 3.0  # The scan is sampled about this finely.
+_THICK_MM = 11.0  # A finger is thicker than this, and the shell of a table is thinner.
+_REACH_MM = 30.0  # What is thinner, such as an ear, is followed this far from what is thick.
+_MARGIN_MM = 6.0
+_NARROWEST_MM = 300.0  # A narrower field of view may end within a lung, which would then pass for the air outside.
+
+
+def body_box(scan: Entry) -> Box:
+    """Return a box in RAS order that holds all of the patient, with every limb. In doubt, it is the whole scan."""
+    geometry = scan.geometry
+    if (geometry.spacing_mm * geometry.shape)[:2].min() < _NARROWEST_MM:
+        return whole(geometry.shape)
+    ends = scan.load_or_compute(f"body {_SOLID_HU} {_STEP_MM} {_THICK_MM} {_REACH_MM}", lambda: _ends(scan))
+    if not ends:
+        return whole(geometry.shape)
+    return grown(tuple(range(*pair) for pair in ends), _MARGIN_MM + _STEP_MM, geometry)
+
+
+def _ends(scan: Entry) -> list[list[int]]:
+    """Return the body's start and stop along each axis, or nothing if there is none. One axial slab is held."""
+    shape, spacing_mm = scan.geometry.shape, scan.geometry.spacing_mm
+    steps = np.maximum(_STEP_MM // spacing_mm[:2], 1).astype(int)
+    step_mm = steps * spacing_mm[:2]
+    thick = np.maximum(np.rint(_THICK_MM / step_mm), 1).astype(int)
+    sampled = whole((*(-(-np.array(shape[:2]) // steps)), shape[2]))
+    bounds = Bounds(tuple(map(len, sampled)))
+    for slab in spans(shape[2], slices_at_once(shape, BLOCK)):
+        stored = scan.read((*whole(shape[:2]), slab))[:: steps[0], :: steps[1]]
+        is_solid = stored * np.float32(scan.slope) + np.float32(scan.intercept) > _SOLID_HU
+        is_thick = ndimage.minimum_filter(is_solid, (*thick, 1), mode="constant").any(axis=2)
+        reach = round(_REACH_MM / step_mm.min())
+        outline = ndimage.binary_dilation(is_thick, iterations=max(reach, 1), mask=is_solid.any(axis=2))
+        bounds.add((*sampled[:2], slab), is_solid & outline[..., None])
+    along = zip(bounds.box() or (), [*steps.tolist(), 1], strict=False)
+    return [[span.start * step, span[-1] * step + 1] for span, step in along]
