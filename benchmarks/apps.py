@@ -32,7 +32,7 @@ Segmentation.init = _init
 
 
 @contextmanager
-def ours(model_file: Path, studies: Path) -> Iterator[Server]:
+def ours(model_file: Path, studies: Path, settings: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Serve the model from a copy of our app, with an empty cache."""
     with scratch_folder(model_file.parent) as folder:
         app = copy_app(folder / "app")
@@ -40,7 +40,7 @@ def ours(model_file: Path, studies: Path) -> Iterator[Server]:
         if "weights" in model:
             model["weights"] = str(model_file.parent / model["weights"])
         (app / "models" / f"{MODEL}.yaml").write_text(yaml.safe_dump(model, sort_keys=False))
-        with serving(app, studies, {"models": MODEL, "cache_dir": folder / "cache"}) as server:
+        with serving(app, studies, {"models": MODEL, "cache_dir": folder / "cache", **(settings or {})}) as server:
             yield server
 
 
@@ -52,7 +52,7 @@ def stock(
     with scratch_folder(model_file.parent) as folder:
         app = copy_app(folder / "app", STOCK_APP)
         model = yaml.safe_load(model_file.read_text())
-        override = _STOCK_OVERRIDE.format(**model, patch_side=patch_side)
+        override = _STOCK_OVERRIDE.format(**model, patch_side=model.get("roi_size", patch_side))
         for name, code in {"lib/configs/segmentation.py": override, **(additions or {})}.items():
             with (app / name).open("a") as file:
                 file.write(code)

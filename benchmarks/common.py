@@ -2,6 +2,8 @@
 
 import argparse
 import gzip
+import platform
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -35,6 +37,20 @@ def make_parser(
     if spacing_mm and capped:
         parser.add_argument("--classes", type=int, default=13, help="the number of classes, with the background")
     return parser
+
+
+def add_settings_option(parser: argparse.ArgumentParser) -> None:
+    def setting(text: str) -> tuple[str, str]:
+        key, value = text.split("=", 1)
+        return key, value
+
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="for ours")
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
+    return found[1] if found else platform.processor()
 
 
 @contextmanager

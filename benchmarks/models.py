@@ -36,13 +36,22 @@ def probe_state(settings: ModelSettings) -> dict[str, torch.Tensor]:
     return {"conv.weight": weight, "conv.bias": -25 * levels.square()}
 
 
-def write_model(folder: Path, network: str, classes: int, spacing_mm: float, weights: bool = True, **more: Any) -> Path:
+def write_model(
+    folder: Path,
+    network: str,
+    classes: int,
+    spacing_mm: float,
+    weights: bool = True,
+    state: dict[str, torch.Tensor] | None = None,
+    **more: Any,
+) -> Path:
     """Write `bench.yaml`, with the stock app's patch size, overlap and intensity recipe, and `more` settings."""
     spec = network_spec(network, classes)
     model = {"labels": [f"label_{n}" for n in range(1, classes)], "spacing": spacing_mm, "network": spec} | more
     if weights:
         settings = Settings.model_validate(model)
-        state = probe_state(settings) if network == "probe" else build_network(settings, settings.seed).state_dict()
+        if state is None:
+            state = probe_state(settings) if network == "probe" else build_network(settings, settings.seed).state_dict()
         torch.save(state, folder / "bench.pt")
         model["weights"] = "bench.pt"
     path = folder / "bench.yaml"

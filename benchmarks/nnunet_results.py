@@ -46,6 +46,7 @@ def write_results(
     checkpoint: str = "checkpoint_final.pth",
     seed: int = 0,
     logit_size: float = 30,
+    weights: Mapping[str, torch.Tensor] | None = None,
 ) -> Path:
     """Write `parent/DATASET/TRAINER__PLANS__CONFIGURATION`, and return it.
 
@@ -53,6 +54,7 @@ def write_results(
     values for a 2D network. `normalization` names a class for each channel. The trainer nnUNetTrainerBN gets batch
     norms, with which the mask also depends on the scale of the intensities. `logit_size` is the logits' deviation.
     nnU-Net sums them in fp16, which rounds them to whole numbers near the corners of a scan.
+    `weights` take the place of the seeded ones, and are stored with as much momentum, as a real training's are.
     """
     if not isinstance(labels, dict):
         labels = {name: value for value, name in enumerate(["background", *labels])}
@@ -107,10 +109,15 @@ def write_results(
     outputs = len(regions_class_order or values)
     network = _network(architecture, inputs, outputs, "Batch" if trainer == "nnUNetTrainerBN" else "Instance")
     for number, fold in enumerate(folds):
-        seed_weights(network, seed, number, logit_size)
+        if weights is None:
+            seed_weights(network, seed, number, logit_size)
+        else:
+            network.load_state_dict(weights)
+        momentum = [each.detach().clone() for each in network.parameters()] if weights else [torch.zeros(8)]
+        optimizer = {place: {"momentum_buffer": each} for place, each in enumerate(momentum)}
         content = {
             "network_weights": network.state_dict(),
-            "optimizer_state": {"state": {0: {"momentum_buffer": torch.zeros(8)}}, "param_groups": []},
+            "optimizer_state": {"state": optimizer, "param_groups": []},
             "logging": {"train_losses": [np.float32(0.5)], "ema_fg_dice": [np.float64(0.9)]},
             "_best_ema": np.float64(0.9),
             "init_args": {"plans": plans, "configuration": configuration, "fold": fold, "device": torch.device("cpu")},
@@ -120,6 +127,12 @@ def write_results(
         (folder / f"fold_{fold}").mkdir(exist_ok=True)
         torch.save(content, folder / f"fold_{fold}" / checkpoint)
     return folder
+
+
+def plain_unet(features: Sequence[int], outputs: int) -> Any:
+    """Build the 3D network that `write_results` describes by default."""
+    strides = [[1] * 3] + [[2] * 3] * (len(features) - 1)
+    return _network(_architecture(features, [[3] * 3] * len(features), strides, 2, False), 1, outputs, "Instance")
 
 
 def _architecture(

@@ -47,6 +47,11 @@ class Server:
         kill_tree(self.process.pid)
 
 
+def user_environment() -> dict[str, str]:
+    """Return the environment without the huge pages that importing `lowmem` here has asked for."""
+    return {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
+
+
 def kill_tree(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):
         root = psutil.Process(pid)
@@ -69,11 +74,9 @@ def serving(
         command += ["--conf", key, str(value)]
 
     url, log = f"http://127.0.0.1:{port}", app / "server.log"
-    # Importing `lowmem` here has asked for huge pages, which a user's shell would not.
-    env = {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
     with (
         log.open("wb") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, cwd=app.parent, env=env) as process,
+        subprocess.Popen(command, stdout=output, stderr=output, cwd=app.parent, env=user_environment()) as process,
     ):
         server = Server(url, process, MONAILabelClient(url, tmpdir=str(app.parent), client_id="test"), log)
         try:

@@ -1,4 +1,4 @@
-"""Run TotalSegmentator's own code, or ours, on the weights in a folder that takes the place of its home.
+"""Run TotalSegmentator's own code on the weights in a folder that takes the place of its home.
 
 Each of nnU-Net's worker processes imports this module again. Its heavy imports are local, to spare them that cost.
 """
@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -35,53 +35,34 @@ def import_theirs() -> Any:
     return import_module("totalsegmentator.nnunet").nnUNetPredictor
 
 
-def run_theirs(home: Path, scan: Path, mask: Path, **arguments: Any) -> None:
-    """Write one mask with all structures. Weights that `home` lacks are an error, and are never downloaded."""
-    from totalsegmentator import python_api
-
-    with at_home(home), patch.object(python_api, "download_pretrained_weights"):
-        python_api.totalsegmentator(scan, mask, ml=True, device="cpu", quiet=True, **arguments)
-
-
-def without_workers(threads: int | None = None) -> AbstractContextManager[Any]:
-    """Have nnU-Net do all in one process, since each of its workers takes seconds to start."""
-    import torch
-
-    def predict(predictor: Any, scans: str, masks: str, **_: Any) -> None:
-        torch.set_num_threads(threads or torch.get_num_threads())
-        predictor.predict_from_files_sequential(scans, masks)
-
-    return patch.object(import_theirs(), "predict_from_files", predict)
+def without_downloads() -> AbstractContextManager[Any]:
+    """Make it an error if weights are missing."""
+    import_theirs()
+    return patch("totalsegmentator.python_api.download_pretrained_weights")
 
 
 def totalsegmentator_mask(home: Path, scan: Path, **arguments: Any) -> Any:
-    """Return the (I, J, K) mask that it makes in this process."""
+    """Return its (I, J, K) mask. It is made in this process, since each of nnU-Net's workers takes seconds to start."""
     import torch
+    from totalsegmentator.python_api import totalsegmentator
 
     from benchmarks.common import read_voxels
 
-    with without_workers(torch.get_num_threads()):
-        run_theirs(home, scan, mask := home / "theirs.nii.gz", **arguments)
+    threads, mask = torch.get_num_threads(), home / "theirs.nii.gz"
+
+    def predict(predictor: Any, scans: str, masks: str, **_: Any) -> None:
+        torch.set_num_threads(threads)
+        predictor.predict_from_files_sequential(scans, masks)
+
+    with at_home(home), without_downloads(), patch.object(import_theirs(), "predict_from_files", predict):
+        totalsegmentator(scan, mask, ml=True, device="cpu", quiet=True, **arguments)
     return read_voxels(mask)
 
 
 def main() -> None:
-    """Make one Run for `launch.measure_program`. All imports come before its clock starts."""
-    from benchmarks.peers.job import timed
-
-    program, (home, scan, mask), options = sys.argv[1], map(Path, sys.argv[2:5]), json.loads(sys.argv[5])
-    with at_home(home), ExitStack() as stack:
-        if program == "theirs":
-            import_theirs()
-            if not options.pop("workers"):
-                stack.enter_context(without_workers())
-            timed(lambda: run_theirs(home, scan, mask, **options))
-            return
-        from lowmem import load_model, segment
-
-        if options.pop("blends_logits", False):
-            stack.enter_context(patch("lowmem.inference.planning.blended_head", lambda _: None))
-        timed(lambda: segment(scan, load_model(program, options), mask).memory)
+    """Run the command `TotalSegmentator`. The first argument is its home, and the others are its own."""
+    with at_home(Path(sys.argv.pop(1))), without_downloads():
+        import_module("totalsegmentator.bin.TotalSegmentator").main()
 
 
 if __name__ == "__main__":

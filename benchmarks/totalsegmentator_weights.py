@@ -11,29 +11,31 @@ import torch
 
 from benchmarks.nnunet_results import write_results
 from benchmarks.totalsegmentator_runs import results_in
-from lowmem.models.importers.totalsegmentator_tasks import table
+from lowmem.models.importers.totalsegmentator_tasks import Network, Task, table
 
 INTENSITIES = {"mean": 0.0, "std": 300.0, "percentile_00_5": -1024.0, "percentile_99_5": 1300.0}
 _SLOPE = 60  # With this, one HU still tells two logits apart in nnU-Net's fp16 sums, and none overflows.
 
 
-def write_task(home: Path, name: str, auxiliary: int = 0, **options: Any) -> list[Path]:
-    """Write each network of a task, with `auxiliary` more outputs. The names in dataset.json are not the task's."""
-    task, folders = table().tasks[name], []
-    for network in task.networks:
-        defaults = {
-            "dataset": network.folder,
-            "trainer": task.trainer,
-            "configuration": task.configuration,
-            "labels": [f"class {number}" for number in range(len(network.structures) + auxiliary)],
-            "channels": (task.modality,),
-            "spacing": np.broadcast_to(task.zoom or 1.5, 3)[::-1].tolist(),
-            "reader": "NibabelIOWithReorient",
-            "old_plans": True,
-            "seed": int(network.folder.removeprefix("Dataset")[:3]),
-        }
-        folders.append(write_results(results_in(home), **defaults | options))
-    return folders
+def write_task(home: Path, name: str, **options: Any) -> list[Path]:
+    task = table().tasks[name]
+    return [write_network(home, task, network, **options) for network in task.networks]
+
+
+def write_network(home: Path, task: Task, network: Network, auxiliary: int = 0, **options: Any) -> Path:
+    """Write one network of a task, with `auxiliary` more outputs. The names in dataset.json are not the task's."""
+    defaults = {
+        "dataset": network.folder,
+        "trainer": task.trainer,
+        "configuration": task.configuration,
+        "labels": [f"class {number}" for number in range(len(network.structures) + auxiliary)],
+        "channels": (task.modality,),
+        "spacing": np.broadcast_to(task.zoom or 1.5, 3)[::-1].tolist(),
+        "reader": "NibabelIOWithReorient",
+        "old_plans": True,
+        "seed": int(network.folder.removeprefix("Dataset")[:3]),
+    }
+    return write_results(results_in(home), **defaults | options)
 
 
 @contextmanager

@@ -36,11 +36,6 @@ def serve(work: Callable[[Job, torch.nn.Module], object]) -> None:
     job = Job(**json.loads(Path(sys.argv[1]).read_bytes()))
     network = ConfigParser({"network": job.network}).get_parsed_content("network").eval()
     network.load_state_dict(torch.load(job.weights))
-    timed(lambda: work(job, network))
-
-
-def timed(work: Callable[[], object]) -> None:
-    """Wait until the launcher has started its clock, do the work, and hand the launcher its result."""
     print(READY, flush=True)
-    input()
-    print(f"\n{DONE} {json.dumps(work())}", flush=True)
+    input()  # The launcher answers once it has started its clock.
+    print(f"\n{DONE} {json.dumps(work(job, network))}", flush=True)

@@ -1,11 +1,14 @@
-"""Run KonfAI through its Python interface. That offers no Gaussian weights, so it blends in its default way."""
+"""Run KonfAI through its Python interface. That offers no Gaussian weights, so it blends in its default way.
+
+It scales intensities to the range from -1 to 1, as the stock app does, but does not smooth them.
+"""
 
 import os
 from pathlib import Path
 
 import konfai
 import torch
-from konfai.data.transform import Argmax, Resample, Standardize, TensorCast
+from konfai.data.transform import Argmax, Normalize, Resample, TensorCast
 
 from benchmarks.peers.job import Job, serve
 
@@ -13,7 +16,7 @@ from benchmarks.peers.job import Job, serve
 def run(job: Job, network: torch.nn.Module) -> None:
     Path("scans/scan").mkdir(parents=True)
     os.link(job.scan, "scans/scan/CT.nii.gz")
-    steps = [TensorCast("float32", inverse=False), Resample(spacing=[job.spacing_mm] * 3), Standardize(inverse=False)]
+    steps = [TensorCast("float32", inverse=False), Resample(spacing=[job.spacing_mm] * 3), Normalize(inverse=False)]
     konfai.predict_model(
         network,
         "./scans:nii.gz",

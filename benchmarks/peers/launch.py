@@ -9,32 +9,36 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
 
 from benchmarks.common import label_path
-from benchmarks.measurement import Measurement, capped_sampler, is_out_of_ram
+from benchmarks.measurement import Measurement, capped_sampler, is_out_of_ram, on_python_path
 from benchmarks.peers.job import DONE, READY, Job
-from benchmarks.server import kill_tree
+from benchmarks.server import kill_tree, user_environment
 from lowmem.settings.schema import Settings
 
-_ROOT = Path(__file__).resolve().parents[2]
-_VENV = _ROOT / ".venv-peers"
-_PYTHON = _VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+ROOT = Path(__file__).resolve().parents[2]
+_VENV = ROOT / ".venv-peers"
+PYTHON = _VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PACKAGES = ("nnunetv2==2.8.1", "konfai==1.8.7")
+BACKENDS = ("openvino==2026.5.1", "nncf==3.4.0", "onnx==1.24.0", "onnxruntime==1.32.0")
 
 
-def install() -> None:
-    """Install the peers once. Their environment falls back on ours, so that all compute with the same torch."""
+def install(packages: Sequence[str] = PACKAGES) -> None:
+    """Install peers once. Their environment falls back on ours, so that all compute with the same torch and NumPy."""
     stamp = _VENV / "installed.txt"
-    if stamp.exists() and stamp.read_text() == " ".join(PACKAGES):
+    installed = set(stamp.read_text().split()) if stamp.exists() else set()
+    if installed.issuperset(packages):
         return
     subprocess.run([sys.executable, "-m", "venv", _VENV], check=True)
     site_packages = sysconfig.get_path("purelib", vars={"base": str(_VENV)})
     Path(site_packages, "base.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([_PYTHON, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *PACKAGES], check=True)
-    stamp.write_text(" ".join(PACKAGES))
+    wanted = [*packages, f"numpy=={version('numpy')}"]
+    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *wanted], check=True)
+    stamp.write_text(" ".join(installed.union(packages)))
 
 
 def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float) -> Measurement:
@@ -53,16 +57,17 @@ def measure(peer: str, model_file: Path, scan: Path, mask: Path, cap_gib: float)
     )
     with tempfile.TemporaryDirectory(dir=model_file.parent) as folder:
         Path(folder, "job.json").write_text(json.dumps(asdict(job)))
-        return measure_program([_PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"], Path(folder), cap_gib)
+        return _measure_program([PYTHON, "-m", f"benchmarks.peers.{peer}", "job.json"], Path(folder), cap_gib)
 
 
-def measure_program(command: Sequence[object], folder: Path, cap_gib: float) -> Measurement:
-    """Measure a program that works in `folder`, and that does its work through `job.timed`."""
-    paths = [str(_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+def _measure_program(command: Sequence[object], folder: Path, cap_gib: float) -> Measurement:
+    """Measure a program that works in `folder`, and that does its work through `job.serve`."""
+    with on_python_path(ROOT):
+        environment = user_environment()
     with subprocess.Popen(
         list(map(str, command)),
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},  # peers inherit our huge pages, and gain by them too
+        env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

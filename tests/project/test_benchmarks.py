@@ -12,7 +12,7 @@ import pytest
 from benchmarks.__main__ import table_cell
 from benchmarks.common import equal_share
 from benchmarks.comparison import with_slices
-from benchmarks.measurement import Measurement, measure_python
+from benchmarks.measurement import Measurement, counting_passes, measure_command, measure_python, on_python_path
 from benchmarks.train import stock_schedule
 from lowmem.memory.peak import TreeMemory, tree_bytes
 from lowmem.utils.units import MIB
@@ -66,3 +66,28 @@ def test_the_stock_app_gets_at_least_our_steps_in_whole_epochs(steps, scans, sch
 def test_a_failed_command_gives_its_output_and_no_figure():
     with pytest.raises(RuntimeError, match="NO SUCH SCAN"):
         measure_python("-c", "raise SystemExit('no such scan'.upper())")
+
+
+def test_a_command_is_ended_at_the_cap():
+    code = "import time; held = b'x' * 2**27; time.sleep(60); raise SystemExit('not ended')"
+    assert measure_command([sys.executable, "-c", code], cap_gib=0.05).capped
+
+
+def test_a_command_does_not_inherit_our_huge_pages(monkeypatch):
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")
+    code = "import os; print(os.environ.get('THP_MEM_ALLOC_ENABLE'))"
+    assert measure_command([sys.executable, "-c", code]).result.strip() == "None"
+
+
+def test_the_patches_of_an_unchanged_program_are_counted_without_its_dry_runs(tmp_path):
+    (tmp_path / "nets.py").write_text("class Net:\n    def forward(self, patches):\n        return patches\n")
+    code = """
+import nets
+from types import SimpleNamespace
+for batch, side, is_meta in [(2, 8, False), (4, 8, True), (1, 8, False), (1, 4, False)]:
+    patches = SimpleNamespace(shape=(batch, 1, side, side), is_meta=is_meta)
+    assert nets.Net().forward(patches) is patches
+"""
+    with counting_passes("nets:Net.forward", tmp_path) as passes, on_python_path(tmp_path):
+        measure_python("-c", code)
+    assert passes.by_size == {"8×8": 3, "4×4": 1}
