@@ -9,10 +9,11 @@ import lowmem
 from tests.compatibility import examples
 
 LABELLED = ["case0", "case1", "case2", "case3"]
-# The first of these is stored in format 1, and the second in format 2. Train was stopped in the third epoch of each.
+# These are stored in formats 1, 2 and 3, by each release that has the format. Train was stopped in the third epoch.
 TRAINED = {
     "organs": examples.PLAIN | {"labels": {"liver": 5, "spleen": 2}},
     "clicked": examples.WITH_CLICKS | {"click_sigma": 1.5, "click_shape": "ball", "axes": "file"},
+    "painted": examples.PLAIN | {"activation": "sigmoid", "painted": True},
 }
 SCHEDULE = {"max_epochs": 4, "steps_per_epoch": 25, "val_interval": 1, "learning_rate": 0.1, "augment": False}
 BY_HAND = """\
@@ -36,8 +37,12 @@ def unpack(release, folder):
     return folder
 
 
+def trained_in(folder):
+    return [name for name in TRAINED if (folder / "app" / "models" / f"{name}.yaml").is_file()]
+
+
 def conf(folder):
-    return {"models": ",".join(TRAINED)} | examples.on_the_cpu(folder)
+    return {"models": ",".join(trained_in(folder))} | examples.on_the_cpu(folder)
 
 
 def model_in(name, folder):
@@ -62,7 +67,7 @@ def described(name, folder):
         "settings": settings,
         "dice": scores.by_label,
         "trained_on": sorted(seen.by_case) if (seen := getattr(scores, "trained_on", None)) else None,
-        "warnings": len(lowmem.segment(unlike, model, folder / "mask.nrrd", declared_values=True).notes),
+        "warnings": len(lowmem.segment(unlike, model, folder / "mask.seg.nrrd", declared_values=True).notes),
     }
 
 

@@ -21,6 +21,12 @@ def releases_with(file):
     return [pytest.param(release, id=release.name) for release in RELEASES if file in names(release)]
 
 
+TRAINED = [(release, name) for release in RELEASES for name in stored.TRAINED if name in recorded(release, "stored")]
+each_trained_model = pytest.mark.parametrize(
+    ("release", "name"), TRAINED, ids=[f"{release.name}-{name}" for release, name in TRAINED]
+)
+
+
 @pytest.fixture
 def files(release, tmp_path):
     return stored.unpack(release, tmp_path)
@@ -30,7 +36,7 @@ def test_the_releases_hold_every_stored_format(tmp_path):
     found = set()
     for release in RELEASES:
         folder = stored.unpack(release, tmp_path / release.name)
-        for name in stored.TRAINED:
+        for name in stored.trained_in(folder):
             run = folder / "app" / "model" / name
             found.add(f"weights {torch.load(run.with_suffix('.pt'), weights_only=True)['lowmem']['format']}")
             found.add(f"resume.pt {torch.load(run / 'resume.pt', weights_only=True)['format']}")
@@ -38,14 +44,15 @@ def test_the_releases_hold_every_stored_format(tmp_path):
         found |= {path.name for path in (*folder.glob("cache/*"), *folder.glob("studies/.*"))}
         found |= {path.suffix for path in folder.glob("app/model*/*")}
     assert found >= {
-        *("weights 1", "weights 2", "resume.pt 1", "resume.pt 2", "split.json 1", "train_stats.json 1"),
+        *("weights 1", "weights 2", "weights 3", "resume.pt 1", "resume.pt 2", "resume.pt 3"),
+        *("split.json 1", "train_stats.json 1"),
         *("lowmem-v2", "lowmem-v3", ".segment_names", ".datastore_v2.journal", ".dicom_series.json"),
         *(".yaml", ".sha256"),
     }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", stored.TRAINED)
+@each_trained_model
 def test_weights_carry_their_settings_and_what_they_were_trained_on(release, files, name):
     old, new = recorded(release, "stored")[name]["weights"], stored.described(name, files)
     assert interface.differences(old["settings"], new["settings"]) == []
@@ -55,7 +62,7 @@ def test_weights_carry_their_settings_and_what_they_were_trained_on(release, fil
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", stored.TRAINED)
+@each_trained_model
 def test_weights_give_the_same_mask_with_the_old_cache_and_without(release, files, name):
     with np.load(release / "masks.npz") as masks:
         old = masks[f"trained_{name}"]
@@ -68,7 +75,7 @@ def test_weights_give_the_same_mask_with_the_old_cache_and_without(release, file
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", stored.TRAINED)
+@each_trained_model
 def test_train_resumes_and_ends_as_the_release_would_have(release, files, name):
     split = files / "app" / "model" / name / "split.json"
     old_split, old = json.loads(split.read_bytes()), recorded(release, "stored")[name]["resumed"]
@@ -150,7 +157,8 @@ def test_replies_keep_their_keys_and_option_tables(release, server):
 def test_the_server_shows_the_last_trains_stats(release, server):
     shown = client.ask(server, "GET", "/info/").json()["train_stats"]
     with zipfile.ZipFile(release / "stored.zip") as archive:
-        old = {name: json.loads(archive.read(f"app/model/{name}/train_stats.json")) for name in stored.TRAINED}
+        names = [name for own, name in TRAINED if own == release]
+        old = {name: json.loads(archive.read(f"app/model/{name}/train_stats.json")) for name in names}
     for stats in old.values():
         del stats["process"]
     assert interface.differences(old, shown) == []
