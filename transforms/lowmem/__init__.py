@@ -36,6 +36,12 @@ if TYPE_CHECKING:
 if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
+# By default OpenMP's threads spin for milliseconds. While another program uses a core, each operation then waits for a
+# time slice. These spins only bridge the gap between two operations. Both variables are read when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
 # Importing MONAI imports MLflow, which would then give this machine an identifier for its usage reports.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
