@@ -10,12 +10,10 @@ from typing import TypeVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.flop_counter import FlopCounterMode
 
 from lowmem.devices.onednn import has_onednn
 from lowmem.devices.placement import CPU, Placement
 from lowmem.memory.tensor_counter import LiveBytes, block_bytes
-from lowmem.networks.activation_checkpointing import recomputed_chains
 from lowmem.networks.backend.choice import gains_from_winograd, workspace_bytes
 from lowmem.networks.build import build_network, meta_network, needs_values, output_of
 from lowmem.networks.copies import META, copy_to
@@ -46,13 +44,18 @@ class NetworkProfile:
         self._peaks: dict[tuple[str, Placement], Peak] = {}
         self._settings = settings
         self._meta_network = network = meta_network(settings)
-        self.can_checkpoint = bool(recomputed_chains(network))
         self.has_batch_norm = any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in network.modules())
         self.tensor_count = len(network.state_dict())
         self.trainable_bytes = sum(block_bytes(each.nbytes) for each in network.parameters() if each.requires_grad)
         self.weight_bytes = sum(block_bytes(each.nbytes) for each in (*network.parameters(), *network.buffers()))
         self.gains_from_winograd = gains_from_winograd(network, settings.roi_size)
         self.head = self._find_head(training=False)
+
+    @cached_property
+    def can_checkpoint(self) -> bool:
+        from lowmem.networks.activation_checkpointing import recomputed_chains  # It imports MONAI, which a Run may not.
+
+        return bool(recomputed_chains(self._meta_network))
 
     @cached_property
     def training_head(self) -> str | None:
@@ -63,6 +66,7 @@ class NetworkProfile:
     @cached_property
     def operations(self) -> int:
         """Count the multiplications and additions in the forward pass of one patch."""
+        from torch.utils.flop_counter import FlopCounterMode
 
         @torch.no_grad()
         def count(network: torch.nn.Module, device: torch.device) -> int:

@@ -1,15 +1,17 @@
-"""Build a network from its description, and call it with checks."""
+"""Build a network from its description, and call it with checks.
+
+MONAI takes seconds to import and nnU-Net's networks need none of it, so it is imported where it is used.
+"""
 
 import copy
 import inspect
 import pydoc
 import re
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
-from monai.bundle import ConfigComponent, ConfigParser
-from monai.networks import nets
 from torch.overrides import TorchFunctionMode
 
 from lowmem.devices.onednn import prefer_onednn
@@ -17,9 +19,7 @@ from lowmem.devices.out_of_memory import calls_for_step_down, is_out_of_ram
 from lowmem.errors import LowmemError
 from lowmem.networks.arguments import is_known_network, numbers_in
 from lowmem.networks.copies import META, copy_to
-from lowmem.networks.deep_supervision import keep_main_output
-from lowmem.networks.nnunet import NNUNET_NETWORKS
-from lowmem.networks.skip_connections import join_in_slabs
+from lowmem.networks.nnunet import NNUNET_NETWORKS, NnUNet
 from lowmem.settings.layers import as_text, nearest
 from lowmem.settings.limits import LARGEST_ARGUMENT, MOST_TENSORS
 from lowmem.settings.schema import ModelSettings
@@ -29,11 +29,11 @@ def network_class(spec: Mapping[str, Any]) -> type[torch.nn.Module]:
     """Return the class that `spec` names, after checking that it takes the arguments in `spec`."""
     target = str(spec["_target_"])
     try:
-        found = NNUNET_NETWORKS.get(target) or getattr(nets, target, None) or _locate(target)
+        found = NNUNET_NETWORKS.get(target) or _locate(target)
     except Exception as error:  # Importing a user's module can raise anything.
         raise LowmemError(f"network: {target!r} cannot be imported ({error}).") from error
     if not (inspect.isclass(found) and issubclass(found, torch.nn.Module)):
-        guess = nearest(target, [name for name in dir(nets) if name[0].isupper()])
+        guess = nearest(target, [name for name in dir(import_module("monai.networks.nets")) if name[0].isupper()])
         raise LowmemError(f"network: {target!r} is not a network class. The nearest one in MONAI is {guess!r}.")
     parameters = inspect.signature(found).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -53,6 +53,11 @@ def takes_channels(spec: Mapping[str, Any]) -> bool:
 
 def _locate(target: str) -> Any:
     """Import a class. For a name without its module, MONAI searches all of itself, which takes half a second."""
+    from monai.bundle import ConfigComponent
+    from monai.networks import nets
+
+    if found := getattr(nets, target, None):
+        return found
     return pydoc.locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
@@ -97,6 +102,8 @@ def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             if (arguments := _plain_arguments(spec)) is None:
+                from monai.bundle import ConfigParser
+
                 network = ConfigParser({"network": spec}, globals=False).get_parsed_content("network")
             else:
                 network = cls(**copy.deepcopy(arguments))
@@ -105,8 +112,12 @@ def build_network(settings: ModelSettings, seed: int = 0) -> torch.nn.Module:
         advice = f". {empty[0]} is empty: give it a value, or leave it out." if empty else ""
         raise LowmemError(f"network: {settings.network} cannot be built: {error.__cause__ or error}{advice}") from error
     prefer_onednn(network)
-    join_in_slabs(network)
-    keep_main_output(network)
+    if not isinstance(network, NnUNet):
+        from lowmem.networks.deep_supervision import keep_main_output
+        from lowmem.networks.monai_joins import join_in_slabs
+
+        join_in_slabs(network)
+        keep_main_output(network)
     # Hooks leave the keys of the weights alone.
     if is_2d:
         network.register_forward_pre_hook(_to_slices)

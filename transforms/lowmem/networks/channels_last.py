@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.networks.nets import SegResNet
 
 from lowmem.networks.copies import shallow_copy
 
@@ -18,7 +17,8 @@ _VALUES_AT_ONCE = 2**18  # This many stay in a core's cache.
 
 def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
     """Return a copy for inference that shares the weights, or `network` itself if it would gain nothing."""
-    if type(network) is not SegResNet:
+    # MONAI takes seconds to import, and other networks need none of it.
+    if (type(network).__module__, type(network).__name__) != ("monai.networks.nets.segresnet", "SegResNet"):
         return network
     altered = shallow_copy(network)
     for module in altered.modules():

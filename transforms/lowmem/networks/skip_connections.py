@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from monai.networks.blocks import Convolution, UnetUpBlock
-from monai.networks.nets.basic_unet import UpCat
 from torch.utils.checkpoint import checkpoint
 
 from lowmem.volumes.geometry import spans
@@ -18,28 +16,18 @@ _FEWEST_VALUES = 2**24  # A smaller skip connection is not worth splitting.
 _SLABS = 8
 
 
-def join_in_slabs(network: torch.nn.Module) -> None:
-    module: Any
-    for module in network.modules():
-        kind = type(module)
-        if kind is UnetUpBlock and _is_local(module.transp_conv, module.conv_block.conv1):
-            module.__class__, module.conv_block.conv1.__class__ = _UnetUpBlock, _Convolution
-        elif kind is UpCat and _is_local(module.upsample, module.convs.conv_0):
-            module.__class__, module.convs.conv_0.__class__ = _UpCat, _Convolution
-
-
 def upsample_and_join(coarse: torch.Tensor, upsample: Any, skip: torch.Tensor, convolution: torch.nn.Module) -> Any:
     """Return the input of the layers that start with `convolution`. They must have been given to `accept_join`."""
-    join = _Join(coarse, skip, lambda coarse, skip: [upsample(coarse), skip])
-    in_slabs = _is_local([upsample], [convolution]) and join.is_worth_slabs(upsample.stride)
+    join = Join(coarse, skip, lambda coarse, skip: [upsample(coarse), skip])
+    in_slabs = is_local([upsample], [convolution]) and join.is_worth_slabs(upsample.stride)
     return join if in_slabs else join.joined(coarse, skip)
 
 
 def accept_join(layers: torch.nn.Sequential) -> None:
-    layers.__class__ = _Layers
+    layers.__class__ = JoiningLayers
 
 
-def _is_local(upsample: Any, layers: Any) -> bool:
+def is_local(upsample: Any, layers: Any) -> bool:
     """Return whether each coarse plane is upsampled by itself, and a fine one needs only its two neighbours."""
     up, convolution = upsample[0], layers[0]
     return (
@@ -49,7 +37,7 @@ def _is_local(upsample: Any, layers: Any) -> bool:
     )
 
 
-class _Join(NamedTuple):
+class Join(NamedTuple):
     """This replaces the joined tensor until the first convolution. Activation checkpointing sees into a tuple."""
 
     coarse: torch.Tensor
@@ -80,34 +68,8 @@ class _Join(NamedTuple):
         return torch.cat(slabs, dim=2)
 
 
-class _Layers(torch.nn.Sequential):
+class JoiningLayers(torch.nn.Sequential):
     def forward(self, features: Any) -> torch.Tensor:
         for layer in self:
-            features = features.convolve(layer) if isinstance(features, _Join) else layer(features)
-        return features
-
-
-class _Convolution(_Layers, Convolution):
-    pass
-
-
-class _UnetUpBlock(UnetUpBlock):
-    def forward(self, inp: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-        join = _Join(inp, skip, lambda coarse, skip: [self.transp_conv(coarse), skip])
-        return self.conv_block(join) if join.is_worth_slabs(self.transp_conv[0].stride) else super().forward(inp, skip)
-
-
-class _UpCat(UpCat):
-    upsample: Any
-    convs: Any
-
-    def forward(self, x: torch.Tensor, x_e: Any) -> torch.Tensor:
-        join = _Join(x, x_e, lambda coarse, skip: [skip, self.upsample(coarse)])
-        if x_e is None or not join.is_worth_slabs(self.upsample[0].stride):
-            return super().forward(x, x_e)
-        if torch.is_grad_enabled():
-            return self.convs(join)
-        features: Any = join
-        for layer in (self.convs[0], *self.convs[1]):  # Their container would hold on to its input.
-            features = layer(features)
+            features = features.convolve(layer) if isinstance(features, Join) else layer(features)
         return features
