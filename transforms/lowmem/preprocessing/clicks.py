@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import upload
 from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.settings.schema import ModelSettings
 from lowmem.volumes.geometry import Box, Size, intersection, slices, slices_within, whole
@@ -48,7 +49,7 @@ def with_clicks(window: torch.Tensor, clicks: Clicks, settings: ModelSettings) -
     """Append the channels of the clicks that lie in a (C, R, A, S) window, on its device."""
     if not settings.click_channels:
         return window
-    return torch.cat([window, click_channels(clicks, tuple(window.shape[1:]), settings).to(window.device)])
+    return torch.cat([window, upload(click_channels(clicks, tuple(window.shape[1:]), settings), window.device)])
 
 
 def click_channels(clicks: Clicks, size: Size, settings: ModelSettings) -> torch.Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import upload
 from lowmem.preprocessing.nnunet_grid import NnunetGrid
 from lowmem.preprocessing.separable import Taps, apply_taps
 from lowmem.volumes.geometry import Box, Size, slices_within, with_span
@@ -32,7 +33,7 @@ def read_cubic(read: Read, grid: NnunetGrid, box: Box, ranges: np.ndarray) -> to
     assert result is not None
     if (axis := grid.coarse_axis) is not None:
         ranges = ranges[:, taps[axis].indices[:, 0]]
-    low, high = torch.from_numpy(ranges).to(result.device).view(2, *(-1 if n == axis else 1 for n in range(3)))
+    low, high = upload(ranges, result.device).view(2, *(-1 if n == axis else 1 for n in range(3)))
     return result.clamp_(low, high)
 
 

@@ -96,18 +96,18 @@ def fit_intensity(
 def _extremes(tiles: Iterable[torch.Tensor]) -> tuple[float, float]:
     low, high = math.inf, -math.inf
     for tile in tiles:
-        least, most = torch.aminmax(tile)
-        low, high = min(low, least.item()), max(high, most.item())
+        least, most = torch.stack(torch.aminmax(tile)).cpu().tolist()
+        low, high = min(low, least), max(high, most)
     return low, high
 
 
 def _mean_and_deviation(tiles: Iterable[torch.Tensor], skip_zeros: bool) -> tuple[float, float]:
-    count, total, squares = 0, 0.0, 0.0
+    sums = np.zeros(3)
     for tile in tiles:
         values = tile.flatten().double()
-        count += int(tile.count_nonzero()) if skip_zeros else len(values)
-        total += values.sum().item()
-        squares += (values @ values).item()
+        counted = tile.count_nonzero().double() if skip_zeros else values.new_full((), len(values))
+        sums += torch.stack([counted, values.sum(), values @ values]).cpu().numpy()
+    count, total, squares = sums.tolist()
     if count == 0:
         return 0.0, 1.0
     mean = total / count

@@ -11,6 +11,7 @@ import torch
 
 from lowmem.cache.entry import Entry
 from lowmem.devices.placement import CPU
+from lowmem.devices.transfers import upload
 from lowmem.errors import LowmemError
 from lowmem.preprocessing.cascade import CASCADE_BYTES
 from lowmem.preprocessing.conflicts import check_preprocessing
@@ -111,7 +112,7 @@ class ModelInput:
         along = zip(self.readers, self.intensities, strict=True)
         channels = [_read_channel(reader, steps, self.grid.shape, box, device) for reader, steps in along]
         if self.cascade_channels:
-            classes = torch.from_numpy(self.resampler.previous_classes(box)).to(device)
+            classes = upload(self.resampler.previous_classes(box), device)
             channels += [classes == number for number in range(1, self.cascade_channels + 1)]
         if len(channels) == 1:
             return channels[0][None]

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import upload
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.preprocessing.separable import apply_taps, interpolation_taps
 from lowmem.volumes.geometry import Box, Size, spans
@@ -55,7 +56,7 @@ def read_linear(
     layers = []
     for layer in _layers(grid, box):
         taps = [interpolation_taps(grid.model_to_scan[axis][span], axis) for axis, span in enumerate(layer)]
-        voxels = torch.from_numpy(scan.read(tuple(along.needed for along in taps), channel)).to(device).float()
+        voxels = upload(scan.read(tuple(along.needed for along in taps), channel), device).float()
         if (scan.slope, scan.intercept) != (1, 0):
             voxels = voxels.mul_(scan.slope).add_(scan.intercept)
         layers.append(apply_taps(first(voxels) if first else voxels, taps))

@@ -10,6 +10,7 @@ import torch
 
 from lowmem.cache.entry import Entry
 from lowmem.devices.placement import CPU
+from lowmem.devices.transfers import upload
 from lowmem.errors import LowmemError
 from lowmem.preprocessing.cascade import OUTSIDE, PreviousStage
 from lowmem.preprocessing.cubic import read_cubic, value_ranges
@@ -145,11 +146,11 @@ class NnunetResampler(Resampler):
     def _standardised(
         self, channel: int, steps: Intensity, is_masked: bool, box: Box, device: torch.device
     ) -> torch.Tensor:
-        voxels = torch.from_numpy(self.view.values(box, channel)).to(device)
+        voxels = upload(self.view.values(box, channel), device)
         if not steps.first:
             return voxels
         voxels = steps.standardise(voxels)
-        return voxels.mul_(torch.from_numpy(self._mask(box)).to(device)) if is_masked else voxels
+        return voxels.mul_(upload(self._mask(box), device)) if is_masked else voxels
 
     def _mask(self, box: Box) -> np.ndarray:
         """What the previous stage has labelled counts as part of the non-zero mask."""

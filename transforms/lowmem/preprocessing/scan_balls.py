@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lowmem.devices.placement import CPU
+from lowmem.devices.transfers import upload
 from lowmem.preprocessing.clicks import BALL_LEVEL, Clicks
 from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.preprocessing.grid import ModelGrid
@@ -46,7 +47,7 @@ class ScanBalls:
         for number, *voxel in self.centres.within(box).distinct():
             if not channels[(place := (number - 1, *voxel))]:  # A ball of fine voxels can lie between the model's.
                 channels[place] = 1
-        return torch.cat([window, channels.to(window.device)])
+        return torch.cat([window, upload(channels, window.device)])
 
 
 def _balls(centres: np.ndarray, sigma: float) -> np.ndarray:

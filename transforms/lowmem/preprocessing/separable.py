@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import upload
+
 # Each axis has one, in voxels. They are far above float32's precision, far below anything visible, and no two cancel.
 _NUDGES = (1.0e-5, 1.414e-5, 1.732e-5)
 
@@ -80,9 +82,9 @@ def _filter_rows(stack: torch.Tensor, taps: Taps) -> torch.Tensor:
     indices = np.arange(planes)[:, None, None] * rows + (taps.indices - taps.needed.start)
     weights = np.tile(taps.weights.astype(np.float32), (planes, 1))
     sums = torch.nn.functional.embedding_bag(
-        torch.from_numpy(indices.reshape(weights.shape)).to(stack.device),
+        upload(indices.reshape(weights.shape), stack.device),
         stack.contiguous().view(-1, columns),
-        per_sample_weights=torch.from_numpy(weights).to(stack.device),
+        per_sample_weights=upload(weights, stack.device),
         mode="sum",
     )
     return sums.view(planes, -1, columns)

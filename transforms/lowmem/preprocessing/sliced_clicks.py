@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lowmem.devices.transfers import upload
 from lowmem.preprocessing.clicks import BALL_LEVEL, Clicks
 from lowmem.preprocessing.gaussian import gaussian_kernel
 from lowmem.settings.schema import ModelSettings
@@ -35,7 +36,7 @@ class SlicedClicks:
             channels[number - 1] = _plane(own, at, self.settings) / self.peaks[number]
         if self.settings.click_shape != "gaussian":
             channels.gt_(BALL_LEVEL)
-        return torch.cat([window, channels.to(window.device)])
+        return torch.cat([window, upload(channels, window.device)])
 
 
 def _plane(voxels: np.ndarray, at: int, settings: ModelSettings) -> torch.Tensor:
