@@ -50,7 +50,7 @@ def test_awkward_sizes_spacings_and_tilts_give_the_whole_volume_mask(tmp_path, s
         (planning, "SPILL_BYTES", 20_000),
         (planning, "MASK_SPILL_BYTES", 500),
         (blending, "_WHOLE_BYTES", 10**9 * (seed % 3 == 0)),
-        (blending, "_GROUP_BYTES", 1000 * seed),
+        (blending, "_SLAB_BYTES", 1000 * seed),
         (restore, "_VOXELS_AT_ONCE", 300),
         (restore, "_LOGITS_AT_ONCE", 400),
     ]:

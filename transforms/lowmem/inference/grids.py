@@ -23,6 +23,7 @@ from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.clicks import Clicks
 from lowmem.preprocessing.grid import ModelGrid
 from lowmem.preprocessing.separable import area_taps
+from lowmem.sliding_window.blending import BlendedWindows
 from lowmem.sliding_window.cells import Cell
 from lowmem.sliding_window.loop import SlidingWindow, WindowSource
 from lowmem.sliding_window.tiling import TiledWindows
@@ -52,7 +53,11 @@ class SpacingGrid(Grid):
 
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
         window = self.source.plan.window
-        return loop.run(self.source, lambda cell: restore(cell, self.model_grid, window, decoder, self.activation))
+        return loop.run(
+            self.source,
+            lambda cell: restore(cell, self.model_grid, window, decoder, self.activation),
+            defer_downloads=True,
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class SlicewiseGrid(SpacingGrid):
             block = restore(first, one_slice, window, decoder, self.activation)
             return Block(with_span(block.box, 0, cell.box[0]), block.classes)
 
-        return loop.run(self.source, restore_slice)
+        return loop.run(self.source, restore_slice, defer_downloads=True)
 
 
 @dataclass(frozen=True)
@@ -108,15 +113,23 @@ class NearestGrid(Grid):
 
     def blocks(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
         with ExitStack() as stack:
-            blocks = stack.enter_context(closing(loop.run(self.source, partial(self._decode, decoder))))
+            blocks = stack.enter_context(closing(self._decoded(loop, decoder)))
             if self.largest_cc:
                 blocks = stack.enter_context(closing(self._largest_components(blocks, loop)))
             for block in blocks:
                 numbered = block if self.label == 1 else Block(block.box, block.classes * np.uint8(self.label))
                 yield from self.nearest.to_scan(numbered)
 
-    def _decode(self, decoder: Decoder, cell: Cell) -> Block:
-        return decode_block(cell.without_repeats(self.source.plan.region), self.source.plan.window, decoder)
+    def _decoded(self, loop: SlidingWindow, decoder: Decoder) -> Blocks:
+        """Nothing is interpolated, so blended cells need not share planes, and others drop those that they share."""
+        plan = self.source.plan
+        if is_blended := isinstance(plan, BlendedWindows):
+            plan = replace(plan, shares_planes=False)
+
+        def decode(cell: Cell) -> Block:
+            return decode_block(cell if is_blended else cell.without_repeats(plan.region), plan.window, decoder)
+
+        return loop.run(replace(self.source, plan=plan), decode, defer_downloads=True)
 
     def _largest_components(self, blocks: Iterator[Block], loop: SlidingWindow) -> Blocks:
         filled, geometry, done = (block for block in blocks if block.classes.size), Geometry(self.shape, np.eye(4)), 0

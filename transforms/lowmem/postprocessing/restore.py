@@ -166,9 +166,14 @@ def _decode(cell: Cell, limits: RestoreLimits, decoder: Decoder) -> torch.Tensor
     classes = cell.values.new_empty(cell.values.shape[1:], dtype=torch.int16)
     voxels_at_once = 4 * limits.logit_voxels
     for part in spans(len(classes), max(voxels_at_once // classes[0].numel(), 1)):
-        planes = cell.values[:, part.start : part.stop].flatten(1)
+        planes = _flattened(cell.values[:, part.start : part.stop])
         classes[part.start : part.stop] = decoder(cell.logits(planes)).view(-1, *classes.shape[1:])
     return classes
+
+
+def _flattened(values: torch.Tensor) -> torch.Tensor:
+    """Turn (channels, R, A, S) into (channels, N). If that takes a copy, channels that lie last in memory stay so."""
+    return values.movedim(0, -1).flatten(0, 2).T if values.stride(0) == 1 else values.flatten(1)
 
 
 def region_for(box: Box, grid: Coordinates) -> Box:

@@ -8,22 +8,23 @@ Interpolating between two cells needs a plane of both. So every window gets an e
 off starts one plane early: the cell's last plane fills the next cell's first.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from lowmem.devices.transfers import upload
 from lowmem.memory.spill import SpillBuffer
 from lowmem.memory.tensor_counter import block_bytes
 from lowmem.sliding_window.cells import Cell, view_of
 from lowmem.sliding_window.window_plans import Aggregator, Index, WindowPlan, axis_order, window_starts
 from lowmem.utils.units import MIB
-from lowmem.volumes.geometry import Box, Size, intersection, slices_within, spans, whole, with_span
+from lowmem.volumes.geometry import Box, Size, intersection, slices_within, whole, with_span
 
-_WHOLE_BYTES, _GROUP_BYTES = 160 * MIB, 8 * MIB  # Sums that are larger than the first go in groups of the second.
+_WHOLE_BYTES, _SLAB_BYTES = 160 * MIB, 8 * MIB  # A window that is larger than the first goes in slabs of the second.
 
 ImportanceMap = Callable[[Size], torch.Tensor]  # It gives the (R, A, S) weights of the voxels of a window of that size.
 
@@ -35,15 +36,31 @@ def nnunet_gaussian(window: Size) -> torch.Tensor:
     return weights.clamp_(min=2**-24)  # This is the least that fp16 can hold.
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """A cut says what one window exchanges with its neighbours along one axis."""
+class _Key(NamedTuple):
+    """An overlap waits in the spill buffer under this key."""
 
-    axis: int
-    received: Index | None  # The window before it left its overlap under this key.
-    passed_on: Index | None  # It leaves its own overlap under this key.
-    step: int  # The next window starts this many voxels later.
-    voxels: int  # The overlap that it leaves has this many voxels.
+    place: Index  # The window that has left it has this index along the axes that it had cut by then.
+    slab: int = 0
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """These are the boxes of a window's cell, and of the overlaps that it exchanges with its neighbours."""
+
+    cell: Box
+    received: list[tuple[_Key, Box]]
+    passed_on: list[tuple[_Key, Box]]
+
+    def within(self, planes: range, slab: int) -> "_Parts":
+        """Keep what lies in these planes along the first axis, which make up `slab`."""
+
+        def inside(box: Box) -> Box:
+            return intersection(box, with_span(box, 0, planes))
+
+        def pieces(overlaps: list[tuple[_Key, Box]]) -> list[tuple[_Key, Box]]:
+            return [(_Key(key.place, slab), piece) for key, box in overlaps if all(piece := inside(box))]
+
+        return _Parts(inside(self.cell), pieces(self.received), pieces(self.passed_on))
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,7 @@ class BlendedWindows(WindowPlan):
 
     importance_map: ImportanceMap = torch.ones
     is_flat: bool = False  # The windows are slices along the first axis, between which nothing is interpolated.
+    shares_planes: bool = True  # Without this, cells do not overlap, and may be made in the place of the logits.
 
     @classmethod
     def over(
@@ -69,7 +87,7 @@ class BlendedWindows(WindowPlan):
     @property
     def front_planes(self) -> tuple[int, ...]:
         """A window gets this many empty planes in front, along each axis."""
-        return int(not self.is_flat), 1, 1
+        return (int(not self.is_flat), 1, 1) if self.shares_planes else (0, 0, 0)
 
     def within(self, region: Box) -> "BlendedWindows":
         along = zip(self.starts, self.window, region, strict=True)
@@ -91,101 +109,126 @@ class BlendedWindows(WindowPlan):
     def aggregator_bytes(self, channels: int) -> int:
         """Count the weights and one window's parts. An overlap on its way from the spill buffer is never larger."""
         sides = (size + 2 * front for size, front in zip(self.window, self.front_planes, strict=True))
-        return 4 * ((channels + 1) * math.prod(sides) + math.prod(self.window))
+        return 4 * (channels * math.prod(sides) + 2 * math.prod(self.window))
 
     def spilled_bytes(self, channels: int, limit_bytes: float) -> tuple[int, int]:
-        held: dict[tuple[Index | None, range], int] = {}
-        groups = _channel_groups(channels + 1, self.window)
+        held: dict[_Key, int] = {}
         now = between = most = 0
         # Along the slowest axis every band of windows is like the one before it, but for the last.
         starts = tuple(along[-5:] if axis == self.axes[0] else along for axis, along in enumerate(self.starts))
         for index in (last_bands := replace(self, starts=starts)):
-            cuts = list(_cuts(last_bands, index))
-            for group, cut in itertools.product(groups, cuts):
-                size = block_bytes(4 * len(group) * cut.voxels)
-                if cut.passed_on and now + size <= limit_bytes:
-                    held[cut.passed_on, group] = size
+            slabs = list(_slabs(last_bands, index, channels))
+            for key, box in (overlap for slab in slabs for overlap in slab.passed_on):
+                if now + (size := block_bytes(4 * channels * math.prod(map(len, box)))) <= limit_bytes:
+                    held[key] = size
                     now += size
             most = max(most, now)
-            now -= sum(held.pop((cut.received, group), 0) for cut in cuts for group in groups)
+            now -= sum(held.pop(key, 0) for slab in slabs for key, _ in slab.received)
             between = max(between, now)
         return between, most
 
 
-def _cuts(plan: BlendedWindows, index: Index) -> Iterator[_Cut]:
-    """Yield a window's cuts, from the axis that advances fastest to the slowest."""
-    sizes = [size + front for size, front in zip(plan.window, plan.front_planes, strict=True)]
+def _cut(plan: BlendedWindows, index: Index) -> _Parts:
+    """Cut a window along one axis after another, from the one that advances fastest to the slowest."""
+    fronts, received, passed_on = plan.front_planes, [], []
+    rest = tuple(range(span.start - front, span.stop) for span, front in zip(plan.box(index), fronts, strict=True))
     place: Index = ()  # This is the window's index along the axes that are already cut.
     for axis in reversed(plan.axes):
-        starts, n = plan.starts[axis], index[axis]
-        step = starts[n + 1] - starts[n] if n + 1 < len(starts) else 0
-        voxels = math.prod(sizes) // sizes[axis] * (sizes[axis] - step) if step else 0
-        if plan.front_planes[axis]:
-            yield _Cut(axis, (*place, n - 1) if n else None, (*place, n) if step else None, step, voxels)
-            sizes[axis] = step + 1 if step else sizes[axis]
+        starts, n, span = plan.starts[axis], index[axis], rest[axis]
+        if n:
+            shared = range(span.start, starts[n - 1] + plan.window[axis])
+            received.append((_Key((*place, n - 1)), with_span(rest, axis, shared)))
+        if n + 1 < len(starts):
+            passed_on.append((_Key((*place, n)), with_span(rest, axis, range(starts[n + 1] - fronts[axis], span.stop))))
+            rest = with_span(rest, axis, range(span.start, starts[n + 1]))
         place += (n,)
+    return _Parts(intersection(rest, plan.region), received, passed_on)
 
 
-def _channel_groups(depth: int, window: Size) -> list[range]:
-    """Split the channels of a large window's sums, so that each group is blended while it is in the CPU's cache."""
-    channel_bytes = 4 * math.prod(window)
-    return spans(depth, depth if depth * channel_bytes <= _WHOLE_BYTES else max(_GROUP_BYTES // channel_bytes, 1))
+def _slabs(plan: BlendedWindows, index: Index, channels: int) -> Iterator[_Parts]:
+    """Split a large window along its first axis, so that each slab is blended while it is in the CPU's cache.
+
+    The slabs lie at fixed planes of the grid, so a window gets its overlap in the pieces in which that was left.
+    """
+    parts, span, plane_bytes = _cut(plan, index), plan.box(index)[0], 4 * channels * math.prod(plan.window[1:])
+    if plane_bytes * len(span) <= _WHOLE_BYTES:
+        yield parts.within(range(span.start - 1, span.stop), 0)
+        return
+    thickness = max(_SLAB_BYTES // plane_bytes, 1)
+    for start in range((span.start - 1) // thickness * thickness, span.stop, thickness):
+        yield parts.within(range(start, start + thickness), start)
 
 
 class Blender:
-    """A blender keeps sums of (channels + 1, R, A, S): the weighted logits, and last the weights themselves."""
+    """A blender divides each window's weights by those of all windows beforehand, so its sums are the means."""
 
-    def __init__(self, plan: BlendedWindows, weights: torch.Tensor, spill: SpillBuffer) -> None:
-        self.plan, self.weights, self.spill = plan, weights, spill
-        self._groups: list[range] = []
+    def __init__(self, plan: BlendedWindows, importance: torch.Tensor, spill: SpillBuffer) -> None:
+        self.plan, self.importance, self.spill = plan, importance, spill
+        self._channels = 0
+        self._has_channels_last = False
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        device, cuts, depth = self.weights.device, list(_cuts(self.plan, index)), len(logits) + 1
-        logits, window = logits.to(device), self.plan.box(index)
-        fronts = zip(window, self.plan.front_planes, strict=True)
-        rest = tuple(range(span.start - front, span.stop) for span, front in fronts)
-        corner, cut_off = [span.start for span in rest], {}
-        for number, cut in enumerate(cuts):
-            if cut.passed_on:
-                span = rest[cut.axis]
-                cut_off[number] = with_span(rest, cut.axis, span[cut.step :])
-                rest = with_span(rest, cut.axis, span[: cut.step + 1])
-        rest = intersection(rest, self.plan.region)
-        cell, self._groups = self.weights.new_empty((depth, *map(len, rest))), _channel_groups(depth, self.plan.window)
-        for group in self._groups:
+        device, window, box = self.importance.device, self.plan.box(index), _cut(self.plan, index).cell
+        logits, weights, self._channels = logits.to(device), self._weights(index), len(logits)
+        if is_dense := all(logits.stride()):  # An output that is the same everywhere may be an expanded view.
+            self._has_channels_last = logits.stride(0) < logits.stride(-1)
+        # On a CPU, getting fresh memory for the cell would take as long as the blending.
+        if logits.is_cpu and logits.dtype == torch.float32 and is_dense and not self.plan.shares_planes:
+            cell = view_of(logits, window, box)
+        else:
+            cell = _channels_first(weights.new_empty(self._stored_shape(box)))
+        for slab in _slabs(self.plan, index, len(logits)):
             with ExitStack() as stack:
                 # Blending is bound by the speed of memory, so each part is summed up in the place where it will wait.
-                parts = [(len(cuts), rest, cell[group.start : group.stop])]
-                for number, box in cut_off.items():
-                    key, shape = (cuts[number].passed_on, group), (len(group), *map(len, box))
-                    parts.append(
-                        (number, box, stack.enter_context(self.spill.filling(key, shape, torch.float32, device)))
-                    )
-                for _, box, sums in parts:
-                    self._weigh(logits[group.start : group.stop], window, sums, box)
-                for number, cut in enumerate(cuts):
-                    if cut.received:
-                        later = [(box, sums) for cut_off_at, box, sums in parts if cut_off_at >= number]
-                        _add_overlap(self.spill.get((cut.received, group)).to(device), corner, later)
-        return Cell(rest, cell[:-1].div_(cell[-1]))
+                parts = [(len(index), slab.cell, view_of(cell, box, slab.cell))] if all(slab.cell) else []
+                for key, part in slab.passed_on:
+                    place = self.spill.filling(key, self._stored_shape(part), torch.float32, device)
+                    parts.append((len(key.place), part, _channels_first(stack.enter_context(place))))
+                for _, part, sums in parts:
+                    _weigh(logits, weights, window, sums, part)
+                for key, part in slab.received:
+                    # What was cut off earlier has a plane in common with it, which must get it only once.
+                    later = [(box, sums) for cuts, box, sums in parts if cuts >= len(key.place)]
+                    _add_overlap(_channels_first(upload(self.spill.get(key), device)), part, later)
+        return Cell(box, cell)
 
     def finish(self, index: Index) -> None:
-        for cut, group in itertools.product(_cuts(self.plan, index), self._groups):
-            self.spill.drop((cut.received, group))
+        for slab in _slabs(self.plan, index, self._channels):
+            for key, _ in slab.received:
+                self.spill.drop(key)
 
-    def _weigh(self, logits: torch.Tensor, window: Box, sums: torch.Tensor, box: Box) -> None:
-        """Fill `sums`, which cover `box`, with the weighted logits and perhaps the weights, and empty planes with 0."""
-        for axis, (span, own) in enumerate(zip(box, window, strict=True)):
-            if span and span.start < own.start:
-                sums.select(axis + 1, 0).zero_()
-        inside = intersection(box, window)
-        weights, sums = self.weights[slices_within(inside, window)], view_of(sums, box, inside)
-        torch.mul(view_of(logits, window, inside), weights, out=sums[: len(logits)])
-        sums[len(logits) :] = weights
+    def _weights(self, index: Index) -> torch.Tensor:
+        """Return the window's share of each of its voxels. The windows form a grid, so they are summed axis by axis."""
+        total = self.importance
+        for axis, (starts, n, size) in enumerate(zip(self.plan.starts, index, self.plan.window, strict=True)):
+            single, total = total, total.clone()
+            for shift in (start - starts[n] for start in starts if 0 < abs(start - starts[n]) < size):
+                shared = size - abs(shift)
+                total.narrow(axis, max(shift, 0), shared).add_(single.narrow(axis, max(-shift, 0), shared))
+        return torch.div(self.importance, total, out=total)
+
+    def _stored_shape(self, box: Box) -> tuple[int, ...]:
+        """Sums have the layout of the network's output. Their shape shows it, since a fallback may change it."""
+        first, last = (1, self._channels) if self._has_channels_last else (self._channels, 1)
+        return first, *map(len, box), last
 
 
-def _add_overlap(overlap: torch.Tensor, corner: list[int], parts: list[tuple[Box, torch.Tensor]]) -> None:
-    covered = tuple(range(start, start + size) for start, size in zip(corner, overlap.shape[1:], strict=True))
+def _channels_first(stored: torch.Tensor) -> torch.Tensor:
+    """View (channels, R, A, S, 1) or (1, R, A, S, channels) sums as (channels, R, A, S)."""
+    return stored.movedim(-1, 1).flatten(0, 1)
+
+
+def _weigh(logits: torch.Tensor, weights: torch.Tensor, window: Box, sums: torch.Tensor, box: Box) -> None:
+    """Fill `sums`, which cover `box`, with the weighted logits, and the planes in front of the window with 0."""
+    if all(inside := intersection(box, window)):
+        own = weights[slices_within(inside, window)]
+        torch.mul(view_of(logits, window, inside), own, out=view_of(sums, box, inside))
+    for axis, (span, within) in enumerate(zip(box, window, strict=True)):
+        if span.start < within.start:
+            sums.select(axis + 1, 0).zero_()
+
+
+def _add_overlap(overlap: torch.Tensor, covered: Box, parts: list[tuple[Box, torch.Tensor]]) -> None:
     for box, sums in parts:
         if all(shared := intersection(box, covered)):
             view_of(sums, box, shared).add_(view_of(overlap, covered, shared))
