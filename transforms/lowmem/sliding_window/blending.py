@@ -94,15 +94,6 @@ class BlendedWindows(WindowPlan):
         starts = tuple([at for at in starts if span.start - size < at < span.stop] for starts, size, span in along)
         return replace(self, region=region, starts=starts, axes=axis_order(starts))
 
-    def around(self, region: Box, overlap: float) -> "BlendedWindows":
-        """Cover `region` with the fewest windows, inside the grid where it is large enough. They lie unlike MONAI's."""
-        starts = []
-        for span, length, size in zip(region, map(len, self.region), self.window, strict=True):
-            centred = [span.start + start for start in window_starts(len(span), size, overlap)]
-            inside = [min(max(start, 0), length - size) for start in centred]
-            starts.append(inside if length > size else window_starts(length, size, overlap))
-        return replace(self, region=region, starts=tuple(starts), axes=axis_order(starts))
-
     def aggregator(self, device: torch.device, spill: SpillBuffer) -> Aggregator:
         return Blender(self, self.importance_map(self.window).to(device), spill)
 
