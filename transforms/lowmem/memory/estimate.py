@@ -18,6 +18,7 @@ from lowmem.networks.backend.choice import gains_from_winograd, workspace_bytes
 from lowmem.networks.build import build_network, meta_network, needs_values, output_of
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.head import Head, find_head
+from lowmem.networks.meta_shapes import MetaShapes
 from lowmem.settings.schema import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -114,7 +115,8 @@ class NetworkProfile:
     def _dry_run(self, work: Callable[[torch.nn.Module, torch.device], T]) -> T:
         with torch.random.fork_rng(devices=[], device_type="cuda"):
             try:
-                return work(copy_to(self._meta_network, META), META)
+                with MetaShapes():
+                    return work(copy_to(self._meta_network, META), META)
             except Exception as error:  # A network may need values for anything. A real fault recurs below.
                 if math.prod(self._settings.roi_size) > _CHEAP_VOXELS and not needs_values(error):
                     raise
