@@ -14,7 +14,7 @@ from lowmem.inference.clicks import BACKGROUND
 from lowmem.inference.output import needs_layers, refuse_plain_file
 from lowmem.inference.segment import segment
 from lowmem.models.model import Model
-from lowmem.models.networks import load_network
+from lowmem.models.networks import check_network
 from lowmem.models.pipeline import Pipeline, load_pipeline, pipeline_file
 from lowmem.reporting.preview import preview_path, write_preview
 from lowmem.settings.schema import RunSettings
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             raise LowmemError("--click names voxels of one scan. Give only that scan.")
         for stage in _stages(model):
             for network in stage.served().networks():  # A fault of the model is reported once, not for every scan.
-                load_network(network)
+                check_network(network)
         remove_abandoned(*{mask if args.per_structure else mask.parent for mask in masks.values()})
         # A mask that exists is complete. No rank may fail before all are done, or torchrun would end the others.
         share = group.shard(list(masks.items()))

@@ -3,9 +3,10 @@
 import torch
 
 from lowmem.errors import LowmemError
-from lowmem.models.checkpoint import Checkpoint, read_checkpoint
+from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, read_checkpoint
 from lowmem.models.served import Served
 from lowmem.networks.build import build_network, meta_network
+from lowmem.networks.nnunet import NNUNET_NETWORKS
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import INPUT_MODE, TRAINED, Settings
 
@@ -18,8 +19,22 @@ def load_network(served: Served) -> torch.nn.Module:
     return torch.nn.ModuleList([first, *others]) if others else first
 
 
+def check_network(served: Served) -> None:
+    """Raise what `load_network` would for weights that do not suit the network, without reading their values."""
+    network = meta_network(served.settings)
+    served.checkpoint.require_fit(network)
+    for path in served.settings.ensemble:
+        _alike(meta_checkpoint(path), served).require_fit(network)
+
+
 def _load(checkpoint: Checkpoint, settings: Settings) -> torch.nn.Module:
-    checkpoint.require_fit(meta_network(settings))  # A mistyped size must not get to take the memory.
+    network = meta_network(settings)
+    checkpoint.require_fit(network)  # A mistyped size must not get to take the memory.
+    if type(network) in NNUNET_NETWORKS.values():  # All its tensors are weights, so none needs initial values.
+        state = {name: checkpoint.state[name].to(own.dtype).contiguous() for name, own in network.state_dict().items()}
+        network.load_state_dict(state, assign=True)
+        checkpoint.state.update(network.state_dict())
+        return network
     network = build_network(settings, settings.seed)  # It may draw tensors that are no weights.
     checkpoint.load_into(network)
     return network
