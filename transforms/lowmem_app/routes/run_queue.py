@@ -15,6 +15,7 @@ from monailabel.endpoints.infer import ResultType, run_inference
 from monailabel.endpoints.user.auth import RBAC
 from starlette.concurrency import run_in_threadpool
 
+from lowmem.devices.openmp import shorten_spinning
 from lowmem.devices.ram import release_ram
 from lowmem.inference.segment import prepare
 from lowmem.models.model import Model
@@ -77,6 +78,7 @@ async def _infer_route(
     output: ResultType | None = None,
 ) -> Any:
     """Answer `POST /infer/MODEL` when its turn comes, and cancel the Run if the client hangs up."""
+    shorten_spinning()  # MONAI Label has imported torch before the app.
     await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
     prefetcher.give_way_to(image)
     hung_up = threading.Event()
