@@ -22,6 +22,13 @@ def test_of_equal_logits_the_first_wins(shape):
     assert torch.equal(decode(Cell(whole(shape), logits), (8, 8, 8)).long(), logits.argmax(0))
 
 
+@pytest.mark.parametrize("classes", [9, 105])
+def test_the_first_wins_with_the_classes_last_in_memory_too(classes):
+    logits = torch.from_numpy(np.random.default_rng(0).integers(-20, 20, (4, 6, 7, classes))).float().movedim(-1, 0)
+    part = logits[:, :, 1:, :5]
+    assert torch.equal(decode(Cell(whole(part.shape[1:]), part), (8, 8, 8)).long(), part.argmax(0))
+
+
 def sigmoid_regions(logits):
     """Each channel is a region that may overlap the others, and is one bit of the label."""
     return sum((channel > 0).to(torch.int16) << bit for bit, channel in enumerate(logits))

@@ -11,6 +11,7 @@ from lowmem.devices.transfers import download
 from lowmem.sliding_window.loop import require_finite
 
 _POOLED_PARTS = 16
+_MANY_CLASSES = 64
 
 # An activation turns (classes, N) logits into probabilities, less a constant that lets them be decoded as logits are.
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -40,6 +41,8 @@ def argmax(logits: torch.Tensor) -> torch.Tensor:
         image = logits.contiguous().view(1, classes, parts, -1).permute(0, 3, 1, 2)
         top, places = torch.nn.functional.max_pool2d(image, (classes, 1), return_indices=True)
         best = places.permute(0, 2, 3, 1).flatten() >> parts.bit_length() - 1
+    elif logits.is_cpu and len(logits) >= _MANY_CLASSES:  # NumPy's is vectorised along the classes, on one thread.
+        top, best = logits.amax(dim=0), torch.from_numpy(logits.detach().float().numpy().argmax(axis=0))
     else:
         top, best = logits.max(dim=0)
     _check_finite(top)
