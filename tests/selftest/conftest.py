@@ -2,13 +2,12 @@ import pytest
 
 from lowmem.selftest import checks
 from lowmem.selftest.jobs import STOCK
-from tests.support.helpers import TINY_NETWORK
 
 
 @pytest.fixture(scope="module")
 def tiny():
     """Shrink the selftest's networks and scans."""
-    network = {"network": TINY_NETWORK, "roi_size": 16}
+    network = {"network": {"_target_": "SegResNet", "blocks_down": [1], "blocks_up": []}, "roi_size": 16}
     with pytest.MonkeyPatch.context() as patch:
         for model in (STOCK, checks.MASK_MODEL, checks.LEARNING_MODEL):
             for key, value in network.items():

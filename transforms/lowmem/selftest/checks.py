@@ -40,7 +40,7 @@ from lowmem.volumes.geometry import Geometry
 MASK_MODEL = STOCK | {"roi_size": 64}
 MASK_SCAN = (100, 84, 56), (1.4, 1.7, 2.5)
 # This network learns in seconds on a CPU. Its scan is one patch, so that its loss is easily computed afresh.
-LEARNING_MODEL = STOCK | {
+LEARNING_MODEL: dict[str, Any] = STOCK | {
     "network": {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1, 1], "blocks_up": [1, 1]},
     "roi_size": 32,
     "intensity": [-1000, 1000],
