@@ -8,7 +8,7 @@ Importing this module registers a device type with torch for good. Do it before 
 and never beside a real GPU.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -16,12 +16,11 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from benchmarks.simulated_streams import Event, Queues, Stream
 from lowmem.devices import gpu
-from lowmem.memory.tensor_counter import TensorCounter
+from lowmem.memory.tensor_counter import TensorCounter, tensors_in
 from lowmem.utils.units import GIB
 
 KIND = "simulated"
@@ -146,7 +145,7 @@ class _CreationMode(TorchDispatchMode):
 
 def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Compute an operation on the CPU, and wrap the results that belong on the simulated GPU."""
-    inputs = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+    inputs = tensors_in((args, *kwargs.values()))
     device_types = {tensor.device.type for tensor in inputs}
     destination = kwargs["device"].type if kwargs.get("device") else None
     if kwargs.get("pin_memory"):
@@ -163,14 +162,22 @@ def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _compute(_aten.copy_.default, (place, args[0], True), {})
     if _queue(op, args, kwargs):
         return args[0]
-    originals = {id(getattr(tensor, "values_on_host", tensor)): tensor for tensor in inputs}
-    args, kwargs = tree_map_only(_GpuTensor, lambda tensor: tensor.values_on_host, (args, kwargs))
+    originals = {id(_on_host(tensor)): tensor for tensor in inputs}
+    args, kwargs = _mapped(_on_host, args), {key: _mapped(_on_host, value) for key, value in kwargs.items()}
     result = op(*args, **(kwargs | {"device": torch.device("cpu")} if destination == KIND else kwargs))
     if destination not in (None, KIND):
         return result
-    return tree_map_only(
-        torch.Tensor, lambda made: originals[id(made)] if id(made) in originals else _GpuTensor.wrap(made), result
-    )
+    return _mapped(lambda made: originals[id(made)] if id(made) in originals else _GpuTensor.wrap(made), result)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.values_on_host if isinstance(tensor, _GpuTensor) else tensor
+
+
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], values: Any) -> Any:
+    if isinstance(values, list | tuple):
+        return type(values)([_mapped(function, each) for each in values])
+    return function(values) if isinstance(values, torch.Tensor) else values
 
 
 def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -28,6 +28,9 @@ class Stream:
         self.copies |= other.copies
         self.kernels = max(self.kernels, other.kernels)
 
+    def synchronize(self) -> None:
+        self.queues.wait_for(self)
+
 
 class Event(Stream):
     """An event is a stream that stops where another stood."""
@@ -37,9 +40,6 @@ class Event(Stream):
 
     def query(self) -> bool:
         return self.kernels <= self.queues.kernels_done and self.copies.isdisjoint(self.queues.arrivals)
-
-    def synchronize(self) -> None:
-        self.queues.wait_for(self)
 
 
 class Queues:

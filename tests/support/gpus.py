@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from lowmem.memory.tensor_counter import tensors_in
 from tests.support.helpers import simulated
 
 
@@ -21,7 +21,7 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         is_new = not op.is_view and not op._schema.is_mutable
-        if is_new and any(torch.is_tensor(leaf) and leaf.device.type == self.kind for leaf in tree_leaves(result)):
+        if is_new and any(each.device.type == self.kind for each in tensors_in(result)):
             self.count += 1
             if self.count in self.failing:
                 error = torch.OutOfMemoryError(f"allocation {self.count}, in {op}")

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lowmem.devices.onednn import has_onednn
 
@@ -16,6 +15,13 @@ BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to a multiple of this
 
 def block_bytes(size: int) -> int:
     return -(-size // BLOCK_BYTES) * BLOCK_BYTES
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """List the tensors among an operation's arguments or results. Torch's pytree takes ten times as long."""
+    if isinstance(values, list | tuple):
+        return [tensor for each in values for tensor in tensors_in(each)]
+    return [values] if isinstance(values, torch.Tensor) else []
 
 
 class TensorCounter:
@@ -76,6 +82,6 @@ class LiveBytes(TorchDispatchMode):
         self.peak_with_copies = max(self.peak_with_copies, self.counter.live_bytes + copies)
         return result
 
-    def _tensors(self, tree: Any) -> list[torch.Tensor]:
-        tensors = filter(torch.is_tensor, tree_leaves(tree))
+    def _tensors(self, values: Any) -> list[torch.Tensor]:
+        tensors = tensors_in(values)
         return [each for each in tensors if each.device.type == self._device_type and each.layout == torch.strided]
