@@ -189,12 +189,14 @@ def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         must_wait = is_from_gpu != ((kwargs.get("device") or args[0].device).type == KIND)
         in_ram = place if is_from_gpu else source
         is_queued = must_wait and (kwargs.get("non_blocking") or any(args[2:]))
+        if is_queued and is_from_gpu:
+            queues.download(in_ram, source.values_on_host)
+            if not queues.is_pinned(in_ram):
+                queues.current.synchronize()
+            return True
         if is_queued and queues.is_pinned(in_ram):
-            if is_from_gpu:
-                queues.download(in_ram, source.values_on_host)
-            else:
-                queues.upload(source)
-            return is_from_gpu
+            queues.upload(source)
+            return False
     elif op.overloadpacket in _LOOKUPS:  # A mask is counted first, and indices in RAM are copied.
         must_wait = any(each.dtype == torch.bool or each.is_cpu for each in args[1] if each is not None)
     else:
@@ -202,7 +204,7 @@ def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if not op.is_view:
         queues.launch()
     if must_wait:
-        queues.wait_for(queues.current)
+        queues.current.synchronize()
     return False
 
 

@@ -79,7 +79,7 @@ class Queues:
 
     def launch(self) -> None:
         if self.current is not self.main:
-            raise NotImplementedError("The simulated GPU's other streams can only copy to pinned RAM.")
+            raise NotImplementedError("The simulated GPU's other streams can only copy to RAM.")
         self.main.kernels += 1
 
     def wait_for(self, stream: Stream) -> None:

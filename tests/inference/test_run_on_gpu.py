@@ -84,7 +84,7 @@ def test_a_shrinking_budget_shrinks_the_plan_and_at_last_is_refused_with_one_tha
             assert memory["notes"] == []
             assert run.peak <= memory["planned"]["gpu_bytes"] <= budget
             seen.append((memory["batch"], memory["stages"]["blending"] != "cpu"))
-            share = 0.85 if memory["batch"] > 1 else 0.94  # the last two plans lie close together
+            share = 0.85 if memory["batch"] > 1 else 0.96  # the last two plans lie close together
             budget = int(share * min(budget, 1.25 * memory["planned"]["gpu_bytes"]))
     assert seen == sorted(seen, reverse=True)
     assert {(4, True), (1, True), (1, False)} <= set(seen)
@@ -166,7 +166,7 @@ def test_a_gpu_that_is_too_small_is_refused_unless_the_device_is_auto(run):
 def test_the_libraries_own_allocation_failures_count(run, monkeypatch, message):
     on_gpu = (torch.nn.Conv3d, "forward", lambda _, voxels: voxels.device.type not in ("cpu", "meta"))
     run_out(monkeypatch, *on_gpu, error=lambda: RuntimeError(message))
-    assert "on the CPU" in run(sw_batch_size=1).notes[0]
+    assert "on the CPU" in run(sw_batch_size=1).notes[-1]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from lowmem.devices import gpu
+from lowmem.devices.out_of_memory import is_out_of_memory
 from lowmem.utils.units import MIB
 
 IN_FLIGHT_BYTES = 256 * MIB  # Once queued copies in one direction hold this much pinned RAM, the next one waits.
@@ -130,7 +131,13 @@ _uploads = _Uploads()
 
 
 def _pinned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, pin_memory=True)
+    """WSL can pin only a little. Copies of other RAM may wait, but that is far better than leaving the GPU."""
+    try:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return torch.empty(shape, dtype=dtype)
 
 
 def _event(stream: Any) -> Any:

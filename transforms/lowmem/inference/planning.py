@@ -11,6 +11,7 @@ import torch
 
 from lowmem.cache.arrays import caching_peak_bytes
 from lowmem.devices.placement import CPU, Placement
+from lowmem.devices.transfers import IN_FLIGHT_BYTES, pinned_bytes
 from lowmem.inference.input_modes import input_mode
 from lowmem.memory.budget import Budget
 from lowmem.memory.estimate import Peak, profile_of
@@ -32,8 +33,10 @@ from lowmem.sliding_window.predictors import SUM_BYTES, AveragingPredictor, Pred
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
 
-# However large the budget, no more than this waits in RAM, and no more on the GPU. The rest spills to disk.
+# However large the budget, no more than this waits in RAM. The rest spills to disk.
 SPILL_BYTES = 256 * MIB
+# As much may wait on the GPU, or an eighth of its budget up to this limit, since the network waits for each copy.
+_GPU_SPILL_BYTES = 1024 * MIB
 MASK_SPILL_BYTES = 64 * MIB
 _BLENDING_BYTES = 512 * MIB
 # A window of this many voxels keeps a GPU busy. Smaller ones go in batches.
@@ -124,11 +127,9 @@ class RunPlanner(Planner):
         self._network_grid = Geometry(tuple(map(len, self._windows.region)), np.eye(4))
         self._filters_on_grid = settings.largest_cc and mode.decodes_on_grid
         self._channels = blended_channels(settings)
+        self._most_overlap_bytes = self._windows.spilled_bytes(self._channels, math.inf)[1]
         # A free slot of a spill buffer only serves overlap of about its own size, hence the half on top.
-        self._all_overlap_bytes = math.ceil(1.5 * self._windows.spilled_bytes(self._channels, math.inf)[1])
-        # Most of a large window's overlap goes to disk in any case, so the window itself takes the place of the rest.
-        room = max(_BLENDING_BYTES - 2 * self._windows.aggregator_bytes(self._channels), 0)
-        self._overlap_bytes = min(self._all_overlap_bytes, SPILL_BYTES, room)
+        self._all_overlap_bytes = math.ceil(1.5 * self._most_overlap_bytes)
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SPILL_BYTES)
         self._slab_bytes = max(
             slab_bytes(scan) + self.filters_components * component_bytes(scan.shape) for scan in scans
@@ -137,6 +138,7 @@ class RunPlanner(Planner):
             slab_bytes(self._network_grid) + component_bytes(self._network_grid.shape)
         )
         self._scan_steps = np.max([_steps(*layout, settings.roi_size) for layout in layouts], axis=0)
+        self._scan_voxels = math.ceil(math.prod(np.add(settings.roi_size, 2) * np.maximum(self._scan_steps, 1)))
         self.caching_bytes = max(*map(caching_peak_bytes, scans), read_bytes(self._scan_steps, settings=settings))
 
     def reading_bytes(self, size: Size) -> int:
@@ -161,6 +163,7 @@ class RunPlanner(Planner):
         """List the placements on the budget's device, from the fastest to the leanest."""
         busy = min(max(_BUSY_VOXELS // math.prod(self.settings.roi_size), 1), _LARGEST_BATCH) if self.budget.gpu else 1
         fastest = self._fastest(min(self.settings.sw_batch_size or busy, len(self._windows)))
+        fastest = replace(fastest, copy_stream=fastest.work != fastest.network and fastest.batch < len(self._windows))
         return self._on_one_device(self._with_backend(fastest))
 
     def _with_backend(self, placement: Placement) -> Placement:
@@ -207,34 +210,44 @@ class RunPlanner(Planner):
         loading_bytes = max(self.caching_bytes, one_network)
         ram = {"weights": weights + one_network * (placement.network == CPU), "data": reading + self._slab_bytes}
         if self.settings.activation == "sigmoid":  # A block has a bit for each label, and is turned twice.
-            scan_voxels = math.ceil(math.prod((np.array(window) + 2) * np.maximum(self._scan_steps, 1)))
-            ram["data"] += 3 * bits_dtype(self.settings.outputs).itemsize * scan_voxels
-        gpu_spill = 0
+            ram["data"] += 3 * bits_dtype(self.settings.outputs).itemsize * self._scan_voxels
+        # Most of a large window's overlap goes to disk in any case, so the window itself takes the place of the rest.
+        gpu_spill, overlap_room = 0, _BLENDING_BYTES - 2 * blender
         if placement.network == CPU:
             busiest = max(peak.on_cpu - weights, outputs + restoring)
             if placement.backend == "winograd":  # It copies no features, but there must be room to fall back to torch.
                 busiest = max(busiest, peak.on_gpu - weights + self.profile.winograd_bytes()) + LLVM_BYTES
             ram |= {"logits": outputs, "activations": busiest - outputs, "blending": blender}
         elif placement.work == CPU:
-            gpu = split_gpu_peak(peak.on_gpu, weights=weights, data=images, logits=outputs)
-            ram |= {"logits": outputs, "blending": blender + restoring}
+            copied = outputs * placement.copy_stream
+            gpu = split_gpu_peak(peak.on_gpu + copied, weights=weights, data=images, logits=outputs + copied)
+            ram |= {"logits": pinned_bytes(outputs), "blending": blender + restoring}
+            overlap_room -= ram["logits"] - outputs
+            passes = (1 + len(self.settings.ensemble)) * len(self.settings.flips)
+            ram["data"] += min(2 * passes * pinned_bytes(images), max(IN_FLIGHT_BYTES, pinned_bytes(images)))
             if workers := self.settings.workers:  # They do all the reading, and this thread only takes their results.
                 ram["data"] += workers * reading - self.reading_bytes(window)
         else:
             gaussian = 4 * math.prod(window)
             between_windows = max(peak.on_gpu + last_image, weights + reading) + gaussian
             # A batch is freed before its last cell is restored.
-            beside_the_blender = max(outputs + blender, outputs * (placement.batch > 1) + restoring)
+            beside_the_blender = max(outputs + blender, outputs * (placement.batch > 1) + self._restoring_on_gpu())
             within_a_window = weights + last_image + blender + beside_the_blender
             room = self.budget.gpu_bytes / MARGIN / SLACK - max(between_windows, within_a_window) - _ROUNDING_BYTES
-            between, gpu_spill = self._windows.spilled_bytes(self._channels, min(room, SPILL_BYTES))
-            most = max(between_windows, within_a_window) + between  # `blender` counts what a window adds to the spill
-            data, blending = images + last_image, gaussian + between
+            room = min(room, max(SPILL_BYTES, self.budget.gpu_bytes / 8), _GPU_SPILL_BYTES)
+            between, gpu_spill = self._windows.spilled_bytes(self._channels, room)
+            # `blender` counts what a window adds to the spill. What it takes from there stays during the next pass.
+            most = max(between_windows + gpu_spill, within_a_window + between)
+            data, blending = images + last_image, gaussian + gpu_spill
             gpu = split_gpu_peak(most, weights=weights, data=data, logits=outputs, blending=blending)
-            ram["blending"] = blender
+            # What is on its way to or from the GPU lies in pinned RAM, which may be rounded up to twice its size.
+            leaves_gpu = gpu_spill < self._most_overlap_bytes
+            ram["blending"] = blender + leaves_gpu * 2 * min(2 * blender, IN_FLIGHT_BYTES)
+            two_batches = 2 * 4 * placement.batch * self.settings.inputs * self._scan_voxels
+            ram["data"] += sum(min(2 * size, IN_FLIGHT_BYTES) for size in (two_batches, self._scan_voxels))
 
         # The spill buffers get what is left, in proportion to what they could use.
-        spills = [self._overlap_bytes, self._mask_bytes]
+        spills = [min(self._all_overlap_bytes, SPILL_BYTES, max(overlap_room, 0)), self._mask_bytes]
         without_spills = sum(with_overhead(ram).values())
         room = self.budget.ram_bytes - without_spills
         wanted = sum(with_overhead(ram | {"spills": sum(spills)}).values()) - without_spills
@@ -243,9 +256,18 @@ class RunPlanner(Planner):
         ram["data"] += mask_spill
         return Plan(placement, gpu, with_overhead(ram, loading_bytes), spill, gpu_spill, mask_spill)
 
+    def _restoring_on_gpu(self) -> int:
+        """Bound the memory beside a cell: interpolating takes a window's worth, and decoding a few planes of logits."""
+        window, classes = self.settings.roi_size, self.settings.outputs
+        sides = sorted(size + 1 for size in window)
+        at_once = max(4 * RestoreLimits(window, self._channels, classes).logit_voxels, sides[1] * sides[2])
+        decoding = 4 * math.prod(sides) + 4 * (self._channels + classes + 4) * at_once
+        return max(decoding, self._windows.aggregator_bytes(self._channels))
+
     def _forward_peak(self, placement: Placement, images: int, outputs: int) -> Peak:
         """Count one pass of one network, and add what averaging holds beside it: the sum, and flipped copies."""
-        one = self.profile.peak(f"run {blended_head(self.settings)}", self._forward, replace(placement, work=CPU))
+        placement = replace(placement, work=CPU, copy_stream=False)
+        one = self.profile.peak(f"run {blended_head(self.settings)}", self._forward, placement)
         if not _averages(self.settings):
             return one
         weights = self.profile.weight_bytes
