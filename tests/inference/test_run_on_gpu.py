@@ -78,14 +78,16 @@ def test_every_mode_gives_the_same_mask_in_the_planned_memory(run, gpu, all_in_g
 @needs_simulated_gpu
 def test_a_shrinking_budget_shrinks_the_plan_and_at_last_is_refused_with_one_that_works(run):
     budget, seen = run(all_in_gpu="auto").memory["planned"]["gpu_bytes"], []
+    lean = run(all_in_gpu=False, sw_batch_size=1).memory["planned"]["gpu_bytes"]
     with pytest.raises(lowmem.LowmemError, match=r"What would work: set gpu_budget=(\w+)") as refusal:
         while True:
             memory = run(all_in_gpu="auto", gpu_budget=budget).memory
             assert memory["notes"] == []
             assert run.peak <= memory["planned"]["gpu_bytes"] <= budget
             seen.append((memory["batch"], memory["stages"]["blending"] != "cpu"))
-            share = 0.85 if memory["batch"] > 1 else 0.96  # the last two plans lie close together
-            budget = int(share * min(budget, 1.25 * memory["planned"]["gpu_bytes"]))
+            planned = memory["planned"]["gpu_bytes"]
+            share = 0.85 if planned > lean else 0.96  # the last two plans lie close together
+            budget = int(share * min(budget, 1.25 * planned))
     assert seen == sorted(seen, reverse=True)
     assert {(4, True), (1, True), (1, False)} <= set(seen)
     advised = str(refusal.value).split("gpu_budget=")[1].split(";")[0]

@@ -72,6 +72,11 @@ class LiveBytes(TorchDispatchMode):
         # On a CPU, a convolution also copies what it reads and writes into a layout of its own.
         self.peak_with_copies = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and torch would import its compiler to tell it so."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in [] if op.is_view else self._tensors(result):

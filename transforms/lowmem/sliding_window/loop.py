@@ -123,8 +123,8 @@ def _batches(plan: WindowPlan, first: int, size: int) -> Iterator[list[Index]]:
 
 
 def _check_finite(values: torch.Tensor) -> None:
-    if values.numel():
-        download(torch.stack(torch.aminmax(values)), require_finite)
+    if values.numel():  # `aminmax` would copy a strided cell whole.
+        download(torch.stack([values.amin(), values.amax()]), require_finite)
 
 
 def require_finite(bounds: torch.Tensor) -> None:
