@@ -15,7 +15,7 @@ from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Geometry, spans
 
 OURS = "Ours"
-_SERVERS = {OURS: apps.ours, "Stock app": apps.stock}
+_SERVERS: dict[str, Any] = {OURS: apps.ours, "Stock app": apps.stock}
 _PEERS = {"MONAI, expert": "expert", "nnU-Net": "nnunet_run", "KonfAI": "konfai_run"}
 PROGRAMS = (*_SERVERS, *_PEERS)
 

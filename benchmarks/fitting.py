@@ -1,4 +1,4 @@
-"""Give networks of a published shape weights that mark one scan's structures, in a minute or so on a CPU.
+"""Give networks of a published shape weights that mark one scan's structures, in minutes on a CPU.
 
 A slim network is fitted to the scan, and is then widened by repeating its channels. The wide one gives the same
 logits, and costs as much as any other of its shape. Such weights serve for timing, and say nothing about accuracy.
@@ -118,8 +118,8 @@ def confine(network: torch.nn.Module, head: Any, example: Example, patch: Sequen
 @torch.no_grad()
 def widened(slim: torch.nn.Module, wide: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Return the state with which `wide` gives the logits of `slim`, whose numbers of channels divide its own."""
-    for source, target in zip(slim.modules(), wide.modules(), strict=True):
-        summed_axis = 0 if getattr(source, "transposed", False) else 1
+    for name, source in slim.named_modules():
+        target, summed_axis = wide.get_submodule(name), 0 if getattr(source, "transposed", False) else 1
         for values, parameter in zip(source.parameters(False), target.parameters(False), strict=True):
             repeated = values.detach()
             for axis in range(min(values.ndim, 2)):

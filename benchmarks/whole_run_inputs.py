@@ -142,9 +142,9 @@ class Inputs:
     def _write_nnunet(self) -> None:
         shape, (image, values), labels = self.shapes[NNUNET], self._example(NNUNET, True), list("abcd")
         patches = fitting.patches_of((fitting.ct_normalised(image), _largest(values, len(labels))), shape.patch)
-        options = _stored(_fitted_unet(shape, patches, len(labels) + 1), shape) | {"reader": "NibabelIOWithReorient"}
-        spacing = (shape.spacing_mm,) * 3
-        write_results(self.folder / NNUNET, dataset=NNUNET_DATASET, labels=labels, spacing=spacing, **options)
+        options = _stored(_fitted_unet(shape, patches, len(labels) + 1), shape)
+        options.update(reader="NibabelIOWithReorient", spacing=(shape.spacing_mm,) * 3)
+        write_results(self.folder / NNUNET, dataset=NNUNET_DATASET, labels=labels, **options)
 
     def _write_segresnet(self) -> None:
         shape, (image, values), classes = self.shapes[SEGRESNET], self._example(SEGRESNET, True), 13

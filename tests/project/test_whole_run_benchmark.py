@@ -23,7 +23,9 @@ from benchmarks.whole_run_jobs import JOBS, OUR_PASS
     "build",
     [
         lambda width: plain_unet((2 * width, 4 * width, 5 * width), 3),
-        lambda width: SegResNet(3, 8 * width, 1, 3, blocks_down=(1, 1), blocks_up=(1,)).eval(),
+        lambda width: SegResNet(
+            3, 8 * width, 1, 3, 0.2 if width > 1 else None, blocks_down=(1, 1), blocks_up=(1,)
+        ).eval(),
     ],
     ids=["U-Net", "SegResNet"],
 )
