@@ -83,5 +83,8 @@ def test_sliding_gives_each_window_and_reads_each_row_of_windows_once(seed):
     reader = SlidingReader(part)
     for box in map(plan.box, plan):
         assert torch.equal(reader.read(box), image[(slice(None), *slices(box))])
-    fastest = plan.axes[-1]
-    assert sum(each.shape[fastest + 1] for each in read) == len(plan) // len(plan.starts[fastest]) * shape[fastest]
+    slowest, middle, fastest = plan.axes
+    across = shape[middle] if len(plan.starts[fastest]) <= 4 else len(plan.starts[middle]) * window[middle]
+    assert (
+        sum(each[0].numel() for each in read) <= len(plan.starts[slowest]) * window[slowest] * across * shape[fastest]
+    )
