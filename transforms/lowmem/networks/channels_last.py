@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowmem.networks.arguments import is_known_network
 from lowmem.networks.copies import shallow_copy
 
 _VALUES_AT_ONCE = 2**18  # This many stay in a core's cache.
@@ -28,7 +29,15 @@ def with_channels_last(network: torch.nn.Module) -> torch.nn.Module:
 
 
 def with_head_as_product(network: torch.nn.Module, head: str | None) -> torch.nn.Module:
-    """Return a copy whose `head` is a matrix product. On a CPU, a convolution would copy its input and its output."""
+    """Return a copy whose `head` is a matrix product. On a CPU, a convolution would copy its input and its output.
+
+    If one of MONAI's networks has no head because an activation follows, its last layer is replaced likewise.
+    """
+    if head is None and is_known_network(type(network)):
+        layers = [(name, each) for name, each in network.named_modules() if list(each.parameters(recurse=False))]
+        for name, last in layers[-1:]:
+            if type(last) is torch.nn.Conv3d and {*last.kernel_size, *last.stride, last.groups} == {1}:
+                head = None if any(last.padding) else name
     return network if head is None else _replace_head(shallow_copy(network), head)
 
 
