@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from monai.inferers import sliding_window_inference
 
 import lowmem
 from benchmarks.fast_mode import counted_patches, planned_passes
@@ -13,11 +14,14 @@ from benchmarks.totalsegmentator_weights import write_probes
 from lowmem.cache.store import Cache
 from lowmem.inference.body import body_box
 from lowmem.models.checkpoint import write_checkpoint
+from lowmem.models.foreign import Region
 from lowmem.networks.build import build_network
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import slices, whole
 from tests.support.helpers import (
+    TINY_NETWORK,
     affine_for,
+    blobs,
     make_model,
     publish_random_weights,
     read_with_itk,
@@ -142,6 +146,20 @@ def test_mr_and_models_with_clicks_see_the_whole_scan(tmp_path, settings):
     assert planned_passes(model, saved(voxels)) == planned_passes(model, saved(np.full_like(voxels, 30)))
 
 
+def test_patches_are_blended_with_broad_weights(tmp_path):
+    voxels = blobs((44, 30, 30))  # At this size, MONAI's windows are evenly spread too.
+    model = make_model(tmp_path, network=TINY_NETWORK, spacing=1, intensity="none", precision="fp32")
+    network, image = publish_random_weights(model), torch.tensor(voxels).float()[None, None]
+    mask, _ = mask_and_patches(save_nifti("scan.nii", voxels), model, "fast")
+    side = torch.signal.windows.cosine(16).sqrt()
+    with torch.no_grad():
+        broad, narrow = (
+            sliding_window_inference(image, 16, 1, network, 0.125, **weights)[0].argmax(0).numpy()
+            for weights in ({"roi_weight_map": torch.einsum("i,j,k", side, side, side)}, {"mode": "gaussian"})
+        )
+    assert np.mean(mask == broad) > 0.9995 > 0.99 > np.mean(mask == narrow)
+
+
 def test_mirroring_takes_the_plain_patch_and_the_one_flipped_along_all_axes(tmp_path, scan):
     model = make_model(tmp_path, mirror_axes="0,1,2", mirroring=True, roi_size=64, spacing=2, precision="fp32")
     network = build_network(model.configured, 1).eval()
@@ -156,10 +174,10 @@ def test_mirroring_takes_the_plain_patch_and_the_one_flipped_along_all_axes(tmp_
 
 @dataclass
 class Scouted(HandMade):
-    coarse_model: HandMade | None = None
+    scouting: Region | None = None
 
     def scout(self):
-        return self.coarse_model
+        return self.scouting
 
 
 def level_part(folder, labels, seed, *borders_hu):
@@ -179,9 +197,9 @@ def test_each_part_gets_its_own_box_and_keeps_what_the_coarse_model_misses(tmp_p
     parts = [level_part(tmp_path, *each) for each in [("body", 1, -500), ("spine", 2, 700), ("stone", 3, 1500)]]
     names = "body,spine,other,stone"
     coarse = hand_made(names, level_part(tmp_path, names, 4, -500, 900, 1200, 2500), name="coarse")
-    foreign = Scouted(**vars(hand_made("body,spine,stone", *parts)), coarse_model=coarse)
+    foreign = Scouted(**vars(hand_made("body,spine,stone", *parts)), scouting=Region(coarse, ("spine", "stone"), 20))
     model = load_imported(monkeypatch, tmp_path, foreign, precision="fp32")
-    mask, (of_the_body, _, spine, stone) = mask_and_patches(saved(voxels), model, "fast", declared_values=True)
+    mask, (_, of_the_body, spine, stone) = mask_and_patches(saved(voxels), model, "fast", declared_values=True)
     np.testing.assert_array_equal(mask, np.digitize(voxels, [-500, 700, 1500]))
     assert 2 * spine < stone == of_the_body
 
@@ -197,5 +215,7 @@ def test_totalsegmentator_is_scouted_only_by_weights_that_are_there(tmp_path):
         assert alone.scout is None
         assert any("lowmem models totalsegmentator_fastest --download" in note for note in alone.notes)
         write_probes(tmp_path, "totalsegmentator_fastest", {}, 16)
-        assert served(speed="fast").scout.settings.zoom == (6, 6, 6)
+        scout = served(speed="fast").scout.settings
+        assert scout.zoom == (6, 6, 6)
+        assert scout.mask_labels.keys() & {"sacrum", "aorta", "rib_left_12", "humerus_left"} == {"sacrum", "aorta"}
         assert served().scout is served(speed="fast", structures="liver,aorta").scout is None

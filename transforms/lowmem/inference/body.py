@@ -14,7 +14,6 @@ _SOLID_HU = -500  # Fat lies far above this, and the foam of a mattress far belo
 _STEP_MM = 3.0  # The scan is sampled about this finely.
 _THICK_MM = 11.0  # A finger is thicker than this, and the shell of a table is thinner.
 _REACH_MM = 30.0  # What is thinner, such as an ear, is followed this far from what is thick.
-_MARGIN_MM = 6.0
 _NARROWEST_MM = 300.0  # A narrower field of view may end within a lung, which would then pass for the air outside.
 
 
@@ -26,7 +25,8 @@ def body_box(scan: Entry) -> Box:
     ends = scan.load_or_compute(f"body {_SOLID_HU} {_STEP_MM} {_THICK_MM} {_REACH_MM}", lambda: _ends(scan))
     if not ends:
         return whole(geometry.shape)
-    return grown(tuple(range(*pair) for pair in ends), _MARGIN_MM + _STEP_MM, geometry)
+    # The skin may lie between two samples. A wider margin would only fill the outer windows with air.
+    return grown(tuple(range(*pair) for pair in ends), _STEP_MM, geometry)
 
 
 def _ends(scan: Entry) -> list[list[int]]:

@@ -16,7 +16,7 @@ from lowmem.cache.entry import Entry
 from lowmem.cache.memo import Memo
 from lowmem.errors import LowmemError
 from lowmem.inference.decoding import labels_overlap
-from lowmem.inference.fast_mode import air_level, effective_overlap, needed_box
+from lowmem.inference.fast_mode import air_level, broad_weights, effective_overlap, needed_box
 from lowmem.inference.grids import Grid, MemoisedGrid, NearestGrid, ResizedGrid, SlicewiseGrid, SpacingGrid
 from lowmem.postprocessing.decoders import ACTIVATIONS
 from lowmem.postprocessing.nearest import NearestVoxels
@@ -108,7 +108,9 @@ class Patches(InputMode):
                 raise LowmemError("Patches that are one voxel thick need blending. Set blending=constant.")
             tiled = TiledWindows.over(shape, settings.roi_size, overlap)
             return tiled.within(region) if region else tiled
-        if settings.blending == "nnunet":
+        if settings.speed == "fast" and settings.blending != "constant":
+            blended = BlendedWindows.over(shape, settings.roi_size, overlap, broad_weights)
+        elif settings.blending == "nnunet":
             blended = BlendedWindows.over(shape, settings.roi_size, overlap, nnunet_gaussian, spread_starts)
         else:
             from monai.data.utils import compute_importance_map  # nnU-Net's models start without MONAI

@@ -76,7 +76,9 @@ class Segmenter:
         if crop and box and not all(intersection(crop, box)):
             return
         parts = served.parts or (served,)
-        boxes = self._part_boxes(served.scout, parts, scan) if served.scout and not box else [box] * len(parts)
+        boxes = [box] * len(parts)
+        if served.scout and not box:
+            boxes = self._part_boxes(served.scout, served.margin_mm, parts, scan)
         for number, (part, own_box) in enumerate(zip(parts, boxes, strict=True), start=1):
             if len(served.parts) > 1:
                 logger.info("Running part %d of %d on %s.", number, len(served.parts), scan.source.name)
@@ -108,10 +110,12 @@ class Segmenter:
         along = zip(found, margins, strict=True)
         return intersection(whole(shape), tuple(range(span.start - more, span.stop + more) for span, more in along))
 
-    def _part_boxes(self, scout: Served, parts: Sequence[Served], scan: Entry) -> list[Box | None]:
+    def _part_boxes(self, scout: Served, margin_mm: float, parts: Sequence[Served], scan: Entry) -> list[Box | None]:
         logger.info("Looking for the structures of each part in %s with a coarse model.", scan.source.name)
-        of_all, *found = self._bounds(scout, [each.settings.labels for each in (scout, *parts)], scan)
-        return [part_box(own, of_all, scan.geometry, part.settings) for own, part in zip(found, parts, strict=True)]
+        groups = [scout.settings.mask_labels.keys() & part.settings.labels for part in parts]
+        of_all, *found = self._bounds(scout, [scout.settings.labels, *groups], scan)
+        along = zip(found, parts, strict=True)
+        return [part_box(own, of_all, margin_mm, scan.geometry, part.settings) for own, part in along]
 
     def _bounds(self, coarse: Served, groups: Sequence[Collection[str]], scan: Entry) -> list[Bounds]:
         """Run `coarse` once, and return the bounds of each group of its structures."""

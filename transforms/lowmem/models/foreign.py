@@ -55,6 +55,9 @@ class ForeignModel(ABC):
         """Return the region to which a Run with these settings is confined, if there is one."""
         return None
 
-    def scout(self) -> "ForeignModel | None":
-        """Return a coarse model that knows the structures of all parts, by which `speed=fast` can confine each."""
+    def scout(self) -> Region | None:
+        """Return the region by which `speed=fast` may confine each part, to the box of its own among the structures.
+
+        A part that has none of them is not confined.
+        """
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, meta_checkpoint
-from lowmem.models.foreign import ForeignModel, Part
+from lowmem.models.foreign import ForeignModel, Part, Region
 from lowmem.models.model import Model
 from lowmem.models.provenance import require_same_training
 from lowmem.models.served import Served
@@ -145,13 +145,19 @@ class ImportedModel(Model):
         self._check_unchanged()
         served = self._with_other_networks(replace(served, notes=[*served.notes, *self._notes_on_new_labels()]))
         if not self.part and (region := self.foreign.region(self.settings_for_importer())):
-            # It finds all of its structures, since asking for some would have it look for a region in turn.
-            coarse = self._stage(region.model).served()
-            wanted = coarse.settings.model_copy(update={"structures": region.structures})
-            served = replace(served, coarse=replace(coarse, settings=wanted), margin_mm=region.margin_mm)
-        elif served.settings.speed == "fast" and len(served.parts) > 1 and (scout := self.foreign.scout()):
-            served = _with_scout(served, self._stage(scout))
+            return replace(served, coarse=self._coarse(region), margin_mm=region.margin_mm)
+        if served.settings.speed == "fast" and len(served.parts) > 1 and (region := self.foreign.scout()):
+            # A Run can do without a scout, so it must not wait for a download, or fail where there is no internet.
+            if self._stage(region.model).parts():
+                return replace(served, scout=self._coarse(region), margin_mm=region.margin_mm)
+            command = f"lowmem models {region.model.name} --download"
+            return replace(served, notes=[*served.notes, f"speed=fast is faster still after '{command}'."])
         return served
+
+    def _coarse(self, region: Region) -> Served:
+        # It finds all of its structures, since asking for some would have it look for a region in turn.
+        coarse = self._stage(region.model).served()
+        return replace(coarse, settings=coarse.settings.model_copy(update={"structures": region.structures}))
 
     def _with_other_networks(self, served: Served) -> Served:
         """Add to foreign weights the other parts of their model, or its further folds and its previous stage."""
@@ -295,14 +301,6 @@ class ImportedModel(Model):
             now, settings = self.find_again(), self.settings_for_importer()
             if now is None or (now.defaults, now.parts(settings)) != (self.foreign.defaults, self.parts()):
                 raise LowmemError(f"The files of {self.foreign.name} have changed since they were read. Start again.")
-
-
-def _with_scout(served: Served, scout: ImportedModel) -> Served:
-    """A Run can do without its scout, so it must not wait for a download, or fail where there is no internet."""
-    if scout.parts():
-        return replace(served, scout=scout.served())
-    note = f"speed=fast is faster still with a coarse model. Get it with 'lowmem models {scout.name} --download'."
-    return replace(served, notes=[*served.notes, note])
 
 
 def _lacking(checkpoint: Checkpoint, names: Sequence[str]) -> str:

@@ -20,8 +20,8 @@ class Served:
     parts: tuple["Served", ...] = ()  # If there are any, they are run in place of `checkpoint`, and merged by name.
     previous_stage: "Served | None" = None  # The network is also shown this one's mask.
     coarse: "Served | None" = None  # The scan is cropped to the box around the `structures` that this one finds.
-    margin_mm: float = 0.0  # That box is grown by this much.
-    scout: "Served | None" = None  # This coarse model narrows down where each of the `parts` is run, to save time.
+    margin_mm: float = 0.0  # That box, or those of the `scout`, are grown by this much.
+    scout: "Served | None" = None  # To save time, each part is kept to its share of the `structures` that this finds.
 
     def networks(self) -> Iterator["Served"]:
         """Yield every network that a Run needs, in the order in which they run."""

@@ -66,10 +66,12 @@ class TotalSegmentator(ForeignModel):
             Region(coarse, structures, self.task.margin_mm) if set(structures) <= set(coarse.task.structures) else None
         )
 
-    def scout(self) -> ForeignModel | None:
-        task = self.task  # The coarse model for MR is too fine to repay its own time.
-        has_one = task.modality == "CT" and task.cropped_by and not task.cropped_to
-        return TotalSegmentator(task.cropped_by, self.weights_dir) if has_one else None
+    def scout(self) -> Region | None:
+        task = self.task
+        if task.modality != "CT" or not task.cropped_by or task.cropped_to:
+            return None  # The coarse model for MR is too fine to repay its own time.
+        structures = [name for network in task.networks if not network.is_peripheral for name in network.structures]
+        return Region(TotalSegmentator(task.cropped_by, self.weights_dir), tuple(structures), task.margin_mm)
 
     def _networks(self, settings: Settings) -> list[Network]:
         wanted = set(settings.structures)

@@ -32,6 +32,7 @@ tasks:
           brachiocephalic_vein_right, atrial_appendage_left, superior_vena_cava, inferior_vena_cava,
           portal_vein_and_splenic_vein, iliac_artery_left, iliac_artery_right, iliac_vena_left, iliac_vena_right]
       - folder: Dataset294_TotalSegmentator_part4_muscles_1559subj
+        is_peripheral: true
         release: v2.0.0-weights
         megabytes: 234
         structures: &muscles [humerus_left, humerus_right, scapula_left, scapula_right, clavicula_left, clavicula_right,
@@ -39,6 +40,7 @@ tasks:
           gluteus_medius_left, gluteus_medius_right, gluteus_minimus_left, gluteus_minimus_right, autochthon_left,
           autochthon_right, iliopsoas_left, iliopsoas_right, brain, skull]
       - folder: Dataset295_TotalSegmentator_part5_ribs_1559subj
+        is_peripheral: true
         release: v2.0.0-weights
         megabytes: 234
         structures: &ribs [rib_left_1, rib_left_2, rib_left_3, rib_left_4, rib_left_5, rib_left_6, rib_left_7,
@@ -144,10 +146,12 @@ tasks:
         megabytes: 334
         structures: *cardiac
       - folder: Dataset834_TotalSegmentator_part4_muscles_1830subj
+        is_peripheral: true
         release: v3.0.0-weights
         megabytes: 334
         structures: *muscles
       - folder: Dataset835_TotalSegmentator_part5_ribs_1559subj
+        is_peripheral: true
         release: v3.0.0-weights
         megabytes: 335
         structures: *ribs

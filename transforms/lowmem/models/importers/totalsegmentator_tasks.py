@@ -22,6 +22,7 @@ class Network(_Frozen):
     folder: str
     release: str
     megabytes: int = 0  # This is the size of the zip as others have reported it, or 0 if it is unknown.
+    is_peripheral: bool = False  # It has small structures far from its large ones, which a coarse model could miss.
     # These have the network's values from 1 on. Any further values only served its training.
     structures: Annotated[tuple[str, ...], BeforeValidator(_flattened)]
 
