@@ -226,7 +226,7 @@ class RunPlanner(Planner):
             passes = (1 + len(self.settings.ensemble)) * len(self.settings.flips)
             ram["data"] += min(2 * passes * pinned_bytes(images), max(IN_FLIGHT_BYTES, pinned_bytes(images)))
             if workers := self.settings.workers:  # They do all the reading, and this thread only takes their results.
-                ram["data"] += workers * reading - self.reading_bytes(window)
+                ram["data"] += (workers - 1) * reading + images + last_image
         else:
             gaussian = 4 * math.prod(window)
             between_windows = max(peak.on_gpu + last_image, weights + reading) + gaussian
