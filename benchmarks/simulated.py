@@ -184,10 +184,10 @@ def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Queue an operation, and wait where CUDA would. Return True for a download, whose values come later."""
     queues = DRIVER.queues
     if op.overloadpacket in (_aten.copy_, _aten._to_copy):
-        place, source = args[:2] if op.overloadpacket is _aten.copy_ else (None, args[0])
+        source = args[1] if op.overloadpacket is _aten.copy_ else args[0]
         is_from_gpu = source.device.type == KIND
         must_wait = is_from_gpu != ((kwargs.get("device") or args[0].device).type == KIND)
-        in_ram = place if is_from_gpu else source
+        in_ram = args[0] if is_from_gpu else source
         is_queued = must_wait and (kwargs.get("non_blocking") or any(args[2:]))
         if is_queued and is_from_gpu:
             queues.download(in_ram, source.values_on_host)
