@@ -9,7 +9,7 @@ and never beside a real GPU.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -103,6 +103,9 @@ class Driver(_DummyBackendModule):
 
     def current_stream(self, _: object = None) -> Stream:
         return self.queues.current
+
+    def device(self, _: object) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def stream(self, stream: Stream) -> AbstractContextManager[None]:
         return self.queues.on(stream)

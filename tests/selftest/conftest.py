@@ -15,5 +15,6 @@ def tiny():
         patch.setitem(checks.LEARNING_MODEL, "steps_per_epoch", 8)
         patch.setitem(checks.LEARNING_MODEL, "learning_rate", 0.05)
         patch.setattr(checks, "MASK_SCAN", ((24, 20, 14), (1.4, 1.7, 2.5)))
+        patch.setattr(checks, "MEMORY_SPACING_MM", 1.5)
         patch.setattr(checks, "TIMED_SHAPES", [(4096, 4096, 4096), (36, 24, 19), (24, 24, 19)])
         yield

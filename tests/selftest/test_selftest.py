@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,7 +27,7 @@ from lowmem.selftest.outcomes import FailedError
 from lowmem.selftest.redaction import redact
 from lowmem.sliding_window.predictors import TorchPredictor
 from lowmem.utils.units import GIB, MIB
-from tests.support.helpers import needs_simulated_gpu, simulated
+from tests.support.helpers import needs_simulated_gpu, save_nifti, simulated
 
 pytestmark = pytest.mark.usefixtures("tiny")
 
@@ -50,7 +51,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(gpu, tmp_path, monkeypatch
     status, report = main(["selftest"]), capsys.readouterr().out
 
     assert status == 0, report
-    assert "19 passed, 0 failed and 0 skipped" in report
+    assert "20 passed, 0 failed and 0 skipped" in report
     assert "The scan has 36x24x19 voxels" in report
     assert re.findall("the target, (.*), is", report) == [*["at most 1.1x"] * 2, "at most 1.3x", *["within 15%"] * 3]
     assert report.count("within 15%, is met") == 3
@@ -81,7 +82,7 @@ def test_faults_name_nobody_stop_nothing_and_set_the_status(tmp_path, monkeypatc
     report, errors = capsys.readouterr()
 
     assert (status, errors) == (1, "")
-    assert "1 passed, 6 failed and 12 skipped" in report
+    assert "1 passed, 6 failed and 13 skipped" in report
     assert "skip  Fallback of Train: The device is the CPU." in report
     assert "GPU: GeForce GTX 1080, 7900 MiB free of 8192 MiB, driver 560.35.03" in report
     for source in ("Logged", "Warned", "Raised"):
@@ -97,6 +98,12 @@ def test_faults_name_nobody_stop_nothing_and_set_the_status(tmp_path, monkeypatc
         (r"No such file: 'D:\\ward 5\\ann\\x.pt'", "No such file: '…/x.pt'"),
         (r"on \\server\ann\x.pt", "on …/x.pt"),
         ("in /srv/ann/x.so: and ~/ann/y.so", "in …/x.so: and …/y.so"),
+        ("PATH=/a/b:/mnt/c/Users/jdoe/bin", "PATH=…/b:…/bin"),
+        ("file:///mnt/c/Users/jdoe/a.txt", "file:…/a.txt"),
+        ("/mnt/c/Users/O'Brien/x/lib.so", "…/lib.so"),
+        ("cannot write '/mnt/c/Users/Jane Doe'", "cannot write '…/user'"),
+        (r"C:\Users\Jane Doe\OneDrive - St Mary Hospital NHS Trust\py\x.dll", "…/x.dll"),
+        (r"D:\Patients\Doe, Jane\tmp\x.nii", "…/x.nii"),
         ("CUDA/cuDNN 1/2 from https://download.pytorch.org/whl/cu126", None),
     ],
 )
@@ -149,6 +156,14 @@ def test_modes_that_differ_at_full_size_fail(check, gpu, monkeypatch):
     monkeypatch.setattr(Jobs, "run", run)
     with pytest.raises(FailedError, match="are the same in both modes"):
         check["Run on the GPU at full size"]()
+
+
+def test_one_wrong_block_fails_although_nearly_all_voxels_agree(tmp_path):
+    mask = np.ones((200, 200, 200), np.uint8)
+    right = save_nifti(tmp_path / "right.nii", mask)
+    mask[46:65, 46:65, 46:65] = 0
+    with pytest.raises(FailedError, match=r"near \[48, 48, 48\]"):
+        checks._agreement(save_nifti(tmp_path / "wrong.nii", mask), right)
 
 
 def test_a_back_end_that_gives_way_to_torch_fails_although_its_mask_is_right(check, monkeypatch):

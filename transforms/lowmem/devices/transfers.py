@@ -102,7 +102,7 @@ def one_behind(on_gpu: Iterator[torch.Tensor], device: torch.device, has_copy_st
     while batch is not None:
         batch = batch.to(buffer.dtype).contiguous()  # Otherwise the copy stream would need memory of its own.
         copying.wait_stream(computing)
-        with driver.stream(copying):
+        with driver.device(device), driver.stream(copying):  # Leaving a stream alone would start CUDA on GPU 0.
             in_ram = buffer[: len(batch)].copy_(batch, non_blocking=True)
         copied = _event(copying)
         # The allocator hands a freed tensor to the next kernel, which waits only for the copies on its own stream.

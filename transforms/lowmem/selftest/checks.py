@@ -1,5 +1,6 @@
 """Check Run and Train. A check returns what it has found, or raises `FailedError` or `SkippedError`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from monai.networks.nets import SegResNet
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lowmem.data.cases import Case
-from lowmem.devices.gpu import Gpu, find_gpu, release_cache
+from lowmem.devices.gpu import Gpu, driver, find_gpu, release_cache
 from lowmem.memory.plan import MARGIN
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.networks.build import build_network
@@ -24,7 +25,6 @@ from lowmem.selftest.targets import (
     GPU_BYTES,
     MODES,
     bare_seconds,
-    driver_of,
     limited,
     measure_train,
     patch_count,
@@ -34,11 +34,15 @@ from lowmem.selftest.targets import (
 )
 from lowmem.training.trainer import Training
 from lowmem.utils.units import MIB, size_text
-from lowmem.volumes.geometry import Geometry
+from lowmem.volumes.geometry import Geometry, slices, tiles
 
 # The masks are compared on two patches along each axis, with a spacing that has to be resampled.
 MASK_MODEL = STOCK | {"roi_size": 64}
 MASK_SCAN = (100, 84, 56), (1.4, 1.7, 2.5)
+# These settings take the way of imported models, which blend in the place of the network's output.
+AS_IMPORTED = {"blending": "nnunet", "padding": "zero", "restoring": "nearest"}
+# At this spacing, that scan has two of the stock model's patches along each axis.
+MEMORY_SPACING_MM = 1.2
 # This network learns in seconds on a CPU. Its scan is one patch, so that its loss is easily computed afresh.
 LEARNING_MODEL: dict[str, Any] = STOCK | {
     "network": {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1, 1], "blocks_up": [1, 1]},
@@ -53,6 +57,8 @@ _MOST_BARE_SECONDS = 25
 _LEAST_EQUAL = 0.999
 # TF32 keeps ten bits of a number, and seeded weights leave many voxels close to a tie between two labels.
 _LEAST_EQUAL_IN_TF32 = 0.99
+# One patch's share of a large scan is less than either limit, so each tile of this side must half agree too.
+_TILE = 16
 _MOST_LOSS_LEFT = 0.7
 _BALLAST_BYTES = 2 * MIB
 
@@ -68,6 +74,7 @@ class Checks:
         on_gpu: dict[str, Callable[[Gpu], str]] = {
             **{f"Run on the GPU with {mode}": partial(self.gpu_run, is_on) for mode, is_on in MODES.items()},
             "Run on the GPU in TF32": self.tf32_run,
+            "Run on the GPU with nnU-Net's blending": self.imported_runs,
             **{f"Train on the GPU with {mode}": partial(self.gpu_train, is_on) for mode, is_on in MODES.items()},
             **{f"Fallback of Run with {mode}": partial(self.run_fallback, is_on) for mode, is_on in MODES.items()},
             "Fallback of Train": self.train_fallback,
@@ -112,6 +119,13 @@ class Checks:
             raise SkippedError("This GPU does not use TF32.")
         return _agreement(self._run_as_planned(MASK_MODEL, gpu, False).mask, self._reference.mask, _LEAST_EQUAL_IN_TF32)
 
+    def imported_runs(self, gpu: Gpu) -> str:
+        settings = MASK_MODEL | AS_IMPORTED
+        reference = self._jobs.run(self._scan, settings | {"device": "cpu", "backend": "torch"}).mask
+        with _without_tf32():
+            masks = {mode: self._run_as_planned(settings, gpu, is_on).mask for mode, is_on in MODES.items()}
+        return " ".join(f"With {mode}, {_agreement(mask, reference)}" for mode, mask in masks.items())
+
     def gpu_train(self, all_in_gpu: bool, gpu: Gpu) -> str:
         training = self._jobs.train(self._patch, LEARNING_MODEL | self._placed(all_in_gpu))
         require_planned_devices(training.memory, gpu, all_in_gpu)
@@ -129,9 +143,12 @@ class Checks:
 
     def run_memory(self, all_in_gpu: bool, gpu: Gpu) -> str:
         """With more room, cuDNN may take more than the plan. What the plan promises is that its own size is enough."""
-        roomy = self._run_as_planned(STOCK, gpu, all_in_gpu).memory
-        tight = STOCK | _just_enough(roomy) | {"sw_batch_size": roomy["batch"]}
-        return _gpu_sizes(self._run_as_planned(tight, gpu, all_in_gpu).memory, tight["gpu_budget"])
+        settings = STOCK | {"spacing": MEMORY_SPACING_MM}
+        roomy = self._run_as_planned(settings, gpu, all_in_gpu)
+        settings |= _just_enough(roomy.memory) | {"sw_batch_size": roomy.memory["batch"]}
+        tight = self._run_as_planned(settings, gpu, all_in_gpu)
+        agreement = _agreement(tight.mask, roomy.mask, _least_equal(gpu), "are the same as with more room")
+        return f"{_gpu_sizes(tight.memory, settings['gpu_budget'])} {agreement}"
 
     def train_memory(self, gpu: Gpu) -> str:
         roomy = measure_train(self._jobs, STOCK | self._placed(False), gpu)
@@ -150,8 +167,7 @@ class Checks:
         timings = time_runs(self._jobs, phantom.scan, settings, gpu)
         self._figures[:0] = timings.figures()
         lean, whole = (run.mask for run in timings.runs.values())
-        least = _LEAST_EQUAL_IN_TF32 if _uses_tf32(gpu) else _LEAST_EQUAL
-        return _agreement(whole, lean, least, "are the same in both modes of all_in_gpu")
+        return _agreement(whole, lean, _least_equal(gpu), "are the same in both modes of all_in_gpu")
 
     def _on_gpu(self, check: Callable[[Gpu], str]) -> str:
         if (gpu := find_gpu(self._device)) is None:
@@ -202,10 +218,17 @@ class Checks:
 
 
 def _agreement(mask: Path, other: Path, least: float = _LEAST_EQUAL, words: str = "equal the reference") -> str:
-    share = float(np.mean(read_voxels(mask) == read_voxels(other)))
-    if share < least:
+    is_equal = read_voxels(mask) == read_voxels(other)
+    if (share := float(is_equal.mean())) < least:
         raise FailedError(f"Only {share:.3%} of the voxels {words}, and at least {least:.1%} should.")
+    for tile in tiles(is_equal.shape, [_TILE] * 3):
+        if math.prod(map(len, tile)) >= _TILE**2 and (own := is_equal[slices(tile)].mean()) < 0.5:
+            raise FailedError(f"Only {own:.0%} of the voxels {words} near {[span.start for span in tile]}.")
     return f"{share:.3%} of the voxels {words}."
+
+
+def _least_equal(gpu: Gpu) -> float:
+    return _LEAST_EQUAL_IN_TF32 if _uses_tf32(gpu) else _LEAST_EQUAL
 
 
 def _within_ram(memory: Mapping[str, Any]) -> str:
@@ -249,15 +272,15 @@ def _filling_up(gpu: Gpu, at_pass: int) -> Iterator[None]:
 
     Nothing is taken from other programs. The job lifts the cap when it ends.
     """
-    driver, ballast, passes = driver_of(gpu), [], 0
+    ballast, passes = [], 0
 
     def before_pass(module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         nonlocal passes
         if isinstance(module, SegResNet) and inputs[0].device == gpu.device and (passes := passes + 1) == at_pass:
-            driver.set_per_process_memory_fraction(0.0, gpu.device)
+            driver().set_per_process_memory_fraction(0.0, gpu.device)
             # The cap only stops the allocator from growing, so the gaps in what it has are filled too.
             with suppress(torch.OutOfMemoryError):
-                for _ in range(driver.memory_reserved(gpu.device) // _BALLAST_BYTES):
+                for _ in range(driver().memory_reserved(gpu.device) // _BALLAST_BYTES):
                     ballast.append(torch.empty(_BALLAST_BYTES, dtype=torch.uint8, device=gpu.device))
 
     try:

@@ -11,8 +11,11 @@ from pathlib import Path
 
 _SLASH = r"[\\/]+"  # A message may quote a Windows path with its backslashes doubled.
 _NAME = r"""[^\s\\/'"`:,;()<>…]+"""
-# A folder's name may have spaces in it, as long as a further part of the path follows.
-_PATH = re.compile(rf"(?<![\w:/])(?:[A-Za-z]:|~|…)?{_SLASH}(?:{_NAME}(?: {_NAME}){{0,3}}{_SLASH})*({_NAME})")
+# A folder's name may be any words, as long as a further part of the path follows. In doubt, too much is taken out.
+_FOLDER = r"""[^\\/"`:<>…\n]*[^\s\\/'"`:<>…]"""
+_PATH = re.compile(rf"(?<![\w/])(?<!http:)(?<!https:)(?:[A-Za-z]:|~|…)?{_SLASH}(?:{_FOLDER}{_SLASH})*({_NAME})")
+# Under WSL, the folder of the user in Windows has a name that Linux does not know.
+_HOME = re.compile(rf"({_SLASH}(?:Users|home){_SLASH}){_FOLDER}(?=[\s\\/'\"`:]|$)")
 
 
 def redact(text: str) -> str:
@@ -21,7 +24,7 @@ def redact(text: str) -> str:
         parts = re.split(_SLASH, folder)
         if len(parts) > 1 and parts[-1]:  # The root of a disk names nobody.
             text = re.sub(rf"(?<![\w:/]){_SLASH.join(map(re.escape, parts))}(?![\w-])", "…", text, flags=re.IGNORECASE)
-    text = _PATH.sub(r"…/\1", text)
+    text = _PATH.sub(r"…/\1", _HOME.sub(r"\1user", text))
     for name, stand_in in sorted(_names().items(), key=lambda item: -len(item[0])):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, text, flags=re.IGNORECASE)
     return text

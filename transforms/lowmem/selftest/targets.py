@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, release_cache
+from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, driver, release_cache
 from lowmem.devices.precision import autocast
 from lowmem.inference.input_modes import input_mode
 from lowmem.networks.build import build_network
@@ -26,21 +26,15 @@ MODES = {"all_in_gpu=false": False, "all_in_gpu=true": True}
 _MOST_OVER_BARE, _MOST_OVER_ALL_IN_GPU, _MOST_PLAN_ERROR = 1.1, 1.3, 0.15
 
 
-def driver_of(gpu: Gpu) -> Any:
-    """Return `torch.cuda`, or what stands in for it."""
-    return getattr(torch, gpu.device.type)
-
-
 @contextmanager
 def limited(gpu: Gpu, size: float) -> Iterator[None]:
     """Make the GPU look to plans and to the allocator as if it had only `size` bytes, with the CUDA context."""
-    driver = driver_of(gpu)
-    before = driver.get_per_process_memory_fraction(gpu.device)
-    driver.set_per_process_memory_fraction(min((size - CONTEXT_BYTES) / gpu.total_bytes, before), gpu.device)
+    before = driver().get_per_process_memory_fraction(gpu.device)
+    driver().set_per_process_memory_fraction(min((size - CONTEXT_BYTES) / gpu.total_bytes, before), gpu.device)
     try:
         yield
     finally:
-        driver.set_per_process_memory_fraction(before, gpu.device)
+        driver().set_per_process_memory_fraction(before, gpu.device)
 
 
 def require_planned_devices(memory: Mapping[str, Any], gpu: Gpu, all_in_gpu: bool) -> None:
@@ -63,11 +57,11 @@ def bare_seconds(settings: RunSettings, gpu: Gpu, patches: int, batch: int = 1, 
     images = torch.randn(batch, settings.inputs, *settings.roi_size).to(gpu.device)
     with autocast(gpu.device, precision):
         network(images)  # The first pass loads the kernels.
-        driver_of(gpu).synchronize(gpu.device)
+        driver().synchronize(gpu.device)
         start = time.perf_counter()
         for done in range(0, patches, batch):
             network(images[: patches - done])
-        driver_of(gpu).synchronize(gpu.device)
+        driver().synchronize(gpu.device)
         seconds = time.perf_counter() - start
     del network, images
     release_cache(collect=True)
