@@ -30,6 +30,7 @@ from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.backend_check import CheckedPredictor
 from lowmem.sliding_window.predictors import SUM_BYTES, AveragingPredictor, Predictor, TorchPredictor
+from lowmem.sliding_window.reader import held_windows
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
 
@@ -209,6 +210,7 @@ class RunPlanner(Planner):
         # While a network is loaded, its weights are held twice. A CPU also keeps copies in oneDNN's layout.
         loading_bytes = max(self.caching_bytes, one_network)
         ram = {"weights": weights + one_network * (placement.network == CPU), "data": reading + self._slab_bytes}
+        ram["data"] += (placement.work == CPU) * (held_windows(last_image) - 1) * last_image
         if self.settings.activation == "sigmoid":  # A block has a bit for each label, and is turned twice.
             ram["data"] += 3 * bits_dtype(self.settings.outputs).itemsize * self._scan_voxels
         # Most of a large window's overlap goes to disk in any case, so the window itself takes the place of the rest.
