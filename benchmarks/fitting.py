@@ -14,7 +14,6 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import torch
-from monai.inferers import sliding_window_inference
 from torch.nn import functional
 
 from benchmarks.common import load_nifti
@@ -23,6 +22,7 @@ from benchmarks.totalsegmentator_weights import INTENSITIES
 Example = tuple[torch.Tensor, torch.Tensor]  # an image and its classes, both (S, A, R)
 _OVERLAP = 0.2  # TotalSegmentator's
 _SAMPLES = 8192  # voxels of a patch that enter the loss
+_FAINT = 1e-4  # An instance norm does not rescale a signal of this size, whose variance is far below its epsilon.
 
 
 def on_grid(path: Path, spacing_mm: float, mode: str = "trilinear") -> torch.Tensor:
@@ -103,16 +103,50 @@ def fit_head(network: torch.nn.Module, head: Any, patches: Sequence[Example], co
 
 
 @torch.no_grad()
-def confine(network: torch.nn.Module, head: Any, example: Example, patch: Sequence[int], values: Sequence[int]) -> None:
-    """Lower the logits of these classes until they win nowhere outside their boxes, where one voxel widens a crop."""
-    image, classes = example
-    logits: Any = sliding_window_inference(image[None, None], patch, 1, network, _OVERLAP, "gaussian")
-    rivals = logits[0, [value for value in range(logits.shape[1]) if value not in values]].amax(0)
-    for value in values:
-        margins, voxels = logits[0, value] - rivals, (classes == value).nonzero()
-        corners = zip(voxels.amin(0).tolist(), voxels.amax(0).tolist(), strict=True)
-        margins[tuple(slice(max(low - 2, 0), high + 3) for low, high in corners)] = -math.inf
-        head.bias[value] -= (margins.max() + 0.5).clamp(min=0)
+def confine(slim: Any, wide: Any, patches: Sequence[Example], values: Sequence[int]) -> None:
+    """Let a widened U-Net find these classes only near where these patches have them. One stray voxel widens a crop.
+
+    A short training does not teach places. So the decoder's first convolution learns by least squares which of its
+    coarse voxels hold each class, and a spare copy of a channel carries that up to the head, as a veto.
+    """
+    decoder, copies = wide.decoder, wide.decoder.seg_layers[-1].in_channels // slim.decoder.seg_layers[-1].in_channels
+    spare = torch.arange(len(values)) * copies + 1
+    blocks = [block for stage in decoder.stages for block in stage.convs]
+    for layer in [*(block.conv for block in blocks[1:]), *decoder.transpconvs[1:], decoder.seg_layers[-1]]:
+        weight = layer.weight.transpose(0, 1) if layer.transposed else layer.weight
+        weight[:, spare - 1] += weight[:, spare]
+        weight[:, spare] = 0
+        if layer is decoder.seg_layers[-1]:
+            weight[list(values), spare] = -100
+            continue
+        weight[spare], layer.bias[spare] = 0, 0
+        if layer.transposed:
+            weight[spare, spare] = 1
+        else:
+            weight[spare, spare, 1, 1, 1] = _FAINT
+    first = blocks[0].conv
+    first.weight[spare], first.bias[spare] = 0, 0
+    first.weight[spare, ::copies] = _FAINT * _places(slim, patches, values)
+    for block in blocks:
+        gain = block.norm.eps**0.5 / _FAINT
+        # The last activation cuts off the veto where the class is. The others must leave the signal as it is.
+        block.norm.weight[spare], block.norm.bias[spare] = (-gain, 0.5) if block is blocks[-1] else (gain, 2.0)
+
+
+def _places(slim: Any, patches: Sequence[Example], values: Sequence[int]) -> torch.Tensor:
+    """Return kernels for the decoder's first convolution that give 1 where a class is, and 0 elsewhere."""
+    inputs: list[torch.Tensor] = []
+    with slim.decoder.stages[0].register_forward_pre_hook(lambda _, given: inputs.append(given[0][0])):
+        for image, _ in patches:
+            slim(image[None, None])
+    padded = functional.pad(torch.stack(inputs), (1,) * 6)
+    rows = padded.unfold(2, 3, 1).unfold(3, 3, 1).unfold(4, 3, 1).movedim(1, 4).flatten(0, 3).flatten(1)
+    masks = torch.stack([torch.stack([classes == value for value in values]) for _, classes in patches]).float()
+    wanted = functional.adaptive_max_pool3d(masks, inputs[0].shape[1:]).movedim(1, 4).flatten(0, 3)
+    rows, wanted = rows.double(), wanted.double()
+    gram = rows.T @ rows
+    gram.diagonal().add_(3e-6 * gram.diagonal().mean())
+    return torch.linalg.solve(gram, rows.T @ wanted).float().T.reshape(len(values), -1, 3, 3, 3)
 
 
 @torch.no_grad()

@@ -50,7 +50,7 @@ PUBLISHED = {
 SMALL = {
     FIVE: Shape(1.5, (32, 32, 32), (8, 16)),
     FAST: Shape(3.0, (16, 16, 24), (8, 16)),
-    COARSE: Shape(6.0, (16, 16, 16), (8, 16), steps=40),
+    COARSE: Shape(6.0, (16, 16, 16), (16, 32, 32), steps=40),
     NNUNET: Shape(3.2, (16, 16, 16), (8, 16)),
     SEGRESNET: Shape(1.5, (32, 32, 32), (8,)),
 }
@@ -136,8 +136,11 @@ class Inputs:
         short = _middle(whole, round(self.shapes[FIVE].patch[0] * self.shapes[FIVE].spacing_mm / shape.spacing_mm))
         patches = [patch for example in (whole, short) for patch in fitting.patches_of(example, shape.patch)]
         slim = _fitted_unet(shape, patches, len(groups) + 1)
-        fitting.confine(slim, slim.decoder.seg_layers[-1], whole, shape.patch, _values(ORGANS))
-        write_network(self.home, task, task.networks[0], **_stored(slim, shape))
+        options, wide = _stored(slim, shape), plain_unet(shape.features, len(groups) + 1)
+        wide.load_state_dict(options["weights"])
+        # The other organs and the muscles fill most of the body anyway.
+        fitting.confine(slim, wide, patches, _values([*ORGANS, *(others[part][0] for part in (1, 2, 4))]))
+        write_network(self.home, task, task.networks[0], **options | {"weights": wide.state_dict()})
 
     def _write_nnunet(self) -> None:
         shape, (image, values), labels = self.shapes[NNUNET], self._example(NNUNET, True), list("abcd")

@@ -39,12 +39,19 @@ def test_a_widened_network_gives_the_logits_of_the_slim_one(build):
     torch.testing.assert_close(wide(patch), slim(patch), rtol=1e-3, atol=1e-3)
 
 
-def test_a_confined_class_is_found_in_its_own_box_alone():
-    network, image, classes = torch.nn.Conv3d(1, 2, 1), torch.zeros(12, 12, 12), torch.zeros(12, 12, 12)
-    network.load_state_dict({"weight": torch.tensor([0.0, 1]).view(2, 1, 1, 1, 1), "bias": torch.tensor([0.0, -1])})
-    image[1:3, 1:3, 1:3], classes[1:3, 1:3, 1:3], image[10, 10, 10] = 5, 1, 3
-    fitting.confine(network, network, (image, classes), (8, 8, 8), [1])
-    assert torch.equal(network(image[None]).argmax(0), classes.long())
+@torch.no_grad()
+def test_a_confined_class_is_vetoed_away_from_its_place_and_other_classes_stay():
+    torch.manual_seed(0)
+    slim, wide = plain_unet((4, 16, 16), 3), plain_unet((8, 32, 32), 3)
+    image, classes = torch.randn(8, 8, 8), torch.zeros(8, 8, 8)
+    classes[:2, 2:6, 4:] = 1
+    slim.decoder.seg_layers[-1].bias[1] = 10  # The class wins everywhere.
+    fitting.widened(slim, wide)
+    fitting.confine(slim, wide, [(image, classes), (-image, 0 * classes)], [1])
+    logits = wide(image[None, None])[0]
+    assert torch.equal(logits.argmax(0) == 1, classes == 1)
+    assert not (wide(-image[None, None])[0].argmax(0) == 1).any()
+    torch.testing.assert_close(logits[::2], slim(image[None, None])[0, ::2], rtol=1e-3, atol=1e-3)
 
 
 @pytest.fixture
