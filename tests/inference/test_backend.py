@@ -6,15 +6,18 @@ import sys
 import numpy as np
 import pytest
 import torch
+from monai.networks.nets import UNet
 
 import lowmem
 from lowmem.devices import precision
+from lowmem.devices.placement import CPU, Placement
 from lowmem.inference.planning import RunPlanner
 from lowmem.memory.budget import Budget
 from lowmem.networks.backend import jit, layers, winograd
 from lowmem.networks.backend.choice import LLVM_BYTES
 from lowmem.settings.schema import RunSettings
-from lowmem.sliding_window.backend_check import _middle
+from lowmem.sliding_window.backend_check import CheckedPredictor, _middle
+from lowmem.sliding_window.predictors import TorchPredictor
 from lowmem.volumes.geometry import Geometry
 from tests.support.helpers import blobs, make_model, publish_random_weights, read_with_itk, save_nifti
 
@@ -91,9 +94,31 @@ def test_a_run_needs_neither_llvm_nor_the_right_to_compile(run, monkeypatch):
     assert run(backend="winograd")[1].memory["backend"] == "torch"
 
 
-def plan_of(**settings):
+class OneSizeOnly(torch.nn.Conv3d):
+    def forward(self, windows):
+        assert windows.shape[2:] == (32, 32, 32)
+        return super().forward(windows)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torch.nn.Sequential(OneSizeOnly(1, 4, 1), torch.nn.Conv3d(4, 2, 3, padding=1)),
+        lambda: UNet(3, 1, 2, (8, 8, 8, 8), (2, 2, 2), num_res_units=2),
+    ],
+)
+def test_neither_a_blank_window_nor_a_network_of_one_size_fails_the_check(build):
+    network, window = build().eval(), torch.zeros(1, 1, 32, 32, 32)
+    predictor = CheckedPredictor(network, lambda each: TorchPredictor(each, Placement(CPU, CPU), None, 2))
+    assert predictor(window).shape == (1, 2, 32, 32, 32)
+    window[..., 12:] = torch.rand(32, 32, 20, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(predictor(window), network(window), atol=1e-3, rtol=0)
+
+
+def plan_of(ram_bytes=2**40, **settings):
     settings = RunSettings(labels="a", network={"_target_": "SegResNet", "init_filters": 8}, roi_size=96, **settings)
-    return RunPlanner(settings, [Geometry((64, 64, 64), np.eye(4))], Budget(None, 0, 2**40)).choose()
+    return RunPlanner(settings, [Geometry((64, 64, 64), np.eye(4))], Budget(None, 0, ram_bytes)).choose()
 
 
 @pytest.mark.parametrize(
@@ -111,7 +136,9 @@ def test_the_back_end_is_chosen_unless_another_or_bf16_is_asked_for(monkeypatch,
     assert (placement.backend, placement.precision) == (backend, computes_in)
 
 
-def test_the_plan_counts_the_back_end():
+def test_the_plan_counts_the_back_end_and_does_without_it_if_only_torch_fits():
+    tight = plan_of(plan_of(backend="torch").ram_bytes)
+    assert tight.placement.backend == "torch" and "back end does not fit" in tight.notes[0]
     assert plan_of().ram_bytes >= plan_of(backend="torch").ram_bytes + LLVM_BYTES
 
 

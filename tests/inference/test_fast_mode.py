@@ -97,6 +97,25 @@ def test_a_scan_that_may_end_within_a_lung_or_has_no_body_is_kept_whole(tmp_path
     assert box_of(saved(np.minimum(voxels, -880)), tmp_path) == whole(voxels.shape)
 
 
+@pytest.mark.parametrize("top", range(28, 37, 2))
+def test_a_thin_part_above_the_trunk_is_kept_wherever_the_slabs_end(tmp_path, top):
+    voxels = np.full((110, 110, 100), -1000, np.int16)
+    voxels[30:80, 30:80, :top], voxels[50:52, 50:52, top : top + 25] = 0, 0
+    box = box_of(save_nifti(tmp_path / "scan.nii", voxels, np.diag([3, 3, 1, 1])), tmp_path)
+    assert top + 25 <= box[2].stop < 100
+
+
+@pytest.mark.parametrize("padding", [-3024, -1000])
+def test_a_lung_that_the_round_field_of_view_cuts_open_is_kept(tmp_path, padding):
+    right, front = np.mgrid[-165:165:3, -165:165:3]
+    voxels = np.where(((right - 50) / 170) ** 2 + (front / 115) ** 2 < 1, 0, -1000)
+    voxels[is_lung := ((right - 125) / 70) ** 2 + (front / 85) ** 2 < 1] = -850
+    voxels[is_outside := right**2 + front**2 > 165**2] = padding
+    scan = save_nifti(tmp_path / "scan.nii", np.int16(np.stack([voxels] * 4, 2)), np.diag([3, 3, 3, 1]))
+    box, lung = box_of(scan, tmp_path), is_lung & ~is_outside
+    assert lung[slices(box[:2])].sum() == lung.sum() and box[0].start > 5
+
+
 def test_the_box_of_a_real_ct_holds_its_segments_and_leaves_out_air(tmp_path):
     folder = shared_data("slicer")
     box = box_of(folder / "CTChest4.nrrd", tmp_path)
@@ -188,7 +207,7 @@ def level_part(folder, labels, seed, *borders_hu):
 
 
 @pytest.mark.slow
-def test_each_part_gets_its_own_box_and_keeps_what_the_coarse_model_misses(tmp_path, monkeypatch):
+def test_each_part_gets_its_own_box_and_keeps_what_the_coarse_model_misses(tmp_path, monkeypatch, caplog):
     voxels, patient = chest()
     voxels[patient], voxels[:, :30] = 30, -1000
     voxels[52:57, 44:52, :14] = 1000  # The coarse model finds this spine,
@@ -202,6 +221,10 @@ def test_each_part_gets_its_own_box_and_keeps_what_the_coarse_model_misses(tmp_p
     mask, (_, of_the_body, spine, stone) = mask_and_patches(saved(voxels), model, "fast", declared_values=True)
     np.testing.assert_array_equal(mask, np.digitize(voxels, [-500, 700, 1500]))
     assert 2 * spine < stone == of_the_body
+    assert "cut off" not in caplog.text
+    voxels[54, 52:76, 3] = 800  # This spur, which the coarse model misses, runs out of the box.
+    notes = lowmem.segment(saved(voxels), model.with_request({"speed": "fast"}), tmp_path / "mask.nii").notes
+    assert any(note.startswith("speed=fast may have cut off spine in") for note in notes)
 
 
 @pytest.mark.slow
@@ -219,3 +242,4 @@ def test_totalsegmentator_is_scouted_only_by_weights_that_are_there(tmp_path):
         assert scout.zoom == (6, 6, 6)
         assert scout.mask_labels.keys() & {"sacrum", "aorta", "rib_left_12", "humerus_left"} == {"sacrum", "aorta"}
         assert served().scout is served(speed="fast", structures="liver,aorta").scout is None
+        assert {each.settings.backend for each in served(structures="liver", backend="torch").networks()} == {"torch"}

@@ -7,7 +7,7 @@ from monai.networks.nets import BasicUNet, DynUNet, SegResNet, UNet
 from torch import nn
 
 from lowmem.devices.onednn import prefer_onednn
-from lowmem.networks import skip_connections
+from lowmem.networks import monai_joins, skip_connections
 from lowmem.networks.backend import jit, layers, norms, winograd
 from lowmem.networks.backend.choice import gains_from_winograd, suits_winograd
 from lowmem.networks.backend.layers import with_winograd
@@ -95,13 +95,13 @@ def test_a_network_gives_torchs_logits_and_stays_as_it_was(name, monkeypatch):
     for tensor in network.parameters():
         tensor += torch.randn_like(tensor) / 10
     prefer_onednn(network)
-    skip_connections.join_in_slabs(network)
+    monai_joins.join_in_slabs(network)
     monkeypatch.setattr(skip_connections, "_FEWEST_VALUES", 0)
     windows = torch.randn((2, 1, 32, 48) if name.endswith("2d") else (2, 1, 32, 32, 16))
     given, expected, calls = windows.clone(), network(windows), []
     monkeypatch.setattr(layers, "convolve", lambda *args: (calls.append(len(args[0])), winograd.convolve(*args)))
     torch.testing.assert_close(with_winograd(network)(windows), expected, atol=2e-4, rtol=1e-4)
-    assert max(calls) == (1 if name in ("segresnet", "unet", "nnunet-2d") else 2)
+    assert max(calls) == (1 if name in ("segresnet", "unet") else 2)
     calls.clear()
     assert torch.equal(network(windows), expected) and torch.equal(windows, given) and not calls
 

@@ -37,7 +37,7 @@ def prefer_onednn(network: torch.nn.Module) -> None:
 def has_foreign_hooks(module: torch.nn.Module) -> bool:
     """Return whether a layer does more than its class says, by any means but those of `prefer_onednn`."""
     hooks = {*module._forward_pre_hooks.values(), *module._forward_hooks.values()}
-    return bool(hooks - {_to_onednn, _from_onednn})
+    return bool(hooks - {_to_onednn, _from_onednn}) or "forward" in vars(module)
 
 
 def remove_hooks(module: torch.nn.Module) -> None:

@@ -22,7 +22,7 @@ class Placement:
         return self.cpu_backend if self.network == CPU else "torch"
 
     def step_down(self, may_checkpoint: bool = False) -> "Placement | None":
-        """Return the next step down, which takes less of the GPU. Plans and fallbacks take the same steps."""
+        """Return the next step down, which takes less memory. Plans and fallbacks take the same steps."""
         if may_checkpoint and not self.checkpointing:
             return replace(self, checkpointing=True)
         if self.batch > 1:
@@ -33,6 +33,8 @@ class Placement:
             return replace(self, work=CPU)
         if self.network != CPU:
             return replace(self, network=CPU, precision="fp32")
+        if self.cpu_backend != "torch":
+            return replace(self, cpu_backend="torch")
         return None
 
     def change_to(self, other: "Placement") -> str:

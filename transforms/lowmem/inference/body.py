@@ -22,11 +22,13 @@ def body_box(scan: Entry) -> Box:
     geometry = scan.geometry
     if (geometry.spacing_mm * geometry.shape)[:2].min() < _NARROWEST_MM:
         return whole(geometry.shape)
-    ends = scan.load_or_compute(f"body {_SOLID_HU} {_STEP_MM} {_THICK_MM} {_REACH_MM}", lambda: _ends(scan))
+    ends = scan.load_or_compute(f"patient {_SOLID_HU} {_STEP_MM} {_THICK_MM} {_REACH_MM}", lambda: _ends(scan))
     if not ends:
         return whole(geometry.shape)
-    # The skin may lie between two samples. A wider margin would only fill the outer windows with air.
-    return grown(tuple(range(*pair) for pair in ends), _STEP_MM, geometry)
+    # The skin may lie between two samples. A wider margin would only fill the outer windows with air. But what is thin
+    # has been followed only within each slab.
+    box = tuple(range(*pair) for pair in ends)
+    return (*grown(box, _STEP_MM, geometry)[:2], grown(box, _REACH_MM, geometry)[2])
 
 
 def _ends(scan: Entry) -> list[list[int]]:
@@ -44,5 +46,18 @@ def _ends(scan: Entry) -> list[list[int]]:
         reach = round(_REACH_MM / step_mm.min())
         outline = ndimage.binary_dilation(is_thick, iterations=max(reach, 1), mask=is_solid.any(axis=2))
         bounds.add((*sampled[:2], slab), is_solid & outline[..., None])
+        bounds.add((*sampled[:2], slab[:1]), _cut_off_sides(is_thick, step_mm)[..., None])
     along = zip(bounds.box() or (), [*steps.tolist(), 1], strict=False)
     return [[span.start * step, span[-1] * step + 1] for span, step in along]
+
+
+def _cut_off_sides(is_thick: np.ndarray, step_mm: np.ndarray) -> np.ndarray:
+    """Mark the slice's edges where the patient reaches the rim of a round field of view, since a lung may lie open."""
+    places, middle = np.argwhere(is_thick), (np.array(is_thick.shape) - 1) / 2
+    radii = (places - middle) / (middle - _THICK_MM / step_mm)
+    is_at_rim, edges = np.square(radii).sum(axis=1) >= 1, np.zeros_like(is_thick)
+    for axis in range(2):
+        outer = places[is_at_rim & (abs(radii[:, axis]) > 0.5)]
+        outer[:, axis] = np.where(outer[:, axis] < middle[axis], 0, -1)
+        edges[tuple(outer.T)] = True
+    return edges

@@ -88,6 +88,8 @@ class Segmenter:
                     scan, self.network(part), part.settings, self._fallback, own_box, clicks, memo, crop, previous
                 )
                 stack.enter_context(closing(blocks))
+                if own_box and not box:
+                    blocks = self._watching_the_faces(blocks, own_box, part, scan)
                 if part is served:
                     yield from blocks
                     continue
@@ -116,6 +118,21 @@ class Segmenter:
         of_all, *found = self._bounds(scout, [scout.settings.labels, *groups], scan)
         along = zip(found, parts, strict=True)
         return [part_box(own, of_all, margin_mm, scan.geometry, part.settings) for own, part in along]
+
+    def _watching_the_faces(self, blocks: Blocks, box: Box, part: Served, scan: Entry) -> Blocks:
+        """Pass on a part's blocks, and say so if the box that the coarse model has chosen cuts a structure off."""
+        cut: set[int] = set()
+        for block in blocks:
+            for axis, (span, size, own) in enumerate(zip(box, scan.geometry.shape, block.box, strict=True)):
+                for plane in {span[0], span[-1]}.intersection(own) - {0, size - 1}:
+                    cut.update(np.unique(block.classes.take(plane - own.start, axis)).tolist())
+            yield block
+        if names := [name for name, number in part.settings.class_numbers.items() if number in cut]:
+            self.notes.append(
+                f"speed=fast may have cut off {list_text(names)} in {scan.source}, at the edge of the region that a "
+                "coarse model had found. Look at the mask, or run again with speed=normal."
+            )
+            logger.warning("%s", self.notes[-1])
 
     def _bounds(self, coarse: Served, groups: Sequence[Collection[str]], scan: Entry) -> list[Bounds]:
         """Run `coarse` once, and return the bounds of each group of its structures."""

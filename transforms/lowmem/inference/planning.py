@@ -150,7 +150,10 @@ class RunPlanner(Planner):
         """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the GPU too small."""
         candidates = self.candidates()
         if plan := self._first_fit(candidates, self.budget):
-            return plan
+            if plan.placement.backend == candidates[0].backend:
+                return plan
+            note = "The CPU's fast back end does not fit the RAM that is free or 'ram_budget', so Run is slower."
+            return replace(plan, notes=(*plan.notes, note))
         budget, smallest = self.budget, self.plan_for(candidates[-1])
         wanted = smallest.gpu_bytes_with_margin
         is_allowed = wanted <= (self.settings.gpu_budget or math.inf)

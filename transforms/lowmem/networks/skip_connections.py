@@ -20,7 +20,7 @@ def upsample_and_join(coarse: torch.Tensor, upsample: Any, skip: torch.Tensor, c
     """Return the input of the layers that start with `convolution`. They must have been given to `accept_join`."""
     join = Join(coarse, skip, lambda coarse, skip: [upsample(coarse), skip])
     in_slabs = is_local([upsample], [convolution]) and join.is_worth_slabs(upsample.stride)
-    return join if in_slabs else join.joined(coarse, skip)
+    return join if in_slabs or "convolve_parts" in vars(convolution) else join.joined(coarse, skip)
 
 
 def accept_join(layers: torch.nn.Sequential) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from lowmem.errors import BackendError, LowmemError
+from lowmem.errors import BackendError
 from lowmem.sliding_window.predictors import Predictor
 
 logger = logging.getLogger(__name__)
@@ -33,21 +33,20 @@ class CheckedPredictor:
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         if self._network not in _trusted:
-            part = _middle(windows[:1])
-            # A blank part shows little, so the first one with some contrast is checked too.
-            has_contrast = bool(part.flatten(2).std(2).any())
-            if has_contrast or not self._is_checked:
-                self._check(part, windows[:1])
-            if has_contrast:
+            window = windows[:1]
+            if (part := _middle(window).flatten(2)).ne(part[..., :1]).any():
+                self._check(window)
                 _trusted.add(self._network)
+            elif not self._is_checked:  # A norm can blow the rounding of a blank part up to any size, in torch too.
+                self._check(window + torch.randn(window.shape, generator=torch.Generator().manual_seed(0)))
         with _blaming_the_backend():
             return self._fast(windows)
 
-    def _check(self, part: torch.Tensor, window: torch.Tensor) -> None:
-        plain = self._predictor_of(self._network)
+    def _check(self, window: torch.Tensor) -> None:
+        plain, part = self._predictor_of(self._network), _middle(window)
         try:
             expected = plain(part.clone())
-        except LowmemError:  # The network takes only its own size of window.
+        except Exception:  # A network may refuse another size than its own in any way. A real fault recurs.
             expected = plain((part := window).clone())
         with _blaming_the_backend():
             found = self._fast(part.clone())

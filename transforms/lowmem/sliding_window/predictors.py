@@ -26,7 +26,10 @@ class Predictor(Protocol):
     head: Head | None  # If there is one, the outputs are features that it turns into logits after blending.
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
-        """Turn (B, inputs, R, A, S) windows on any device into (B, channels, R, A, S) outputs."""
+        """Turn (B, inputs, R, A, S) windows on any device into (B, channels, R, A, S) outputs.
+
+        The caller may overwrite them, unless they are an expanded view.
+        """
 
 
 class TorchPredictor:

@@ -48,7 +48,10 @@ class Aggregator(Protocol):
     """An aggregator joins the outputs of windows, which come in the plan's order, into cells."""
 
     def add(self, index: Index, logits: torch.Tensor) -> Cell:
-        """Take a window's (channels, R, A, S) output and return its cell. This can be repeated until `finish`."""
+        """Take a window's (channels, R, A, S) output and return its cell.
+
+        It may overwrite the output. With a fresh one, this can be repeated until `finish`.
+        """
 
     def finish(self, index: Index) -> None:
         """Free what only this window needed."""

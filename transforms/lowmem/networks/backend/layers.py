@@ -29,18 +29,19 @@ def _is_group_norm(module: Any) -> bool:
 def with_winograd(network: nn.Module) -> nn.Module:
     """Return a copy for inference on a CPU in fp32, which shares the weights."""
     altered: Any = shallow_copy(network)
-    for module, original in zip(altered.modules(), network.modules(), strict=True):
+    pairs = list(zip(altered.modules(), network.modules(), strict=True))
+    for layers in [each for each in altered.modules() if isinstance(each, nn.Sequential)]:
+        for number, (before, norm, after) in enumerate(zip(layers, [*layers][1:], [*layers][2:], strict=False), 1):
+            if _suits_in_place(before, norm, after):
+                layers[number] = _Function(partial(_norm, norm, getattr(after, "negative_slope", 0.0)))
+                layers[number + 1] = nn.Identity()
+    for module, original in pairs:
         if suits_winograd(module):
             remove_hooks(module)
             module.convolve_parts = _Convolution(original)
             module.forward = module.convolve_parts.of_one
         elif _is_group_norm(module):
             module.forward = partial(_norm, original, None)
-    for layers in [each for each in altered.modules() if isinstance(each, nn.Sequential)]:
-        for number, (before, norm, after) in enumerate(zip(layers, [*layers][1:], [*layers][2:], strict=False), 1):
-            if _suits_in_place(before, norm, after):
-                layers[number] = _Function(partial(_norm, norm, getattr(after, "negative_slope", 0.0)))
-                layers[number + 1] = nn.Identity()
     return altered
 
 
