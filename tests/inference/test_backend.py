@@ -50,7 +50,7 @@ def test_the_back_end_gives_torchs_mask(run, options):
 
 def wrong_on_contrast(parts, weight, bias, result):
     winograd.convolve(parts, weight, bias, result)
-    if weight.shape[1] == 1 and parts[0].std() > 0:
+    if weight.shape[1] == 1 and parts[0].std() > 5:  # The noise that stands in for a blank patch has less.
         result[::4] *= 1.05
 
 
