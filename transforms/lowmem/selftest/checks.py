@@ -143,7 +143,7 @@ class Checks:
 
     def run_memory(self, all_in_gpu: bool, gpu: Gpu) -> str:
         """With more room, cuDNN may take more than the plan. What the plan promises is that its own size is enough."""
-        settings = STOCK | {"spacing": MEMORY_SPACING_MM}
+        settings: dict[str, Any] = STOCK | {"spacing": MEMORY_SPACING_MM}
         roomy = self._run_as_planned(settings, gpu, all_in_gpu)
         settings |= _just_enough(roomy.memory) | {"sw_batch_size": roomy.memory["batch"]}
         tight = self._run_as_planned(settings, gpu, all_in_gpu)
