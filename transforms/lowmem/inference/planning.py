@@ -129,7 +129,7 @@ class RunPlanner(Planner):
         self._filters_on_grid = settings.largest_cc and mode.decodes_on_grid
         self._channels = blended_channels(settings)
         self._most_overlap_bytes = self._windows.spilled_bytes(self._channels, math.inf)[1]
-        # A free slot of a spill buffer only serves overlap of about its own size, so the slots can take nearly twice as much.
+        # A free slot only serves overlap of about its own size, so a spill buffer can take nearly twice as much.
         self._all_overlap_bytes = 2 * self._most_overlap_bytes
         self._mask_bytes = min(max(math.prod(scan.shape) for scan in scans), MASK_SPILL_BYTES)
         self._slab_bytes = max(
