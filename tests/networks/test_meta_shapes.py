@@ -33,7 +33,7 @@ def test_a_forward_pass_is_counted_as_with_real_tensors(monkeypatch, cls, shape,
 def test_shapes_that_do_not_fit_are_refused():
     features = torch.zeros((1, 3, 4, 4, 4), device=META)
     with MetaShapes():
-        with pytest.raises(RuntimeError, match="channels"):
+        with pytest.raises(RuntimeError, match="channel"):
             torch.nn.Conv3d(2, 2, 1, device=META)(features)
         with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
             torch.cat([features, features[..., 1:]], dim=1)
