@@ -41,7 +41,7 @@ def test_copies_in_both_directions_share_one_wait(gpu):
                 download_into(place, upload(sent, gpu.device).T * 2)
                 sent += 1
         assert waits() == 0 and not received.any()
-        downloads.wait()
+        downloads.synchronize()
         assert waits() <= 1
     np.testing.assert_array_equal(received, [2 * (np.arange(12).reshape(3, 4).T + n) for n in range(5)])
     download_into(received[0], upload(sent, gpu.device).T)
@@ -74,7 +74,7 @@ def test_pinned_ram_is_bounded_however_much_is_copied(gpu, monkeypatch, directio
                 upload(torch.ones(250), gpu.device)
             else:
                 download(torch.full((250,), float(number), device=gpu.device), lambda each: sums.append(each.sum()))
-    downloads.wait()
+    downloads.synchronize()
     assert simulated.DRIVER.queues.pinned_peak_bytes == 4096
     assert sums == ([] if direction == "up" else [250 * number for number in range(30)])
 

@@ -73,13 +73,13 @@ class Downloads:
 
     def add(self, tensor: torch.Tensor, receive: Receiver) -> None:
         if self._bytes >= IN_FLIGHT_BYTES:
-            self.wait()
+            self.synchronize()
         in_ram = _pinned(tensor.shape, tensor.dtype).copy_(tensor.contiguous(), non_blocking=True)
         self._last[tensor.device] = _event(gpu.driver().current_stream(tensor.device))
         self._queued.append((in_ram, receive))
         self._bytes += pinned_bytes(in_ram.nbytes)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the copies, though not for what the GPU was given after them, and call their receivers in order."""
         while self._last:
             self._last.popitem()[1].synchronize()

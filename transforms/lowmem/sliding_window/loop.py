@@ -95,7 +95,7 @@ class SlidingWindow:
 
         def settle() -> Iterator[T]:
             while unfinished:
-                downloads.wait()
+                downloads.synchronize()
                 aggregator.finish(unfinished[0][0])
                 yield unfinished.pop()[1]
 
