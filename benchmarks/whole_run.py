@@ -109,9 +109,10 @@ def going_on(what: str, failures: list[str]) -> Iterator[None]:
 def run_job(name: str, inputs: Inputs, args: argparse.Namespace, failures: list[str]) -> None:
     job, size = JOBS[name], load_nifti(inputs.scan).shape
     slices = inputs.middle(job.shape, args.depth if job.is_shortened else 0)
-    model, (scan,) = job.prepare(inputs), inputs.studies(slices).glob("*.nii.gz")
+    model, (scan,) = job.prepare(inputs), inputs.studies(slices, args.trim).glob("*.nii.gz")
+    width, height, _ = load_nifti(scan).shape
     part = f"the middle {len(slices)} of its" if len(slices) < size[2] else "all its"
-    print(f"{job.title}, {inputs.shapes[job.shape]}, on a scan of {size[0]}×{size[1]} with {part} {size[2]} slices:")
+    print(f"{job.title}, {inputs.shapes[job.shape]}, on a scan of {width}×{height} with {part} {size[2]} slices:")
     sys.stdout.flush()
     key = name, f"{inputs.folder.name}/{scan.parent.name}", machine()
     for program, measure, target in programs(job, args):
@@ -170,6 +171,7 @@ def main() -> None:
     text = "none only prepares; scans, weights and results stay in --work-dir, so the peers need to run only once"
     parser.add_argument("--programs", nargs="*", choices=_PROGRAMS, default=_PROGRAMS, help=text)
     parser.add_argument("--depth", type=float, default=1, help="shorten scans to this many patches, or not if it is 0")
+    parser.add_argument("--trim", type=int, default=0, help="cut this many voxels off each side of every slice")
     parser.add_argument("--small", action="store_true", help="use tiny networks, and a tiny phantom, to try all out")
     parser.add_argument("--json", type=Path, help="append a line for each result here, not to results.jsonl there")
     add_settings_option(parser)

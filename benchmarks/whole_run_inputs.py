@@ -76,13 +76,17 @@ class Inputs:
         count = min(count or image.shape[2], image.shape[2])
         return range(start := (image.shape[2] - count) // 2, start + count)
 
-    def studies(self, slices: range) -> Path:
-        """Return a folder with only these slices of the scan, under a name that nnU-Net accepts."""
-        folder = self.folder / f"slices-{slices.start}-{slices.stop}"
+    def studies(self, slices: range, trimmed: int = 0) -> Path:
+        """Return a folder with only these slices of the scan, under a name that nnU-Net accepts.
+
+        That many voxels are `trimmed` from each side of the slices.
+        """
+        folder = self.folder / f"slices-{slices.start}-{slices.stop}{f'-less-{trimmed}' if trimmed else ''}"
+        sides = slice(trimmed, -trimmed or None)
 
         def write() -> None:
             folder.mkdir(exist_ok=True)
-            nib.save(load_nifti(self.scan).slicer[:, :, slices.start : slices.stop], folder / "ct_0000.nii.gz")
+            nib.save(load_nifti(self.scan).slicer[sides, sides, slices.start : slices.stop], folder / "ct_0000.nii.gz")
 
         self._once(folder.name, write)
         return folder

@@ -239,7 +239,7 @@ def test_totalsegmentator_is_scouted_only_by_weights_that_are_there(tmp_path):
         assert any("lowmem models totalsegmentator_fastest --download" in note for note in alone.notes)
         write_probes(tmp_path, "totalsegmentator_fastest", {}, 16)
         scout = served(speed="fast").scout.settings
-        assert scout.zoom == (6, 6, 6)
+        assert (scout.zoom, scout.speed) == ((6, 6, 6), "normal")
         assert scout.mask_labels.keys() & {"sacrum", "aorta", "rib_left_12", "humerus_left"} == {"sacrum", "aorta"}
         assert served().scout is served(speed="fast", structures="liver,aorta").scout is None
         assert {each.settings.backend for each in served(structures="liver", backend="torch").networks()} == {"torch"}

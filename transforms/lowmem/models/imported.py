@@ -20,9 +20,10 @@ from lowmem.utils.text import list_text
 # Foreign weights may have learnt from a thousand scans, so a few of the user's must move them only gently.
 _FINE_TUNING_RATE = 0.0003
 _DOWNLOADS = ("pretrained_path", "use_pretrained_model")
-_WAYS_TO_RUN = ("speed", "backend", "largest_cc", "sw_batch_size", "preload")
+_WAYS_TO_RUN = ("backend", "largest_cc", "sw_batch_size", "preload")
 _SHARED_WITH_STAGES = (*ResourceSettings.model_fields, *_DOWNLOADS, *_WAYS_TO_RUN)
-_SHARED_IN_A_CASCADE = ("overlap", "mirroring")
+# A coarse model keeps to the normal speed. It costs little, and a stray island would enlarge the region that it finds.
+_SHARED_IN_A_CASCADE = ("speed", "overlap", "mirroring")
 
 
 class UntrainedError(LowmemError):
