@@ -17,7 +17,7 @@ from benchmarks.nnunet_results import write_results
 from benchmarks.totalsegmentator_runs import at_home
 from benchmarks.totalsegmentator_weights import write_probes
 from lowmem.cache.entry import Entry
-from lowmem.inference import parts
+from lowmem.inference import parts, planning
 from lowmem.inference.run import start_run
 from lowmem.models.model import Model
 from lowmem.models.served import Served
@@ -44,9 +44,22 @@ def counted_patches(runs_them: bool = True) -> Iterator[list[int]]:
         yield counts
 
 
-def passes_of(model: Model, patches: list[int]) -> int:
-    settings = model.served().settings
-    return sum(patches) * len(settings.flips) * (1 + len(settings.ensemble))
+@contextmanager
+def counted_passes() -> Iterator[list[int]]:
+    """Collect the size of each batch that a network is given, leaving out the check of the back end."""
+    batches, make = [], planning._member_predictor
+
+    def counting(*arguments: Any) -> Any:
+        def predict(windows: Any) -> Any:
+            batches.append(len(windows))
+            return predictor(windows)
+
+        predictor = make(*arguments)
+        predict.head = predictor.head  # type: ignore[attr-defined]
+        return predict
+
+    with mock.patch.object(planning, "_member_predictor", counting):
+        yield batches
 
 
 @contextmanager
@@ -66,12 +79,12 @@ def perfect_coarse_model(structures: Path) -> Iterator[None]:
 
 
 def planned_passes(model: Model, scan: Path) -> int:
-    """Take a Run as far as the sliding windows, and count their passes without making them."""
+    """Take a Run as far as the sliding windows, and count the most passes that they can take."""
     served, volume = model.served(), open_volume(scan)
     with counted_patches(runs_them=False) as patches, start_run(served, [volume.geometry]) as (cache, job):
         for _ in parts.Segmenter(served, job.fallback).blocks(cache.scan_of(volume)):
             pass
-    return passes_of(model, patches)
+    return sum(patches) * len(served.settings.flips) * (1 + len(served.settings.ensemble))
 
 
 def print_passes(scan: Path, structures: Path, folder: Path) -> None:
@@ -98,9 +111,9 @@ def at_both_speeds(model: Model, job: Callable[[Model, str], Any]) -> list[Any]:
     results = []
     for speed in SPEEDS:
         asked = model.with_request({"speed": speed, "precision": "fp32"})
-        with counted_patches() as patches:
+        with counted_passes() as batches:
             results.append(job(asked, speed))
-        print(f"speed={speed}: {passes_of(asked, patches)} passes", flush=True)
+        print(f"speed={speed}: {sum(batches)} passes", flush=True)
     return results
 
 

@@ -8,7 +8,7 @@ import torch
 from monai.inferers import sliding_window_inference
 
 import lowmem
-from benchmarks.fast_mode import counted_patches, planned_passes
+from benchmarks.fast_mode import counted_passes, counted_patches, planned_passes
 from benchmarks.totalsegmentator_runs import at_home
 from benchmarks.totalsegmentator_weights import write_probes
 from lowmem.cache.store import Cache
@@ -16,6 +16,8 @@ from lowmem.inference.body import body_box
 from lowmem.models.checkpoint import write_checkpoint
 from lowmem.models.foreign import Region
 from lowmem.networks.build import build_network
+from lowmem.networks.head import Head
+from lowmem.sliding_window.predictors import AveragingPredictor, is_sure_of_background
 from lowmem.volumes.files import open_volume
 from lowmem.volumes.geometry import slices, whole
 from tests.support.helpers import (
@@ -189,6 +191,44 @@ def test_mirroring_takes_the_plain_patch_and_the_one_flipped_along_all_axes(tmp_
     )
     assert np.mean(mask == expected) > 0.999
     assert np.mean(mask == mask_and_patches(scan, model, "normal")[0]) < 0.99
+
+
+@pytest.mark.parametrize(("faint_hu", "mirrored"), [(0, 1), (398, 2)])
+def test_only_patches_that_may_hold_a_label_are_mirrored(tmp_path, faint_hu, mirrored):
+    voxels = np.zeros((24, 24, 80), np.int16)
+    voxels[5, 6, 3], voxels[9, 9, 76] = LESION_HU, faint_hu
+    scan = save_nifti(tmp_path / "lesions.nii", voxels, np.diag([MM, MM, MM, 1]))
+    model = lesion_model(tmp_path, mirror_axes="0,1,2", mirroring=True)
+    for speed, expected in {"fast": 4 + mirrored, "normal": 5 * 8}.items():
+        with counted_passes() as batches:
+            mask, _ = mask_and_patches(scan, model, speed)
+        assert np.array_equal(mask, voxels == LESION_HU)
+        assert sum(batches) == expected
+
+
+def test_a_member_that_is_not_mirrored_keeps_its_share_of_an_ensemble(tmp_path):
+    class Constant:
+        head = None
+
+        def __init__(self, *values):
+            self.values = list(values)
+
+        def __call__(self, windows):
+            return torch.full_like(windows, self.values.pop(0))
+
+    members = [Constant(-8), Constant(1, -5), Constant(-4)]
+    predictor = AveragingPredictor(members, [(), (0, 1, 2)], tmp_path, lambda outputs: outputs.amax() < 0)
+    assert predictor(torch.zeros(1, 1, 2, 2, 2)).unique().item() == pytest.approx((-8 - 2 - 4) / 3)
+    assert not any(member.values for member in members)
+
+
+@pytest.mark.parametrize(("logit", "is_sure"), [(-3.1, True), (-2.9, False), (5, False), (float("nan"), False)])
+def test_one_voxel_makes_a_patch_unsure(logit, is_sure):
+    labels = torch.full((2, 3, 4, 5, 6), -9.0)
+    labels[1, 2, 3, 0, 1] = logit
+    assert is_sure_of_background(labels, None, has_background_logit=False) == is_sure
+    head = Head(torch.cat([torch.zeros(1, 3), torch.eye(3)]), torch.full((4, 1), 7.0))
+    assert is_sure_of_background(labels, head, has_background_logit=True) == is_sure
 
 
 @dataclass

@@ -29,7 +29,13 @@ from lowmem.preprocessing.model_input import read_bytes
 from lowmem.preprocessing.resamplers import grid_shape
 from lowmem.settings.schema import RunSettings
 from lowmem.sliding_window.backend_check import CheckedPredictor
-from lowmem.sliding_window.predictors import SUM_BYTES, AveragingPredictor, Predictor, TorchPredictor
+from lowmem.sliding_window.predictors import (
+    SUM_BYTES,
+    AveragingPredictor,
+    Predictor,
+    TorchPredictor,
+    is_sure_of_background,
+)
 from lowmem.sliding_window.reader import held_windows
 from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry, Size
@@ -65,7 +71,15 @@ def run_predictor(network: torch.nn.Module, settings: RunSettings, placement: Pl
     """Make the predictor whose memory `RunPlanner` counts. An ensemble is a `ModuleList` of its members."""
     members = network if type(network) is torch.nn.ModuleList else [network]
     predictors = [_member_predictor(each, settings, placement) for each in members]
-    return AveragingPredictor(predictors, settings.flips, scratch) if _averages(settings) else predictors[0]
+    if not _averages(settings):
+        return predictors[0]
+    # A GPU would have to be waited for after each pass.
+    may_skip = settings.speed == "fast" and placement.network == CPU and len(settings.flips) > 1
+
+    def is_enough(outputs: torch.Tensor) -> bool:
+        return may_skip and is_sure_of_background(outputs, predictors[0].head, settings.activation == "softmax")
+
+    return AveragingPredictor(predictors, settings.flips, scratch, is_enough)
 
 
 def _member_predictor(network: torch.nn.Module, settings: RunSettings, placement: Placement) -> Predictor:

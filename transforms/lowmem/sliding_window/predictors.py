@@ -1,7 +1,7 @@
 """Define the predictor, which takes windows and gives logits, and the predictors that every model can use."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from lowmem.networks.head import Head, headless
 from lowmem.utils.units import MIB
 
 SUM_BYTES = 16 * MIB  # A running sum of outputs stays in RAM up to this size.
+_SURE_LOGIT = 3  # These are odds of 20 to 1.
 
 
 class Predictor(Protocol):
@@ -59,25 +60,49 @@ class AveragingPredictor:
     """This predictor averages the outputs of an ensemble's members and of mirrored windows, in one running sum.
 
     Each of `flips` names the axes, from 0 to 2, along which the windows are flipped for one pass of every member.
+    If `is_enough` holds for a member's first output, that stands for all its passes.
     A large sum in RAM waits in the folder `scratch` during each pass, which takes a CPU a hundred times as long.
     """
 
-    def __init__(self, members: Sequence[Predictor], flips: Sequence[tuple[int, ...]], scratch: Path) -> None:
+    def __init__(
+        self,
+        members: Sequence[Predictor],
+        flips: Sequence[tuple[int, ...]],
+        scratch: Path,
+        is_enough: Callable[[torch.Tensor], bool],
+    ) -> None:
         self.head = members[0].head  # Only a single network may leave out its head, since each has its own.
         self._passes = [(member, [axis + 2 for axis in axes]) for member in members for axes in flips]
-        self._scratch = scratch
+        self._flips, self._scratch, self._is_enough = len(flips), scratch, is_enough
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
         with SpillBuffer(SUM_BYTES, self._scratch, gpu_limit_bytes=sys.maxsize) as spill:
-            for number, (member, dims) in enumerate(self._passes, start=1):
+            done = 0
+            while True:
+                member, dims = self._passes[done]
                 # A flip along no axis makes a copy too, so that the sum is never the windows themselves.
-                total = member(windows.flip(dims)).flip(dims).float()
-                if number > 1:
+                total, count = member(windows.flip(dims)).flip(dims).float(), 1
+                if done % self._flips == 0 and self._is_enough(total):
+                    total *= (count := self._flips)
+                if done:
                     total += spill.get("sum")
-                if number < len(self._passes):
-                    spill.put("sum", total)
-                    del total
-        return total.div_(len(self._passes))
+                if (done := done + count) == len(self._passes):
+                    return total.div_(done)
+                spill.put("sum", total)
+                del total
+
+
+def is_sure_of_background(outputs: torch.Tensor, head: Head | None, has_background_logit: bool) -> bool:
+    """Return whether every label is unlikely in every voxel of a predictor's outputs.
+
+    Averaged with these, another pass could give a voxel a label only if it were at least as sure of the opposite.
+    """
+    for plane in outputs.unbind(2):
+        logits = head(plane.flatten(2)) if head else plane
+        odds = logits[:, 1:].amax(1) - logits[:, 0] if has_background_logit else logits
+        if not odds.amax() < -_SURE_LOGIT:
+            return False
+    return True
 
 
 class AirSkippingPredictor:
