@@ -25,7 +25,8 @@ _PAGE = """\
 # Run beside the peers
 
 This page compares the peak RAM and the time of one Run in our app and in four other programs. `python -m benchmarks`
-writes it, and [Benchmarks](benchmarks.md#run) gives the full command, the hardware and the set-up of each peer.
+writes it, and [Benchmarks](benchmarks.md#run-with-the-probe) gives the full command, the hardware and the set-up of
+each peer.
 
 Brackets give a peer's memory and time as multiples of ours. A percentage is the share of voxels in which its mask
 equals ours. A program that grew by more than {cap_gib:g} GiB was ended at that cap. An empty cell was not run.
