@@ -86,7 +86,7 @@ def test_a_failure_loses_no_other_result_and_ours_can_be_run_again_alone(inputs,
 
     peers = {"Peer": lambda run: program(run, 100, [0, 1, 2, 3])}
     monkeypatch.setitem(JOBS, "five", replace(JOBS["five"], prepare=lambda each: each.folder, peers=peers, ours=ours))
-    options, failures = {"depth": 1, "cap": 1, "json": inputs.folder / "results.jsonl"}, []
+    options, failures = {"depth": 1, "trim": 0, "cap": 1, "json": inputs.folder / "results.jsonl"}, []
     run_job("five", inputs, Namespace(programs=["peers", "default", "fast"], set=[], **options), failures)
     run_job("five", inputs, Namespace(programs=["default"], set=[("precision", "fp32")], **options), failures)
     run_job("five", inputs, Namespace(programs=["fast"], set=[], **options | {"depth": 2}), failures)
