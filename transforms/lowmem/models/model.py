@@ -236,7 +236,7 @@ class Model:
                 if getattr(settings, name) != getattr(stock, name)
             ]
         if own.get("mirroring") and not settings.mirror_axes:
-            notes.append(f"{path.name} was not trained on mirrored patches, so 'mirroring' is left out.")
+            notes.append(f"{path.name} does not name any 'mirror_axes', so 'mirroring' is left out.")
         if own.get("folds") and not checkpoint.is_foreign:
             notes.append(f"{path.name} is a single network, so 'folds' has no effect.")
         if settings.weights and settings.weights != path and not self.chosen_weights:
