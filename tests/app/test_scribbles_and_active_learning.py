@@ -45,13 +45,12 @@ def model(folder):
 @pytest.fixture(scope="module")
 def server(folder, model):
     conf = {"models": "m", "m.labels": "a,b,c", "cache_dir": folder / "cache", "device": "cpu"}
-    conf |= {"epistemic_enabled": "true", "epistemic_samples": 3, "sam2": "true", "bundles": "spleen_ct"}
+    conf |= {"epistemic_enabled": "true", "epistemic_samples": 3, "bundles": "spleen_ct"}
     with serving(folder / "app", folder / "studies", conf) as server:
         yield server
 
 
 def test_the_start_says_what_is_not_served(server):
-    assert "does not serve SAM2" in server.log.read_text()
     assert "python -m monai.bundle download --name spleen_ct " in server.log.read_text()
 
 

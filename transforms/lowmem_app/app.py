@@ -19,6 +19,7 @@ from lowmem.inference.clicks import BACKGROUND
 from lowmem.inference.decoding import labels_overlap
 from lowmem.inference.resident import loaded_network, served_now
 from lowmem.models.model import Model
+from lowmem.models.sam import SamModel
 from lowmem.utils.atomic import remove_abandoned
 from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
 from lowmem_app.datastore.edits import Studies
@@ -34,6 +35,7 @@ from lowmem_app.routes.weights_upload import check_uploaded_weights
 from lowmem_app.tasks.active_learning import ByName, LeastRecent, UncertaintyScoring
 from lowmem_app.tasks.batch import run_batch
 from lowmem_app.tasks.infer import LowmemInferTask, infer_tasks
+from lowmem_app.tasks.sam import SamTask
 from lowmem_app.tasks.scribbles import graph_cuts
 from lowmem_app.tasks.train import LowmemTrainTask
 from lowmem_app.utils.http_errors import as_http_errors
@@ -49,9 +51,14 @@ class RadiologyLowmem(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
         end_with_server()
         conf = conf or {}
-        self._models = models_from_conf(conf, Path(app_dir))
+        models = models_from_conf(conf, Path(app_dir))
+        self._models = {name: model for name, model in models.items() if model.is_trainable}
+        self._sam_tasks = {
+            name: SamTask(model, self._labels_to_train) for name, model in models.items() if isinstance(model, SamModel)
+        }
+        self._settings = [model.configured for model in (*self._models.values(), *models.values())]
         self._flags = flags = flags_from_conf(conf)
-        self._model_tasks = infer_tasks(self._models, pipelines_of(conf, self._models, Path(app_dir)))
+        self._model_tasks = infer_tasks(self._models, pipelines_of(conf, models, Path(app_dir)))
         scored = [each for each in self._models.values() if flags.epistemic_enabled and not each.configured.is_cropped]
         self._scorings = [UncertaintyScoring(model, flags.epistemic_samples) for model in scored]
         super().__init__(
@@ -70,8 +77,8 @@ class RadiologyLowmem(MONAILabelApp):
         return Studies(self.studies, on_removal=self._delete_stale_files)
 
     def init_infers(self) -> dict[str, Any]:
-        cuts = graph_cuts(next(iter(self._models.values())).configured) if self._flags.scribbles else {}
-        return {**self._model_tasks, **cuts}
+        cuts = graph_cuts(self._settings[0]) if self._flags.scribbles else {}
+        return {**self._model_tasks, **self._sam_tasks, **cuts}
 
     def init_trainers(self) -> dict[str, LowmemTrainTask]:
         served = {} if self._flags.skip_trainers else self._models
@@ -111,7 +118,7 @@ class RadiologyLowmem(MONAILabelApp):
         if is_local:
             serve_downloads()
         check_uploaded_weights()
-        for finding in examine({model.configured.cache_dir for model in self._models.values()}):
+        for finding in examine({each.cache_dir for each in self._settings}):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
             try:
@@ -206,8 +213,7 @@ class RadiologyLowmem(MONAILabelApp):
         """Delete the cached copies of deleted scans and labels, and the files that a killed server left."""
         remove_abandoned(Path(tempfile.gettempdir()))
         remove_abandoned_temp_folders()
-        configured = (model.configured for model in self._models.values())
-        for folder, limit in {(each.cache_dir, each.cache_limit) for each in configured}:
+        for folder, limit in {(each.cache_dir, each.cache_limit) for each in self._settings}:
             try:
                 Cache(folder, limit).evictor.tidy()
             except OSError as error:

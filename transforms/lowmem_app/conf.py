@@ -13,9 +13,10 @@ from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
 from lowmem.models.importers import bundle
-from lowmem.models.loading import WITHOUT_CLICKS, file_of, foreign_model, name_of
+from lowmem.models.loading import WITHOUT_CLICKS, file_of, foreign_model, is_sam, name_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
+from lowmem.settings import sam
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name
 from lowmem.settings.schema import INPUT_MODE, TRAINED, ModelSettings, WeightsSettings
 
@@ -54,8 +55,6 @@ def flags_from_conf(conf: Mapping[str, str]) -> Flags:
         raise LowmemError(f"--conf: {fault['loc'][0]} cannot be {fault['input']!r}: {advice}.") from error
     if flags.epistemic_enabled and not 2 <= flags.epistemic_samples <= MOST_SAMPLES:
         raise LowmemError(f"--conf: epistemic_samples cannot be {flags.epistemic_samples}: give 2 to {MOST_SAMPLES}.")
-    if flags.sam2:
-        logger.warning("--conf sam2: this app does not serve SAM2. Use the stock radiology app for it.")
     return flags
 
 
@@ -65,6 +64,8 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
     listed, served = _listed_models(conf, app_dir), list(filter(None, bundles.values()))
     # Clients offer the first model, so the default one comes after those that the user has named.
     sources = _model_sources([*listed, *served] if "models" in conf else [*served, *listed], app_dir)
+    if flags_from_conf(conf).sam2:
+        sources |= {name: name for name in sam.MODELS if name not in sources}
     shared: dict[str, str] = {}
     per_model: dict[str, dict[str, str]] = {name: {} for name in sources}
     for key, value in conf.items():
@@ -90,14 +91,16 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
             shared[key] = value
 
     for_all = parse_layer(shared, "--conf", Path.cwd(), other_names=_APP_FLAGS + _NO_EFFECT_FLAGS)
-    models = {}
+    models, prompted = {}, [name for name, source in sources.items() if is_sam(source, app_dir)]
     for name, source in sources.items():
         is_imported = foreign_model(source, app_dir) is not None
-        if is_imported and (len(sources) > 1 or bundles):
+        if name in prompted:
+            kept = [key for key in for_all if key in _OF_AN_IMPORTED_MODEL and key != "labels"]
+        elif is_imported and (len(sources) - len(prompted) > 1 or bundles):
             kept = [key for key in for_all if key in _OF_AN_IMPORTED_MODEL and key != "use_pretrained_model"]
         else:
             kept = _ignored_shared_flags(source, for_all, app_dir) if "segmentation" in sources else []
-        if kept:
+        if kept and name not in prompted:
             logger.info("%s keeps its own %s. To change that, use --conf %s.%s.", name, ", ".join(kept), name, kept[0])
         flags = {key: value for key, value in for_all.items() if key not in kept}
         model = load_model(source, merge(flags, parse_layer(per_model[name], f"--conf {name}", Path.cwd())), app_dir)

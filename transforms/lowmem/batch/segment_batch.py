@@ -16,10 +16,12 @@ from lowmem.data.mask_records import records_folder
 from lowmem.devices.process_group import joined_group
 from lowmem.errors import LowmemError
 from lowmem.inference.formats import asked_format
+from lowmem.inference.resident import loaded_sam
 from lowmem.inference.segment import Segmentation
 from lowmem.models.model import Model
 from lowmem.models.networks import check_network
 from lowmem.models.pipeline import Pipeline, stages_of
+from lowmem.models.sam import SamModel
 from lowmem.settings.mask_formats import PER_STRUCTURE
 from lowmem.utils.atomic import remove_abandoned
 from lowmem.utils.progress import with_progress
@@ -100,9 +102,8 @@ def run_batch(
             raise LowmemError("The hosts see different scans. Give each the same folder.")
         if options.clicks and len(masks) > 1:
             raise LowmemError("--click names voxels of one scan. Give only that scan.")
-        for stage in stages_of(model):
-            for network in stage.served().networks():  # A fault of the model is reported once, not for every scan.
-                check_network(network)
+        for stage in stages_of(model):  # A fault of the model is reported once, not for every scan.
+            _check_model(stage)
         remove_abandoned(records, *{mask if worker.is_per_structure else mask.parent for mask in masks.values()})
         if review and options.overwrite:  # After a kill, it would show masks that have been replaced.
             review.unlink(missing_ok=True)
@@ -119,3 +120,11 @@ def run_batch(
         failed |= group.broadcast(lambda: worker.sum_up(listed, failed))
     skipped = [name for _, kept in outcomes for name in kept]
     return Batch({name: mask for _, name, mask in listed if name not in failed}, skipped, failed, review)
+
+
+def _check_model(model: Model) -> None:
+    if isinstance(model, SamModel):
+        loaded_sam(model)
+        return
+    for network in model.served().networks():
+        check_network(network)

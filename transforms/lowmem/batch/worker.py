@@ -24,6 +24,7 @@ from lowmem.inference.output import check_output, needs_layers
 from lowmem.inference.segment import Segmentation, make_request, run_request
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, stages_of
+from lowmem.models.sam import SamModel
 from lowmem.postprocessing.summary import MaskSummary
 from lowmem.settings.mask_formats import PER_STRUCTURE
 from lowmem.settings.schema import RunSettings
@@ -97,14 +98,14 @@ class Worker:
     def _structures(self) -> list[str]:
         """List the labels that a mask can have."""
         settings, clicks = self._settings, self.options.clicks
-        if settings.is_class_agnostic and clicks:
-            return [name for name in clicks if name_key(name) != BACKGROUND]
+        if settings.is_class_agnostic and (named := [name for name in clicks or () if name_key(name) != BACKGROUND]):
+            return named
         return [settings.merged] if settings.merged else list(settings.mask_labels)
 
     def _labels(self, scan: Volume) -> dict[str, int]:
         """Return the value that a Run would give each label in the mask."""
         labels = {name: 1 if self._settings.merged else self._settings.labels.get(name, 1) for name in self._structures}
-        if self.options.clicks:
+        if self.options.clicks and not isinstance(self.model, SamModel):
             named = named_clicks(self.options.clicks, scan)
             labels = make_prompt(input_mode(self._settings), named, self.model.name).labels
         return labels if self.options.declared_values else {name: n for n, name in enumerate(labels, start=1)}
@@ -136,7 +137,9 @@ class Worker:
         summary = MaskSummary() if self._keeps_records or options.preview else None
         try:
             volume = open_scan(scan.source(), self._input_settings)
-            request = make_request(volume, mask, options.format, options.declared_values, options.roi, options.clicks)
+            request = make_request(
+                volume, self.model, mask, options.format, options.declared_values, options.roi, options.clicks
+            )
             result = run_request(volume, self.model, replace(request, summary=summary))
         except LowmemError as error:
             logger.error("No mask for %s: %s", scan.path.name, error)

@@ -42,11 +42,11 @@ def _list(args: argparse.Namespace) -> int:
 def _prepare(args: argparse.Namespace) -> int:
     settings = settings_from(args)
     labelled = {path: labelled_cases(path) for path in args.paths}
-    if args.model:
+    if is_trainable := bool(args.model) and model_from(args).is_trainable:
         model, _ = survey_for_training(model_from(args), [case for cases in labelled.values() for case in cases])
         settings = model.training_settings()
     files = [file for path, cases in labelled.items() for file in _scans_and_labels(path, cases, settings)]
-    failed, can_measure = 0, args.model and not {"spacing", "intensity"} & set(model_from(args).to_choose())
+    failed, can_measure = 0, is_trainable and not {"spacing", "intensity"} & set(model_from(args).to_choose())
     with Cache(settings.cache_dir, settings.cache_limit) as cache:
         for open_it, label in with_progress(files, len(files), "Preparing scans"):
             try:

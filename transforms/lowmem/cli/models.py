@@ -7,6 +7,8 @@ from dataclasses import asdict
 
 from lowmem.errors import LowmemError
 from lowmem.models.catalogue import NOT_DOWNLOADED, Summary, stages, summaries, summary
+from lowmem.models.sam import SamModel
+from lowmem.models.sam_weights import read_network
 from lowmem.utils.text import printable
 from lowmem.utils.units import size_text
 
@@ -24,7 +26,10 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if args.download:
         for model in stages(name, settings, app_dir):
-            model.served()
+            if isinstance(model, SamModel):
+                read_network(model.served_path())
+            else:
+                model.served()
     one = summary(name, settings, app_dir)
     print(json.dumps(asdict(one), indent=1, default=str) if args.json else details(one))
     return 0

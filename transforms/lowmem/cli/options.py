@@ -22,4 +22,6 @@ def model_from(args: argparse.Namespace) -> "Model":
 
 def settings_from(args: argparse.Namespace) -> Settings:
     """Return the settings of a command whose --model is optional."""
-    return model_from(args).training_settings() if args.model else resolve(parse_set_options(args))
+    if not args.model:
+        return resolve(parse_set_options(args))
+    return model.training_settings() if (model := model_from(args)).is_trainable else model.run_settings()

@@ -118,6 +118,7 @@ def _add_segment_options(parser: argparse.ArgumentParser) -> None:
     existing.add_argument("--re", dest="resume", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--s", dest="set", action="append", type=_assignment, help=argparse.SUPPRESS)
     text = "segment only this box of the file's voxel indices, in which I1, J1 and K1 are not included"
+    text += "; for SAM 2, a box around the object"
     parser.add_argument("--roi", nargs=6, type=int, metavar=("I0", "I1", "J0", "J1", "K0", "K1"), help=text)
     text = "click the voxel I J K as LABEL or as background, if the model takes clicks; repeat it for more"
     parser.add_argument("--click", nargs=4, action="append", default=[], metavar=("LABEL", "I", "J", "K"), help=text)

@@ -19,11 +19,13 @@ from lowmem.data.survey import nothing_usable, read_header
 from lowmem.devices.gpu import CONTEXT_BYTES, Gpu, NoGpuError, find_gpu
 from lowmem.errors import LowmemError
 from lowmem.inference.planning import RunPlanner, run_planner
+from lowmem.inference.resident import loaded_sam
 from lowmem.inference.scan_checks import check_scan
 from lowmem.memory.budget import Budget, find_budget
 from lowmem.memory.plan import STAGES, NoFitError, Planner
 from lowmem.models.imported import UntrainedError
 from lowmem.models.model import Model
+from lowmem.models.sam import SamModel
 from lowmem.models.served import Served
 from lowmem.optimization.planning import TrainPlanner
 from lowmem.preprocessing.grid import checked_shape, oriented_scan
@@ -33,6 +35,7 @@ from lowmem.training.preparation import settings_for_scans
 from lowmem.utils.units import GIB, size_text
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.grouping import scans_for_model
+from lowmem.volumes.scans import open_scan
 from lowmem.volumes.search import scans_at
 
 logger = logging.getLogger(__name__)
@@ -41,8 +44,10 @@ _TYPICAL_CT = Geometry((512, 512, 500), np.diag([0.98, 0.98, 1.25, 1]))
 
 
 def run(args: argparse.Namespace) -> int:
+    if isinstance(model := model_from(args), SamModel):
+        return _plan_sam(model, args)
     labelled = {path: labelled_cases(path) for path in args.scans}
-    model = with_dataset_labels([case for cases in labelled.values() for case in cases], model_from(args))
+    model = with_dataset_labels([case for cases in labelled.values() for case in cases], model)
     served, model, untrainable = _imported(model) if model.serves_foreign_weights else (None, model, None)
     model, surveyed = survey_for_training(model, [case for cases in labelled.values() for case in cases])
     volumes = [case.header for case in surveyed if case.header]
@@ -69,15 +74,32 @@ def run(args: argparse.Namespace) -> int:
         if untrainable
         else _describe(TrainPlanner(for_train, scans, budget, served=model.served_networks())),
     }
-    plans["train"]["chosen"] = chosen = settings_as_text(for_train, [name for name in names if name != "workers"])
-    if args.json:
+    plans["train"]["chosen"] = settings_as_text(for_train, [name for name in names if name != "workers"])
+    return _show(plans, model, scans, budget, args.json)
+
+
+def _plan_sam(model: SamModel, args: argparse.Namespace) -> int:
+    """Only the weights say how large the network is, so they are downloaded if need be."""
+    from lowmem.inference.sam.planning import SamPlanner  # It imports the package `sam2`.
+
+    settings = model.run_settings()
+    found = scans_for_model([scan for path in args.scans for scan in scans_at(path)], settings)
+    scans = [open_scan(scan.source(), settings).geometry for scan in found] or [_TYPICAL_CT]
+    planner = SamPlanner(model, loaded_sam(model), scans, budget := _budget(settings))
+    run = _describe(planner) | {"roi_size": (1, planner.size, planner.size)}
+    train = {"fits": False, "refusal": "SAM 2 cannot be trained here.", "chosen": {}}
+    return _show({"run": run, "train": train}, model, scans, budget, args.json)
+
+
+def _show(plans: dict[str, dict[str, Any]], model: Model, scans: list[Geometry], budget: Budget, as_json: bool) -> int:
+    if as_json:
         print(json.dumps(plans, indent=1))
     else:
         shape = "x".join(map(str, scans[0].shape))
         scan = f"the largest of {len(scans)} scans" if len(scans) > 1 else f"{shape} voxels"
         on_gpu = f"{size_text(budget.gpu_bytes)} on the {budget.gpu.name}, " if budget.gpu else ""
         print(f"Model {model.name!r} on {scan}. Budget: {on_gpu}{size_text(budget.ram_bytes)} of RAM.")
-        if chosen:
+        if chosen := plans["train"]["chosen"]:
             print("By the headers, Train would choose the following. Thin labels would make the spacing finer.")
             print("\n".join(f"  {name}: {text}" for name, text in chosen.items()))
         for name, plan in plans.items():

@@ -72,10 +72,15 @@ def _centres(mode: CentreCrops, named: NamedClicks, model: str) -> Prompt:
 @make_prompt.register
 def _one_object(mode: ObjectCrop, named: NamedClicks, model: str) -> Prompt:
     _require_foreground(named, model)
-    name, *others = _foreground(named)
+    return object_prompt(named, mode.settings, model)
+
+
+def object_prompt(named: NamedClicks, settings: RunSettings, model: str) -> Prompt:
+    """Make the prompt for one object, which has the name of its clicks, or else that of the model's only label."""
+    name, *others = _foreground(named) or settings.labels
     if others:
         raise LowmemError(f"Model {model!r} segments one object at a time, not {list_text([name, *others])}.")
-    value = [1, *mode.settings.labels.values()][class_named(name, mode.settings.labels)]
+    value = [1, *settings.labels.values()][class_named(name, settings.labels)]
     return Prompt(_joined(named, {name: 1}), {name: value}, [0, 1])
 
 

@@ -181,28 +181,34 @@ class Output:
     ) -> tuple[dict[str, Size], list[str]]:
         """Run the model and write its mask. Return the (I, J, K) centre of each label that was found, and any notes."""
         geometry, box, summary = self.volume.geometry, self.request.box, self.request.summary
-        names, notes = ["", *self.labels], []
+        if not labels_overlap(self.settings):
+            with mask_slabs(scan, geometry, segmenter, job, cache, box, clicks, memo) as slabs:
+                return self.write_slabs(scan, slabs, cache)
+        names = ["", *self.labels]
         if summary:
             summary.begin(scan, geometry, names[1:])
-        if labels_overlap(self.settings):
-            numbers = {label: number for label, number in enumerate(self.prompt.numbers) if number}
-            with structure_masks(scan, geometry, segmenter, job, cache, numbers, box, clicks, memo) as masks:
-                notes = self._write_structures(masks)
-                if summary:
-                    summary.add_structures(masks)
-                return {names[number]: masks.centre(number) for number in sorted(masks.bounds)}, notes
+        numbers = {label: number for label, number in enumerate(self.prompt.numbers) if number}
+        with structure_masks(scan, geometry, segmenter, job, cache, numbers, box, clicks, memo) as masks:
+            notes = self._write_structures(masks)
+            if summary:
+                summary.add_structures(masks)
+            return {names[number]: masks.centre(number) for number in sorted(masks.bounds)}, notes
 
-        centroids = Centroids()
-        with mask_slabs(scan, geometry, segmenter, job, cache, box, clicks, memo) as slabs:
-            # A network's class becomes a place among the mask's labels, and that place becomes a value in the file.
-            numbered = centroids.watching(_renumbered(slabs, np.array(self.prompt.numbers, np.uint8)))
-            numbered = summary.watching(numbered) if summary else numbered
-            if self.request.format in (PER_STRUCTURE, *DICOM_FORMATS):
-                with StructureMasks(geometry.shape, cache.root) as masks:
-                    masks.add_slabs(numbered, {number: number for number in range(1, len(names))})
-                    notes = self._write_structures(masks)
-            else:
-                self._write_one_file(_renumbered(numbered, self._values))
+    def write_slabs(self, scan: Entry, slabs: Iterator[np.ndarray], cache: Cache) -> tuple[dict[str, Size], list[str]]:
+        """Write a mask that comes as `mask_slabs` gives it. Return what `write` does."""
+        geometry, summary = self.volume.geometry, self.request.summary
+        names, notes, centroids = ["", *self.labels], [], Centroids()
+        # A network's class becomes a place among the mask's labels, and that place becomes a value in the file.
+        numbered = centroids.watching(_renumbered(slabs, np.array(self.prompt.numbers, np.uint8)))
+        if summary:
+            summary.begin(scan, geometry, names[1:])
+            numbered = summary.watching(numbered)
+        if self.request.format in (PER_STRUCTURE, *DICOM_FORMATS):
+            with StructureMasks(geometry.shape, cache.root) as masks:
+                masks.add_slabs(numbered, {number: number for number in range(1, len(names))})
+                notes = self._write_structures(masks)
+        else:
+            self._write_one_file(_renumbered(numbered, self._values))
         return {names[number]: centre for number, centre in centroids.by_class().items()}, notes
 
     @property

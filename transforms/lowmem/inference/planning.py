@@ -161,21 +161,12 @@ class RunPlanner(Planner):
         return read_bytes(self._scan_steps, self.mode.read_size(size), self.settings)
 
     def choose(self) -> Plan:
-        """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the GPU too small."""
         candidates = self.candidates()
-        if plan := self._first_fit(candidates, self.budget):
-            if plan.placement.backend == candidates[0].backend:
-                return plan
-            note = "The CPU's fast back end does not fit the RAM that is free or 'ram_budget', so Run is slower."
-            return replace(plan, notes=(*plan.notes, note))
-        budget, smallest = self.budget, self.plan_for(candidates[-1])
-        wanted = smallest.gpu_bytes_with_margin
-        is_allowed = wanted <= (self.settings.gpu_budget or math.inf)
-        may_leave = is_allowed and (self.settings.device == "auto" or self._fits_the_empty_gpu(smallest))
-        if may_leave and wanted > budget.gpu_bytes and (plan := self.next_leaner(smallest)):
-            note = f"Run does not fit {self._gpu_budget_text()}, so the network is on the CPU, which is slower."
-            return replace(plan, notes=(note,))
-        raise self._refusal(smallest, [])
+        plan, fastest = self._first_fit_or_cpu(candidates), candidates[0]
+        if plan.placement.network != fastest.network or plan.placement.backend == fastest.backend:
+            return plan
+        note = "The CPU's fast back end does not fit the RAM that is free or 'ram_budget', so Run is slower."
+        return replace(plan, notes=(*plan.notes, note))
 
     def candidates(self) -> list[Placement]:
         """List the placements on the budget's device, from the fastest to the leanest."""

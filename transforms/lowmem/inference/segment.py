@@ -17,6 +17,7 @@ from lowmem.inference.run import run_model
 from lowmem.inference.scan_checks import check_scan
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, stages_of
+from lowmem.models.sam import SamModel
 from lowmem.preprocessing.model_input import ModelInput
 from lowmem.volumes.scans import open_scan
 from lowmem.volumes.volume import Volume
@@ -43,19 +44,22 @@ def segment(
     Where the two differ and `declared_values` is not given, the result's notes say so.
     With `roi`, the voxel indices `[i0, i1, j0, j1, k0, k1]`, only that box is segmented and the rest is background.
     `clicks` are `[i, j, k]` voxel indices under the names of labels or `background`. The mask of a model that crops
-    around them has only the labels that are named there.
+    around them has only the labels that are named there. For SAM 2, `roi` is a box around the object, and may
+    be flat, as in `[i0, i1, j0, j1, k, k]`.
     Without `compress`, a NRRD mask is raw. A .seg.nrrd mask has the names of the labels. Labels that overlap
     need one, or `per_structure`. With that, `output` is a folder, which gets a file NAME.nii.gz of 0 and 1 for each.
     A .dcm file is a DICOM SEG or, with `format="rtstruct"`, an RTSTRUCT. Both need a DICOM scan.
     A file at `output` is replaced, once the new one is whole.
     """
     volume = open_scan(scan, stages_of(model)[0].run_settings())
-    request = make_request(volume, Path(output), asked_format(format, per_structure), declared_values, roi, clicks)
+    format = asked_format(format, per_structure)
+    request = make_request(volume, model, Path(output), format, declared_values, roi, clicks)
     return run_request(volume, model, replace(request, compress=compress))
 
 
 def make_request(
     volume: Volume,
+    model: Model | Pipeline,
     output: Path,
     format: str | None,
     declared_values: bool | None,
@@ -64,11 +68,15 @@ def make_request(
 ) -> Request:
     format = format_of(output, format)
     refuse_overwriting(volume, [output])
-    box = None if roi is None else roi_box(roi, volume)
+    box = None if roi is None else roi_box(roi, volume, may_be_flat=isinstance(model, SamModel))
     return Request(output, box, named_clicks(clicks or {}, volume), declared_values, format=format)
 
 
 def run_request(volume: Volume, model: Model | Pipeline, request: Request) -> Segmentation:
+    if isinstance(model, SamModel):
+        from lowmem.inference.sam.run import run_sam  # It imports the package `sam2`, which no other model needs.
+
+        return run_sam(volume, model, request)
     return run_pipeline(volume, model, request) if isinstance(model, Pipeline) else run_model(volume, model, request)
 
 

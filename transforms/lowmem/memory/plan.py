@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from lowmem.devices.gpu import CONTEXT_BYTES
@@ -11,7 +12,7 @@ from lowmem.devices.placement import CPU, Placement
 from lowmem.devices.precision import choose_precision, faulty_cudnn
 from lowmem.errors import LowmemError
 from lowmem.memory.budget import HEADROOM_BYTES, Budget
-from lowmem.memory.estimate import profile_of
+from lowmem.memory.estimate import NetworkProfile, profile_of
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.units import MIB, size_text
@@ -93,9 +94,12 @@ class Planner(ABC):
     def __init__(self, settings: RunSettings, budget: Budget) -> None:
         self.settings = settings
         self.budget = budget
-        self.profile = profile_of(settings)
         self.may_checkpoint = False
         self._is_3d = settings.network.get("spatial_dims") != 2
+
+    @cached_property
+    def profile(self) -> NetworkProfile:
+        return profile_of(self.settings)
 
     @abstractmethod
     def plan_for(self, placement: Placement) -> Plan:
@@ -134,6 +138,22 @@ class Planner(ABC):
 
     def _first_fit(self, candidates: list[Placement], budget: Budget) -> Plan | None:
         return next((self._with_notes(plan) for plan in map(self.plan_for, candidates) if plan.fits(budget)), None)
+
+    def _first_fit_or_cpu(self, candidates: list[Placement]) -> Plan:
+        """A Run goes to the CPU if others hold the room it needs, or if `device` is auto and the GPU too small."""
+        if plan := self._first_fit(candidates, self.budget):
+            return plan
+        budget, smallest = self.budget, self.plan_for(candidates[-1])
+        wanted = smallest.gpu_bytes_with_margin
+        is_allowed = wanted <= (self.settings.gpu_budget or math.inf)
+        may_leave = is_allowed and (self.settings.device == "auto" or self._fits_the_empty_gpu(smallest))
+        if may_leave and wanted > budget.gpu_bytes and (plan := self.next_leaner(smallest)):
+            note = f"Run does not fit {self._gpu_budget_text()}, so the network is on the CPU, which is slower."
+            return replace(plan, notes=(note,))
+        raise self._refusal(smallest, [])
+
+    def _size_text(self) -> str:
+        return f"roi_size {as_text(self.settings.roi_size)}"
 
     def _with_notes(self, plan: Plan) -> Plan:
         settings, placement, notes = self.settings, plan.placement, []
@@ -177,5 +197,5 @@ class Planner(ABC):
             raised = f"set ram_budget={needed.replace(' ', '')}"
             remedy = raised if self.settings.ram_budget else f"free that much; or {raised}, if there is swap"
             remedies = [remedy, *remedies]
-        message = f"{self.title} with roi_size {as_text(self.settings.roi_size)} needs at least {problem}."
+        message = f"{self.title} with {self._size_text()} needs at least {problem}."
         return NoFitError(f"{message} What would work: {'; or '.join(remedies)}.", smallest)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.errors import LowmemError
-from lowmem.models import files
+from lowmem.models import files, sam
 from lowmem.models.card import model_card
 from lowmem.models.checkpoint import meta_checkpoint
 from lowmem.models.foreign import ForeignModel, Part
@@ -16,8 +16,10 @@ from lowmem.models.importers import auto3dseg, bundle, totalsegmentator
 from lowmem.models.loading import load_model
 from lowmem.models.model import Model
 from lowmem.models.pipeline import load_pipeline, pipeline_file
+from lowmem.models.sam import SamModel
 from lowmem.models.sources import STOCK
 from lowmem.settings.layers import resolve
+from lowmem.settings.sam import MODELS as SAM_MODELS
 from lowmem.settings.schema import Settings
 
 # These are the states of a model's weights. A pipeline has the first one that any of its stages has.
@@ -45,7 +47,7 @@ class Summary:
 
 def summaries(settings: Mapping[str, Any], app_dir: Path) -> list[Summary]:
     """Describe every model that is built in, is in the app's folders, or has been installed by another program."""
-    described = [*files.known_files(app_dir), *totalsegmentator.names()]
+    described = [*files.known_files(app_dir), *SAM_MODELS, *totalsegmentator.names()]
     installed = [str(source) for importer in (bundle, auto3dseg) for source in importer.installed(app_dir)]
     found = [_summary_or_error(name, settings, app_dir) for name in dict.fromkeys([*described, *installed])]
     taken = {file for each in found for file in each.files}
@@ -77,6 +79,10 @@ def summary(name: str, settings: Mapping[str, Any], app_dir: Path) -> Summary:
 
 def _of_model(name: str, model: Model) -> Summary:
     settings, path = model.run_settings(), model.weights_path()
+    if isinstance(model, SamModel):  # Weights of others have terms of their own.
+        licence = sam.LICENCE if model.source.startswith("facebook/sam2") else ""
+        own = Summary(name, settings.description, licence=licence, credit=sam.CREDIT, weights=NOT_DOWNLOADED)
+        return _with_files(own, DOWNLOADED, [path]) if path else own
     if model.is_new_name and not (path or "labels" in model.stated):
         raise LowmemError(f"There is no model {name!r}. 'lowmem models' lists those that there are.")
     structures = {settings.merged: 1} if settings.merged else settings.mask_labels

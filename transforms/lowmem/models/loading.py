@@ -16,10 +16,12 @@ from lowmem.models.imported import ImportedModel
 from lowmem.models.importers import totalsegmentator
 from lowmem.models.importers.registry import find_foreign
 from lowmem.models.model import Model
+from lowmem.models.sam import SamModel
 from lowmem.models.trust import is_safe_network
 from lowmem.networks.arguments import typed_arguments
 from lowmem.networks.build import network_class
 from lowmem.preprocessing.conflicts import check_preprocessing
+from lowmem.settings import sam
 from lowmem.settings.layers import Layer, merge, nearest, parse_layer, setting_name, with_default_input_mode
 from lowmem.settings.recipes import channel_recipes
 from lowmem.settings.schema import AUTO, AUTOMATIC, NAMES
@@ -42,12 +44,14 @@ def load_model(
     Args:
         name_or_file: a built-in name, the name of a file in `app_dir/models`, the path of a model
             file or of weights that Train wrote, a TotalSegmentator task, the path of an nnU-Net model, a
-            bundle or an Auto3DSeg model, or a new name, which extends `segmentation`.
+            bundle or an Auto3DSeg model, `sam_2d`, `sam_3d`, or a new name, which extends `segmentation`.
         settings: settings that override the model's own. Text is read as on the command line.
         app_dir: the folder whose `model` subfolder holds the published weights.
         weights: a file to use in place of the published weights. It also gives the labels if nothing else does.
     """
     name_or_file, app_dir = str(name_or_file), Path(app_dir).absolute()
+    if prompted := _sam_model(name_or_file, settings or {}, app_dir):
+        return prompted.with_weights(weights) if weights else prompted
     foreign = foreign_model(name_or_file, app_dir, has_labels="labels" in (settings or {}))
     name = foreign.name if foreign else files.model_name(name_or_file, app_dir)
     flags = parse_layer(dict(settings or {}), f"Model {name!r}", Path.cwd())
@@ -61,6 +65,26 @@ def load_model(
         return model.with_weights(weights) if weights else model
     model = _with_typed_arguments(_from_model_file(name, file_of(name_or_file, app_dir), flags, app_dir))
     return _checked(model.with_weights(weights) if weights else model)
+
+
+def is_sam(name_or_file: str, app_dir: Path) -> bool:
+    return _sam_base(name_or_file, app_dir) is not None
+
+
+def _sam_base(name_or_file: str, app_dir: Path) -> str | None:
+    """Return the name of SAM 2 that is given, or that the model's file extends. A model of the user's comes first."""
+    if file := files.find_file(name_or_file, app_dir):
+        base = str(files.read_file(file).get("extends")).strip().lower()
+        return base if base in sam.MODELS else None
+    return name_or_file if name_or_file in sam.MODELS and not files.is_known_name(name_or_file, app_dir) else None
+
+
+def _sam_model(name_or_file: str, settings: Mapping[str, Any], app_dir: Path) -> SamModel | None:
+    if not (base := _sam_base(name_or_file, app_dir)):
+        return None
+    name, file = files.model_name(name_or_file, app_dir), files.find_file(name_or_file, app_dir)
+    flags = parse_layer(dict(settings), f"Model {name!r}", Path.cwd())
+    return SamModel.of(name, base, merge(_read_model_file(file)[1] if file else {}, flags), app_dir)
 
 
 def foreign_model(name_or_path: str, app_dir: Path, has_labels: bool = False) -> ForeignModel | None:
@@ -217,7 +241,7 @@ def _checked(model: Model) -> Model:
 
 def _check_new_name(name: str, app_dir: Path, flags: Layer) -> None:
     known = list(files.known_files(app_dir))
-    tasks = [] if files.is_known_name(name, app_dir) else totalsegmentator.names()
+    tasks = [] if files.is_known_name(name, app_dir) else [*totalsegmentator.names(), *sam.MODELS]
     is_described = {"labels", "spacing", "weights"} & set(flags) or files.is_known_name(name, app_dir)
     if name.lower().endswith(files.WEIGHTS_SUFFIXES) and (Path(name).name != name or not is_described):
         raise LowmemError(f"There is no weights file {Path(name).absolute()}.")

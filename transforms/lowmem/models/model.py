@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lowmem.errors import LowmemError
 from lowmem.models.checkpoint import Checkpoint, meta_checkpoint, read_checkpoint
@@ -56,6 +56,8 @@ class Model:
     file_name: str = ""  # the stem of its weights and its folder, where the stock app does not use the model's name
     chosen_weights: Path | None = None  # named by --weights, or named in place of the model
     is_new_name: bool = False  # whether no file describes it
+
+    is_trainable: ClassVar[bool] = True
 
     @property
     def stem(self) -> str:

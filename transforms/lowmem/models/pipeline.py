@@ -11,6 +11,7 @@ from lowmem.errors import LowmemError
 from lowmem.models.files import read_file
 from lowmem.models.loading import file_of, load_model, pipeline_is_no_model
 from lowmem.models.model import Model
+from lowmem.models.sam import SamModel
 from lowmem.settings import values
 from lowmem.settings.layers import setting_name
 from lowmem.settings.limits import MOST_STAGES
@@ -40,7 +41,10 @@ class Pipeline:
 
     @classmethod
     def of(cls, name: str, file: PipelineFile, load: Callable[[str], Model]) -> "Pipeline":
-        return cls(name, file, tuple(map(load, file.stages)))
+        stages = tuple(map(load, file.stages))
+        if prompted := [stage.name for stage in stages if isinstance(stage, SamModel)]:
+            raise LowmemError(f"{prompted[0]} is SAM 2, which cannot be a stage of the pipeline {name}. Run it alone.")
+        return cls(name, file, stages)
 
     def with_request(self, request: Mapping[str, Any]) -> "Pipeline":
         return replace(self, stages=tuple(stage.with_request(request) for stage in self.stages))

@@ -1,6 +1,7 @@
 """Parse the settings that one source states into a layer, and merge layers into `Settings`."""
 
 import difflib
+import os
 from collections.abc import Collection, ItemsView, KeysView, Mapping, ValuesView
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ def parse_layer(given: Mapping[Any, Any], source: str, folder: Path, other_names
         raise LowmemError(f"{source}: {name} cannot be {shown}: {reason}.") from error
 
     layer: Layer = automatic | {name: getattr(parsed, name) for name in raw}
+    if "sam_weights" in layer and os.path.exists(path := _anchored(Path(layer["sam_weights"]), folder)):  # noqa: PTH110
+        layer["sam_weights"] = str(path)  # Otherwise it names a model on the hub.
     if network_arguments:
         if "network" in automatic:
             raise LowmemError(f"{source}: network.{min(network_arguments)} needs a stated 'network', not {AUTO}.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from lowmem.settings import limits, values
+from lowmem.settings import limits, sam, values
 from lowmem.settings.aliases import read_aliases
 from lowmem.settings.labels import read_labels
 from lowmem.settings.recipes import Recipes, read_intensity
@@ -189,7 +189,19 @@ class WeightsSettings(_Frozen):
     pretrained_sha256: Annotated[str, BeforeValidator(values.sha256)] = ""
 
 
-class Settings(WeightsSettings, TrainSettings):
+class SamSettings(_Frozen):
+    """These settings say which weights SAM 2 has, and how it is shown a scan. Other models pass over them."""
+
+    sam_weights: Annotated[str, BeforeValidator(sam.weights)] = sam.DEFAULT_WEIGHTS
+    sam_window: Annotated[str | tuple[float, float], BeforeValidator(sam.window)] = "auto"
+    sam_plane: Annotated[str, BeforeValidator(lambda value: values.one_of(sam.PLANES, value))] = "auto"
+    sam_direction: Annotated[str, BeforeValidator(lambda value: values.one_of(sam.DIRECTIONS, value))] = "both"
+    sam_size: Annotated[int, BeforeValidator(values.count_or_auto), AfterValidator(sam.size)] = 0
+    sam_crop: bool = True
+    sam_step: Annotated[float, Field(ge=0, le=limits.WIDEST_SPACING_MM)] = 3.0
+
+
+class Settings(SamSettings, WeightsSettings, TrainSettings):
     """This class has every setting that a model file can state."""
 
     description: Annotated[str, BeforeValidator(values.text)] = ""
@@ -208,5 +220,5 @@ RECORDED = (*TRAINED, *RECIPE, "max_epochs", "steps_per_epoch", "max_minutes", "
 AUTOMATIC = ("spacing", "roi_size", "intensity", "network", *RECIPE, "workers")
 AUTO = "auto"
 # A request never chooses code, weights or a path, nor what the classes are.
-_LOCATIONS = (*WeightsSettings.model_fields, "cache_dir", "cache_limit", "tracking_uri", "ensemble", "split")
-NOT_BY_REQUEST = ("labels", "aliases", "merged", "network", *INPUT_MODE, *_LOCATIONS)
+_LOCATIONS = ("sam_weights", "cache_dir", "cache_limit", "tracking_uri", "ensemble", "split")
+NOT_BY_REQUEST = ("labels", "aliases", "merged", "network", *INPUT_MODE, *WeightsSettings.model_fields, *_LOCATIONS)

@@ -37,13 +37,13 @@ def _is_meant_as_clicks(key: str, value: Any) -> bool:
     return bool(value) and isinstance(value, list) and key != "roi" and setting_name(key) not in NAMES
 
 
-def deepgrow_clicks(request: Mapping[str, Any], settings: ModelSettings) -> dict[str, Any]:
-    """Return the clicks inside and outside one object, for the model with `settings`. OHIF sends no label or slice."""
+def deepgrow_clicks(request: Mapping[str, Any], is_2d: bool) -> dict[str, Any]:
+    """Return the clicks inside and outside one object. OHIF sends no label or slice."""
     name, slice_index = request.get("label") or "foreground", request.get("slice")
     if not isinstance(name, str) or name_key(name) == BACKGROUND:
         raise LowmemError(f"label cannot be {name!r}. Select the segment that the clicks are for.")
     clicks = {name: request.get("foreground") or [], BACKGROUND: request.get("background") or []}
-    if settings.crop[0] != 1 or slice_index is None:
+    if not is_2d or slice_index is None:
         return clicks
     return {key: _in_slice(points, slice_index) for key, points in clicks.items()}
 

@@ -47,6 +47,8 @@ def infer_tasks(models: dict[str, Model], pipelines: dict[str, Pipeline]) -> dic
 class LowmemInferTask(InferTask):
     """This task runs a model or a pipeline, and describes it to clients."""
 
+    _own_settings: tuple[str, ...] = ()  # Only this kind of task reads them from a request.
+
     def __init__(self, model: Model | Pipeline, takes_clicks: bool = True) -> None:
         self.model = model
         self.stages = model.stages if isinstance(model, Pipeline) else (model,)
@@ -93,16 +95,11 @@ class LowmemInferTask(InferTask):
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         settings, scan = self.stages[0].run_settings(), Path(request["image"])
         kind, mask = self._infer_type(settings), options.mask_path(scan, request)
-        clicks, warnings = None, list[str]()
-        if kind == InferType.DEEPEDIT:
-            clicks, warnings = deepedit_clicks(request, settings)
-        elif kind == InferType.DEEPGROW:
-            clicks = deepgrow_clicks(request, settings)
-        # Beside clicks, Slicer's box is a prompt for SAM2, and DeepGrow's result goes into the selected segment.
-        roi = (request.get("roi") or None) if kind == InferType.SEGMENTATION else None
+        clicks, roi, warnings = self._prompts(request, settings)
+        # DeepGrow's result goes into the selected segment.
         declared = options.wants_declared_values(request) and kind != InferType.DEEPGROW
 
-        requested = options.requested_settings(request, click_keys(request))
+        requested = options.requested_settings(request, click_keys(request), self._own_settings)
         compress = options.wants_compression(request)
         if self._has_sigmoid():
             requested.setdefault("painted", self._paints_for(request))
@@ -126,6 +123,15 @@ class LowmemInferTask(InferTask):
                 for name, centre in result.centroids.items()
             },
         }
+
+    def _prompts(self, request: dict[str, Any], settings: ModelSettings) -> tuple[Any, Any, list[str]]:
+        """Return the request's clicks, its box, and any warnings. Beside clicks, Slicer's box is meant for SAM 2."""
+        if (kind := self._infer_type(settings)) == InferType.DEEPEDIT:
+            clicks, warnings = deepedit_clicks(request, settings)
+            return clicks, None, warnings
+        if kind == InferType.DEEPGROW:
+            return deepgrow_clicks(request, is_2d=settings.crop[0] == 1), None, []
+        return None, request.get("roi") or None, []
 
     def _has_sigmoid(self) -> bool:
         return self.stages[-1].run_settings().activation == "sigmoid"

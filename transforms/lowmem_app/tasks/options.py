@@ -12,7 +12,8 @@ from lowmem import LowmemError
 from lowmem.devices.gpu import gpu_names
 from lowmem.models.model import Model
 from lowmem.settings.layers import as_text, nearest, setting_name
-from lowmem.settings.schema import AUTO, NAMES, TRAINED, Settings
+from lowmem.settings.sam import PLANES
+from lowmem.settings.schema import AUTO, NAMES, TRAINED, SamSettings, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
 from lowmem.volumes.names import EXTENSIONS, split_name
@@ -23,9 +24,10 @@ logger = logging.getLogger(__name__)
 HARDWARE_OPTIONS = ("all_in_gpu", "gpu_budget", "precision")
 _SWITCH = ("auto", "false", "true")
 _CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
+_CHOICES |= {"sam_plane": PLANES}
 # Clients send keys such as `action` and `zoom` for ends of their own, so those that resemble these names are ignored.
 _OF_IMPORTED_MODELS = ("activation", "resampling", "zoom", "crop_above", "crop_margin", "cascade_channels")
-_REQUEST_NAMES = [name for name in NAMES if name not in _OF_IMPORTED_MODELS]
+_REQUEST_NAMES = [name for name in NAMES if name not in (*_OF_IMPORTED_MODELS, *SamSettings.model_fields)]
 _STOCK_NAMES = {"train_batch_size": "batch_size", "sw_overlap": "overlap"}
 _DECLARED_VALUES = ("declared_values", "restore_label_idx")  # our name for the option, and MONAI Label's
 # The server, its clients and the stock tasks use these keys, and none of them is a setting here.
@@ -37,7 +39,7 @@ _NOT_SETTINGS = {
     *("name", "val_batch_size", "gpus", "local_rank", "dataset", "dataloader", "run_id"),
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
-    *("distributed_backend", "distributed_url", "checkpoint", "folder"),
+    *("distributed_backend", "distributed_url", "checkpoint", "folder", "pylab", "cache_image"),
 }
 
 
@@ -81,8 +83,13 @@ def _default_of_control(name: str, value: Any) -> Any:
     return as_text(value) if isinstance(value, tuple) else value
 
 
-def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
-    """Pick the settings out of a request. A key that is almost a setting's name is kept, so that it is refused."""
+def requested_settings(
+    request: Mapping[str, Any], ignored: Collection[str] = (), own: Collection[str] = ()
+) -> dict[str, Any]:
+    """Pick the settings out of a request. A key that is almost a setting's name is kept, so that it is refused.
+
+    `own` names the settings that only the caller's kind of model has.
+    """
     settings: dict[str, Any] = {}
     for key, value in request.items():
         name = setting_name(key)
@@ -94,7 +101,7 @@ def requested_settings(request: Mapping[str, Any], ignored: Collection[str] = ()
             settings.setdefault(_STOCK_NAMES[name], value)
         elif name == "device":
             settings[name] = generic.name_to_device(str(value))
-        elif nearest(name.partition(".")[0], [*_REQUEST_NAMES, *_STOCK_NAMES], cutoff=0.7):
+        elif nearest(name.partition(".")[0], [*_REQUEST_NAMES, *_STOCK_NAMES, *own], cutoff=0.7):
             settings[name] = value
         else:
             logger.warning("The request's key %r is no setting, and is ignored.", key)

@@ -1,0 +1,70 @@
+"""Run SAM 2 on the slices of a view, on the device that the plan allows, and keep the features of each."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numpy as np
+import torch
+
+from lowmem.cache.memo import Memo
+from lowmem.devices.placement import CPU
+from lowmem.devices.precision import autocast
+from lowmem.inference.sam.view import View
+from lowmem.memory.fallback import OomFallback
+from lowmem.memory.plan import Plan
+from lowmem.networks.copies import copy_to, shallow_copy
+from lowmem.networks.sam import Choice, Features, Frame, MemoryBank, Sam, for_a_video
+
+T = TypeVar("T")
+
+
+class SamPredictor:
+    """Between its steps, it holds only the network on a GPU. So any step can be repeated on the CPU."""
+
+    def __init__(self, network: Sam, fallback: OomFallback, memo: Memo) -> None:
+        self._on_cpu = self._network = cast(Sam, shallow_copy(network))
+        self._fallback, self._memo = fallback, memo
+        self._last: tuple[str, Features] | None = None
+
+    def decode(
+        self,
+        view: View,
+        index: int,
+        points: torch.Tensor,
+        bank: MemoryBank | None = None,
+        earlier: Frame | None = None,
+        choose: Choice = for_a_video,
+    ) -> Frame:
+        """Find the object in the slice `index`. `Sam.decode` explains the other arguments."""
+        features = self._features(view, index)
+        return self._attempt(
+            "while decoding a mask", view, lambda network: network.decode(features, points, bank, earlier, choose)
+        )
+
+    def remember(self, view: View, index: int, frame: Frame, is_prompted: bool) -> Frame:
+        features = self._features(view, index)
+        return self._attempt(
+            "while encoding a mask", view, lambda network: network.remember(features, frame, is_prompted)
+        )
+
+    def _features(self, view: View, index: int) -> Features:
+        def encode(network: Sam) -> np.ndarray:
+            return torch.cat([each.flatten() for each in network.encode(view.image(index))]).numpy()
+
+        key = f"{view.key} {index} {self._fallback.plan.placement.precision}"
+        if self._last is None or self._last[0] != key:
+            values = self._memo.load_or_compute(key, lambda: self._attempt("while encoding a slice", view, encode))
+            self._last = key, Features.of(torch.from_numpy(values), view.size)
+        return self._last[1]
+
+    def _attempt(self, doing: str, view: View, step: Callable[[Sam], T]) -> T:
+        @torch.no_grad()
+        def on_device(plan: Plan) -> T:
+            device = plan.placement.network
+            if self._network.device != device:
+                self._network = self._on_cpu if device == CPU else cast(Sam, copy_to(self._on_cpu, device))
+            with autocast(device, plan.placement.precision):
+                self._network.set_size(view.size)
+                return step(self._network)
+
+        return self._fallback.attempt(doing, on_device)
