@@ -113,9 +113,7 @@ def time_clicks(own: Server, name: str, truth: np.ndarray) -> None:
         firsts.append(ask(own, "sam_2d", foreground=[click], slice=k)[1])
         seconds.append(ask(own, "sam_2d", foreground=[click, [i + 2, j, k]], slice=k)[1])
     first, second = median(firsts), median(seconds)
-    print(
-        f"{name}, the median of 5 slices: the first click {first:.2f} s, the second {second:.3f} s, {first / second:.1f}×"
-    )
+    print(f"{name}, median of 5 slices: first click {first:.2f} s, second {second:.3f} s, {first / second:.1f}×")
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ def fetch_weights(source: str) -> Path:
     try:
         return Path(hub.hf_hub_download(model, file or _USUAL_FILE))
     except Exception as error:  # The hub's client, its transport and the disk each have errors of their own.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise LowmemError(
             f"There is no file or folder {source} here, and {file or _USUAL_FILE} could not be downloaded from "
             f"https://huggingface.co/{model} ({reason}). Save the weights from there, and set 'sam_weights' to their "

@@ -18,9 +18,9 @@ class Centroids:
     def watching(self, slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """Pass consecutive (I, J, thickness) uint8 slabs through."""
         for slab in slabs:
-            for plane in slab.T:
-                self._add(plane)
-                self._slices += 1
+            for index, plane in enumerate(slab.T if slab.max() else (), start=self._slices):
+                self._add(plane, index)
+            self._slices += slab.shape[2]
             yield slab
 
     def by_class(self, fewest_voxels: int = 1) -> dict[int, Size]:
@@ -29,7 +29,7 @@ class Centroids:
         present = [number for number in np.flatnonzero(counts >= fewest_voxels).tolist() if number]
         return {number: tuple(int(sums[number] // counts[number]) for sums in places) for number in present}
 
-    def _add(self, plane: np.ndarray) -> None:
+    def _add(self, plane: np.ndarray, index: int) -> None:
         flat, columns = plane.ravel(), plane.shape[1]
         bounds = run_bounds(flat, columns)
         starts, lengths = bounds[:-1], np.diff(bounds).astype(float)
@@ -37,5 +37,5 @@ class Centroids:
         counts = np.bincount(classes, lengths, _CLASSES)
         self._sums[0] += np.bincount(classes, lengths * (starts - rows * columns + (lengths - 1) / 2), _CLASSES)
         self._sums[1] += np.bincount(classes, lengths * rows, _CLASSES)
-        self._sums[2] += counts * self._slices
+        self._sums[2] += counts * index
         self._sums[3] += counts

@@ -28,7 +28,10 @@ def choose_mask(image: torch.Tensor | None, points: torch.Tensor, masks: torch.T
     counts = followed == followed.max()
     if image is not None and is_inside.any():
         grey = _grey(image)
-        clicked = functional.avg_pool2d(grey[None], 3, 1, 1, count_include_pad=False)[0, rows, columns][is_inside]
+        # The median of a pixel and its four neighbours is moved neither by noise nor by an edge beside the click.
+        down, right = torch.tensor([[0, 0, 0, -1, 1], [0, -1, 1, 0, 0]])[..., None]
+        around = [(at[is_inside] + by).clamp(0, len(grey) - 1) for at, by in ((rows, down), (columns, right))]
+        clicked = grey[around[0], around[1]].median(0).values
         is_similar = torch.zeros_like(grey, dtype=torch.bool)
         for level in clicked.round().unique():
             is_similar |= (grey - level).abs() < _SIMILAR_GREY

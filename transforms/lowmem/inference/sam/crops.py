@@ -42,7 +42,8 @@ def crops(scan: Entry, prompts: SlicePrompts, model: SamModel, predictor: SamPre
         margin = _AROUND_BOX if prompts.has_depth else _AROUND_FLAT_BOX
     else:
         widest, margin = whole.around(prompts.inside[0, 1:], WIDEST_MM), _AROUND_CLICK
-        centre, width_mm = _measured(_at_click(prompts.inside[0], widest, predictor), whole)
+        find = partial(_at_click, prompts.inside[0], widest, predictor)
+        centre, width_mm = _measured(predictor.kept(widest, f"click {prompts.inside[0]}", find), whole)
     # In a box with a depth, a crop also keeps the neighbours out of sight, into which SAM 2 would stray.
     is_wanted = (model.is_3d and prompts.has_depth) or width_mm / widest.side_mm * widest.size < _LARGE_PIXELS
     narrower = _narrower(widest, centre, margin * width_mm) if settings.sam_crop and is_wanted else ()

@@ -1,5 +1,6 @@
 """Run SAM 2 on the slices of a view, on the device that the plan allows, and keep the features of each."""
 
+import threading
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -12,19 +13,20 @@ from lowmem.devices.precision import autocast
 from lowmem.inference.sam.view import View
 from lowmem.memory.fallback import OomFallback
 from lowmem.memory.plan import Plan
-from lowmem.networks.copies import copy_to, shallow_copy
+from lowmem.networks.copies import copy_to
 from lowmem.networks.sam import Choice, Features, Frame, MemoryBank, Sam, for_a_video
 
 T = TypeVar("T")
+_stepping = threading.Lock()  # Runs in several threads share the network, and each step sets its size.
 
 
 class SamPredictor:
     """Between its steps, it holds only the network on a GPU. So any step can be repeated on the CPU."""
 
     def __init__(self, network: Sam, fallback: OomFallback, memo: Memo) -> None:
-        self._on_cpu = self._network = cast(Sam, shallow_copy(network))
+        self._on_cpu = self._network = network
         self._fallback, self._memo = fallback, memo
-        self._last: tuple[str, Features] | None = None
+        self._last: tuple[tuple[str, int], Features] | None = None
 
     def decode(
         self,
@@ -47,14 +49,17 @@ class SamPredictor:
             "while encoding a mask", view, lambda network: network.remember(features, frame, is_prompted)
         )
 
+    def kept(self, view: View, what: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """Return what the network has computed from `view`, if that is in the cache, or else compute and keep it."""
+        return self._memo.load_or_compute(f"{view.key} {what} {self._fallback.plan.placement.precision}", compute)
+
     def _features(self, view: View, index: int) -> Features:
         def encode(network: Sam) -> np.ndarray:
             return torch.cat([each.flatten() for each in network.encode(view.image(index))]).numpy()
 
-        key = f"{view.key} {index} {self._fallback.plan.placement.precision}"
-        if self._last is None or self._last[0] != key:
-            values = self._memo.load_or_compute(key, lambda: self._attempt("while encoding a slice", view, encode))
-            self._last = key, Features.of(torch.from_numpy(values), view.size)
+        if self._last is None or self._last[0] != (view.key, index):
+            values = self.kept(view, f"slice {index}", lambda: self._attempt("while encoding a slice", view, encode))
+            self._last = (view.key, index), Features.of(torch.from_numpy(values), view.size)
         return self._last[1]
 
     def _attempt(self, doing: str, view: View, step: Callable[[Sam], T]) -> T:
@@ -63,7 +68,7 @@ class SamPredictor:
             device = plan.placement.network
             if self._network.device != device:
                 self._network = self._on_cpu if device == CPU else cast(Sam, copy_to(self._on_cpu, device))
-            with autocast(device, plan.placement.precision):
+            with _stepping, autocast(device, plan.placement.precision):
                 self._network.set_size(view.size)
                 return step(self._network)
 
