@@ -43,6 +43,7 @@ def server(folder):
     app = copy_app(folder / "app")
     (app / "models" / "missing.yaml").write_text("extends: sam_3d")
     flags = {"models": "organs,missing", "sam2": "true", "organs.labels": "liver,spleen", "sam_size": 256}
+    flags |= {"sam_2d.sam_plane": "coronal"}  # The clients could not take such a mask.
     flags |= {"sam_weights": real_weights(), "missing.sam_weights": folder / "absent.pt", "device": "cpu"}
     with serving(app, folder / "studies", flags | {"cache_dir": folder / "cache"}) as server:
         yield server

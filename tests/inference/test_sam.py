@@ -89,6 +89,23 @@ def test_a_box_with_a_depth_bounds_the_mask_and_a_flat_one_does_not(run):
     assert dice(run(roi=[*sides[:2], 20, 20, 2, 20]), ORGAN) > 0.99  # It is drawn in a coronal slice.
 
 
+def test_a_click_on_the_bound_of_a_box_is_taken_into_it(run):
+    mask = run([14, 20, 15], roi=[*bounds(ORGAN, 1)[:4], 3, 15])
+    assert dice(mask, ORGAN & (np.indices(SHAPE)[2] <= 15)) > 0.99
+    assert mask[14, 20, 15]
+
+
+def test_in_2d_a_box_in_other_slices_changes_nothing(run):
+    assert np.array_equal(run(CENTRE, name="sam_2d", roi=[42, 44, 0, 9, 26, 32]), run(CENTRE, name="sam_2d"))
+
+
+def test_the_features_keep_to_a_share_of_the_cache(run, tmp_path):
+    for margin in (1, 5, 9):
+        run(roi=bounds(ORGAN, margin), cache_dir=tmp_path / "cache", cache_limit="400KiB", sam_window=f"{-margin},81")
+    sizes = [file.stat().st_size for file in tmp_path.glob("cache/*/scan-*/memo-*/*")]
+    assert 50_000 < sum(sizes) <= 100 * 1024 + max(sizes)
+
+
 def test_in_2d_each_clicked_slice_is_segmented_by_itself(run):
     mask = run(CENTRE, ABOVE, name="sam_2d")
     assert dice(mask, in_slice(ORGAN, 11) | in_slice(UPPER, 28)) > 0.99
@@ -157,7 +174,9 @@ def test_thin_slices_are_interpolated_and_the_memory_of_slices_is_bounded(run, n
     assert max(recent for _, recent in network.banks) == RECENT_FRAMES
 
 
-@pytest.mark.parametrize(("hu", "window"), [(60, "Soft tissue"), (-500, "lung"), (250, "contrast"), (900, "bone")])
+@pytest.mark.parametrize(
+    ("hu", "window"), [(60, "Soft tissue"), (-500, "lung"), (-300, "lung"), (250, "contrast"), (900, "bone")]
+)
 def test_the_window_of_a_ct_suits_the_clicked_tissue(run, network, tmp_path, hu, window):
     scan = save_nifti(tmp_path / "tissue.nii.gz", np.where(ORGAN, hu, -1000).astype(np.int16))
     for number, setting in enumerate(["auto", window, "-1000,-600"]):
@@ -195,6 +214,7 @@ def test_of_several_masks_the_clicked_tissue_wins_over_the_whole_body():
         ({"roi": [5, 6, 9, 20, 4, 5]}, "only a line"),
         ({"roi": [5, 5, 9, 20, 4, 20], "sam_plane": "axial"}, "only a line in the axial plane"),
         ({"roi": bounds(ORGAN), "inside": [BESIDE]}, r"\[34, 10, 11\] lies outside the box"),
+        ({"roi": bounds(ORGAN), "outside": [ABOVE], "name": "sam_2d"}, "neither the box nor a click"),
         ({"inside": [CENTRE] * 1001}, "at most 1,000 clicks"),
         ({"inside": [CENTRE], "sam_window": "200,100"}, "sam_window cannot be"),
         ({"inside": [CENTRE], "sam_size": 500}, "multiple of 32"),

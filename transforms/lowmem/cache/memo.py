@@ -49,6 +49,14 @@ class Memo:
             self.save(key, array := compute())
         return array
 
+    def trim(self, most_bytes: int) -> None:
+        """Delete the oldest arrays, until the others take at most `most_bytes`."""
+        with suppress(OSError):  # Another process may be doing the same.
+            files = [(file.stat(), file) for file in self._folder.iterdir()]
+            for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
+                if (most_bytes := most_bytes - status.st_size) < 0:
+                    file.unlink()
+
     def _packed(self, content: memoryview, itemsize: int) -> bytes:
         return igzip.compress(content, compresslevel=1)
 

@@ -7,7 +7,7 @@ from lowmem.settings.values import items
 
 MODELS = ("sam_2d", "sam_3d")
 DEFAULT_WEIGHTS = "facebook/sam2.1-hiera-tiny"
-PLANES = ("auto", "axial", "coronal", "sagittal")
+PLANES = ("auto", "axial", "coronal", "sagittal", "file")
 DIRECTIONS = ("both", "forward")
 STOCK = "stock"  # This window shows a slice as the stock app does.
 # Each is the lowest and the highest HU.

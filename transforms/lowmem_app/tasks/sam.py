@@ -36,27 +36,38 @@ class SamTask(LowmemInferTask):
         }
 
     def config(self) -> dict[str, Any]:
-        """Clients take the mask of a 2D model for one of the file's own slices, so that one offers no other plane."""
         settings = self._sam.run_settings()
         names = ["sam_window", *["sam_plane"] * self._sam.is_3d, "largest_cc", "gpu_budget", "precision"]
         return options.option_table(settings, names, ()) | {"sam_size": str(settings.sam_size or AUTO)}
+
+    def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Slicer and OHIF put the mask of a 2D model in the place of one of the file's own slices."""
+        is_box_alone = bool(request.get("roi")) and "slice" not in request  # Neither of them sends that.
+        return super().__call__(request if self._sam.is_3d or is_box_alone else {"sam_plane": "file"} | request)
 
     def _prompts(self, request: dict[str, Any], settings: ModelSettings) -> tuple[Any, Any, list[str]]:
         index, roi = request.get("slice"), request.get("roi") or None
         is_2d = not self._sam.is_3d and isinstance(index, int) and index >= 0  # The stock app takes -1 for none.
         clicks = deepgrow_clicks(request, is_2d)
-        if is_2d and roi and not any(clicks.values()):
-            roi = _in_slice(roi, cast(int, index), open_scan(request["image"], settings))
-        return clicks, roi, []
+        if not (is_2d and roi) or any(clicks.values()):
+            return clicks, roi, []
+        if _is_slice_of(roi, cast(int, index), open_scan(request["image"], settings)):
+            return clicks, [*roi[:4], index, index], []
+        return (
+            clicks,
+            roi,
+            [f"The mask is in the middle slice of the box, since {index} is not taken for a slice of it."],
+        )
 
 
-def _in_slice(roi: Any, index: int, scan: Volume) -> Any:
-    """Flatten a box to the slice `index` if it holds that. Otherwise, SAM 2 takes the box's middle slice.
+def _is_slice_of(roi: Any, index: int, scan: Volume) -> bool:
+    """Return whether a request's `slice` is the index of one in its box.
 
     Without a click, Slicer sends no index, but the distance in mm of its red view from the origin. That view shows
     the middle of a box that has just been drawn in it.
     """
     box = Orientation.of(scan.geometry, "file").box_from_ras(roi_box(roi, scan, may_be_flat=True))
-    middle_mm = (scan.geometry.voxel_to_world @ [*((span.start + span.stop) / 2 for span in box), 1])[2]
-    is_position = abs(abs(middle_mm) - index) <= scan.geometry.spacing_mm[2] + 0.5
-    return [*roi[:4], index, index] if index in box[2] and not is_position else roi
+    middle = [(span.start + span.stop) / 2 for span in box]
+    middle_mm = (scan.geometry.voxel_to_world @ [*middle, 1])[2]
+    is_position = abs(abs(middle_mm) - index) <= (scan.geometry.spacing_mm[2] + 1) / 2
+    return index in box[2] and (abs(index - middle[2]) <= 1 or not is_position)

@@ -23,9 +23,9 @@ _stepping = threading.Lock()  # Runs in several threads share the network, and e
 class SamPredictor:
     """Between its steps, it holds only the network on a GPU. So any step can be repeated on the CPU."""
 
-    def __init__(self, network: Sam, fallback: OomFallback, memo: Memo) -> None:
+    def __init__(self, network: Sam, fallback: OomFallback, memo: Memo, memo_bytes: int) -> None:
         self._on_cpu = self._network = network
-        self._fallback, self._memo = fallback, memo
+        self._fallback, self._memo, self._memo_bytes = fallback, memo, memo_bytes
         self._last: tuple[tuple[str, int], Features] | None = None
 
     def decode(
@@ -55,6 +55,7 @@ class SamPredictor:
 
     def _features(self, view: View, index: int) -> Features:
         def encode(network: Sam) -> np.ndarray:
+            self._memo.trim(self._memo_bytes)
             return torch.cat([each.flatten() for each in network.encode(view.image(index))]).numpy()
 
         if self._last is None or self._last[0] != (view.key, index):

@@ -1,6 +1,6 @@
 """Sort a request's clicks and box by slice, in the plane in which SAM 2 is to see the scan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -82,23 +82,35 @@ def slice_prompts(clicks: Clicks, box: Box | None, file: Geometry, settings: Set
         raise LowmemError(
             f"The box is only a line in the {_PLANES[axis]} plane. Draw it in that plane, or set sam_plane=auto."
         )
-    prompts = SlicePrompts(orientation, clicks.at(orientation.points_from_ras(clicks.voxels)), box)
-    for voxel in prompts.inside if box else ():
-        is_within = [at in span for at, span in zip(voxel.tolist(), box or (), strict=True)]
-        # Slicer keeps its box when another segment is chosen, so the box may well be that of another object.
-        if not all(is_within) and (is_within[0] or (is_3d and prompts.has_depth)):
-            click = prompts.in_file(voxel, file)
-            raise LowmemError(f"The click {click} lies outside the box. Enlarge the box, or delete one of the two.")
-    return prompts
+    return _agreeing(SlicePrompts(orientation, clicks.at(orientation.points_from_ras(clicks.voxels)), box), file, is_3d)
+
+
+def _agreeing(prompts: SlicePrompts, file: Geometry, is_3d: bool) -> SlicePrompts:
+    """Fit the box to the clicks, or refuse them. Slicer keeps its box, so that may well be another object's."""
+    if not (box := prompts.box):
+        return prompts
+    inside = prompts.inside
+    if not is_3d and len(prompts.clicks) and not any(index in box[0] for index in prompts.clicked_slices):
+        if not len(inside):
+            raise LowmemError("The clicked slice has neither the box nor a click inside the object. Add one of them.")
+        return replace(prompts, box=None)
+    if is_3d and not prompts.has_depth:  # In other slices, the object may reach beyond a flat box.
+        inside = inside[inside[:, 0] == box[0][0]]
+    # Slicer rounds its clicks and the corners of its box alike, so a click within the box may lie just beside it.
+    starts, lasts = np.array([(span[0], span[-1]) for span in box]).T
+    if len(far := inside[((inside < starts - 1) | (inside > lasts + 1)).any(axis=1)]):
+        click = prompts.in_file(far[0], file)
+        raise LowmemError(f"The click {click} lies outside the box. Enlarge the box, or delete one of the two.")
+    held = np.concatenate([[starts, lasts], inside])
+    return replace(prompts, box=tuple(map(range, held.min(axis=0).tolist(), (held.max(axis=0) + 1).tolist())))
 
 
 def _slice_axis(box: Box | None, file: Geometry, settings: Settings, is_3d: bool) -> int:
     """Return the RAS axis across which the slices lie."""
     if settings.sam_plane != "auto":
-        return _PLANES.index(settings.sam_plane)
+        return file.slab_axis if settings.sam_plane == "file" else _PLANES.index(settings.sam_plane)
     if flat := [axis for axis, span in enumerate(box or ()) if len(span) == 1]:
         return flat[0]
-    # Slicer and OHIF replace one of the file's own slices by the mask of a 2D model.
     if not is_3d or settings.sam_window == STOCK:
         return file.slab_axis
     scan = file.in_ras_order()

@@ -30,10 +30,13 @@ from lowmem.networks.sam import Sam
 from lowmem.postprocessing.components import component_scratch_bytes, largest_components
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.utils.text import list_text
+from lowmem.utils.units import MIB
 from lowmem.volumes.geometry import Geometry
 from lowmem.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
+
+_FEATURE_BYTES = 512 * MIB  # The cache keeps so much of the latest features of a scan, or a quarter of its limit.
 
 
 def run_sam(volume: Volume, model: SamModel, request: Request) -> Segmentation:
@@ -79,7 +82,8 @@ def _find(
     settings, notes = model.run_settings(), []
     if scan.channels > 1:
         notes.append(f"{scan.source} has {scan.channels} channels, and SAM 2 is shown the first.")
-    predictor = SamPredictor(network, job.fallback, _memo(scan, model.name, model.served_path()))
+    memo_bytes = min(_FEATURE_BYTES, (settings.cache_limit or 4 * _FEATURE_BYTES) // 4)
+    predictor = SamPredictor(network, job.fallback, _memo(scan, model.name, model.served_path()), memo_bytes)
     goes_both_ways = model.is_3d and settings.sam_direction == "both"
     views, width_mm = crops(scan, prompts, model, predictor)
     for view in views:

@@ -10,8 +10,8 @@ from lowmem.volumes.geometry import Box, intersection, whole
 
 Window = tuple[float, float]
 
-# Tissue gets the first window whose limit it lies below, in HU.
-_CT_LIMITS = {"lung": -400, "soft_tissue": 150, "contrast": 350, "bone": np.inf}
+# Tissue gets the first window whose limit it lies below, in HU. So it is never shown as black.
+_CT_LIMITS = {"lung": -150, "soft_tissue": 150, "contrast": 350, "bone": np.inf}
 _CLICK_MM = 3.0  # The tissue at a click is the median within this distance.
 _SURROUNDINGS_MM = 50.0
 
