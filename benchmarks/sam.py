@@ -108,7 +108,8 @@ def compare_masks(own: Server, peer: Server, name: str, truth: np.ndarray) -> No
 
 def time_clicks(own: Server, name: str, truth: np.ndarray) -> None:
     firsts, seconds = [], []
-    for index in np.linspace(*bounds(truth)[4:], 7)[1:-1].astype(int).tolist():
+    start, stop = bounds(truth)[4:]
+    for index in np.linspace(start, stop, 7)[1:-1].astype(int).tolist():
         i, j, k = click = click_in(truth, index)
         firsts.append(ask(own, "sam_2d", foreground=[click], slice=k)[1])
         seconds.append(ask(own, "sam_2d", foreground=[click, [i + 2, j, k]], slice=k)[1])
