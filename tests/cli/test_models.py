@@ -44,7 +44,7 @@ def test_the_list_has_every_kind_of_model_and_survives_a_broken_one(tmp_path, si
     publish_random_weights(trained := make_model(tmp_path, "own"))
     tiny_bundle(bundle := tmp_path / "model" / "spleen_bundle")
     found = {each["name"]: each for each in printed(capsys, "--json", "--set", f"pretrained_path={site.url}")}
-    assert set(found) == {*builtin_files(), *names(), "organs", "broken", "own.pt", str(bundle)}
+    assert set(found) == {*builtin_files(), *names(), "sam_2d", "sam_3d", "organs", "broken", "own.pt", str(bundle)}
     assert [name for name, each in found.items() if each["error"]] == ["broken"]
     assert (found["own.pt"]["weights"], found["own.pt"]["bytes"]) == ("trained", trained.published_path.stat().st_size)
     assert (site.replies, (tmp_path / "weights").exists()) == ([], False)
