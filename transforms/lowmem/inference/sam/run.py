@@ -45,7 +45,7 @@ def run_sam(volume: Volume, model: SamModel, request: Request) -> Segmentation:
     prompt = sam_prompt(request, model)
     prompts = slice_prompts(prompt.clicks, request.box, file, settings, model.is_3d)
     output = Output(volume, request, prompt, settings, model.name)
-    network = loaded_sam(model)
+    network, weights = loaded_sam(model), model.served_path()
 
     with ExitStack() as stack:
         cache = stack.enter_context(Cache(settings.cache_dir, settings.cache_limit))
@@ -53,7 +53,7 @@ def run_sam(volume: Volume, model: SamModel, request: Request) -> Segmentation:
         scan = cache.scan_of(volume)
         scratch_bytes = math.prod(file.shape) + settings.largest_cc * component_scratch_bytes(file.shape)
         cache.evictor.make_scratch_room(scratch_bytes, f"the Run on {scan.source.name}")
-        found, notes = _find(scan, model, network, prompts, job, stack)
+        found, notes = _find(scan, model, network, weights, prompts, job, stack)
         if found.is_empty:  # Slicer would erase the segment, and show no warning.
             raise LowmemError(
                 f"SAM 2 has found nothing at that prompt in {volume.path.name}. Click inside the object, draw a "
@@ -70,20 +70,25 @@ def run_sam(volume: Volume, model: SamModel, request: Request) -> Segmentation:
         memory = job.report()
 
     seconds = time.monotonic() - start
-    return Segmentation(
-        request.output, output.labels, model.served_path(), seconds, notes + memory["notes"], memory, centres
-    )
+    return Segmentation(request.output, output.labels, weights, seconds, notes + memory["notes"], memory, centres)
 
 
 def _find(
-    scan: Entry, model: SamModel, network: Sam, prompts: SlicePrompts, job: Job[SamPlanner], stack: ExitStack
+    scan: Entry,
+    model: SamModel,
+    network: Sam,
+    weights: Path,
+    prompts: SlicePrompts,
+    job: Job[SamPlanner],
+    stack: ExitStack,
 ) -> tuple[SliceLogits, list[str]]:
     """Try ever wider crops until one holds the object. Return its logits, which last as long as `stack`, and notes."""
     settings, notes = model.run_settings(), []
     if scan.channels > 1:
         notes.append(f"{scan.source} has {scan.channels} channels, and SAM 2 is shown the first.")
     memo_bytes = min(_FEATURE_BYTES, (settings.cache_limit or 4 * _FEATURE_BYTES) // 4)
-    predictor = SamPredictor(network, job.fallback, _memo(scan, model.name, model.served_path()), memo_bytes)
+    memo = TileMemo(scan, f"features of {model.name}", f"{weights} {version_of(weights)} {version('radiology-lowmem')}")
+    predictor = SamPredictor(network, job.fallback, memo, memo_bytes)
     goes_both_ways = model.is_3d and settings.sam_direction == "both"
     views, width_mm = crops(scan, prompts, model, predictor)
     for view in views:
@@ -102,10 +107,6 @@ def _find(
     if propagation.is_cut_off:
         notes.append(f"The object goes on beyond the {view.side_mm:.0f} mm of a slice that SAM 2 is shown. Draw a box.")
     return found, notes
-
-
-def _memo(scan: Entry, name: str, weights: Path) -> TileMemo:
-    return TileMemo(scan, f"features of {name}", f"{weights} {version_of(weights)} {version('radiology-lowmem')}")
 
 
 def _notes_on_clicks(found: SliceLogits, prompts: SlicePrompts, file: Geometry) -> list[str]:

@@ -23,12 +23,12 @@ class SliceLogits:
         self.view, self.step = view, step
         self.box = box or (range(view.geometry.shape[0]), *view.shown)
         self._spill = spill
-        self._areas: dict[int, int] = {}  # in voxels, by slice
+        self._seen: dict[int, bool] = {}  # Each slice that is kept says whether it has the object.
 
     def put(self, index: int, logits: torch.Tensor) -> np.ndarray:
         """Keep the logits of a slice in place of any earlier ones, and return their mask."""
         self._spill.put(index, logits)
-        self._areas[index] = int((mask := self.view.mask(logits)).sum())
+        self._seen[index] = bool((mask := self.view.mask(logits)).any())
         return mask
 
     def put_nothing(self, index: int) -> None:
@@ -36,12 +36,12 @@ class SliceLogits:
         self.put(index, torch.full((self.view.size // 4,) * 2, ABSENT))
 
     def has_object(self, index: int) -> bool:
-        return bool(self._areas.get(index))
+        return self._seen.get(index, False)
 
     @property
     def is_empty(self) -> bool:
         return not any(
-            block.classes.any() for index in self._areas for block in self._block(index, self._spill.get(index))
+            block.classes.any() for index in self._seen for block in self._block(index, self._spill.get(index))
         )
 
     def missed(self, clicks: Clicks) -> Clicks:
@@ -49,7 +49,7 @@ class SliceLogits:
 
         def found(voxel: list[int]) -> int:
             at = tuple(range(each, each + 1) for each in voxel)
-            blocks = self._block(voxel[0], self._spill.get(voxel[0])) if voxel[0] in self._areas else ()
+            blocks = self._block(voxel[0], self._spill.get(voxel[0])) if voxel[0] in self._seen else ()
             return sum(int(block.cropped(at).classes.sum()) for block in blocks)
 
         return clicks[np.array([found(voxel) for voxel in clicks.voxels.tolist()], int) != clicks.classes]
@@ -62,9 +62,9 @@ class SliceLogits:
                 yield Block(orientation.box_to_ras(block.box), orientation.to_ras(block.classes))
 
     def _all_slices(self) -> Iterator[tuple[int, torch.Tensor]]:
-        for index in self._areas:
+        for index in self._seen:
             yield index, self._spill.get(index)
-        for low, high in itertools.pairwise(sorted(self._areas)):
+        for low, high in itertools.pairwise(sorted(self._seen)):
             if 1 < high - low <= self.step:
                 ends = [self._spill.get(index).clamp(-_SURE_LOGIT, _SURE_LOGIT) for index in (low, high)]
                 yield from ((at, ends[0].lerp(ends[1], (at - low) / (high - low))) for at in range(low + 1, high))
