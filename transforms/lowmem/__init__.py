@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from lowmem.monai_api.spacing import SlabSpacingd as SlabSpacingd
     from lowmem.training.cross_validation import cross_validate as cross_validate
     from lowmem.training.trainer import train as train
+    from lowmem.utils.progress import Progress as Progress
+    from lowmem.utils.progress import report_progress as report_progress
 
 # Torch maps each large tensor anew, and in pages of 4 KiB that takes as long as the arithmetic on it. It reads this
 # variable once, when it makes its first tensor.
@@ -71,6 +73,8 @@ _HOMES = {
     "export_model": "models.export",
     "fetch_from_archive": "archive.fetch",
     "store_in_archive": "archive.store",
+    "report_progress": "utils.progress",
+    "Progress": "utils.progress",
     "SlabArgmax": "monai_api.argmax",
     "SlabArgmaxd": "monai_api.argmax",
     "OnDevice": "monai_api.devices",
