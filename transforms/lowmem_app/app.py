@@ -25,9 +25,11 @@ from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.submit_warnings import submit_warnings
 from lowmem_app.datastore.uploads import require_one_file
+from lowmem_app.pages.frame import serve_shared_files
 from lowmem_app.routes.downloads import serve_downloads
 from lowmem_app.routes.guards import guard_routes
 from lowmem_app.routes.run_queue import prefetcher, serve_runs_in_a_thread
+from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.sessions import TidySessions
 from lowmem_app.routes.subprocesses import end_with_server, supervise_subprocesses
 from lowmem_app.routes.threads import serve_in_threads
@@ -118,6 +120,7 @@ class RadiologyLowmem(MONAILabelApp):
         if is_local:
             serve_downloads()
         check_uploaded_weights()
+        serve_shared_files()
         for finding in examine({each.cache_dir for each in self._settings}):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
@@ -171,12 +174,15 @@ class RadiologyLowmem(MONAILabelApp):
         is_local = isinstance(datastore, Studies)
         with as_http_errors():
             if is_local and (datastore.get_image_uri(image) or not Path(image).exists()):
-                return as_strict_json(_infer_by_id(task, request, datastore))
-            if not Path(image).exists() and not datastore.get_image_uri(image):
+                result = _infer_by_id(task, request, datastore)
+            elif not Path(image).exists() and not datastore.get_image_uri(image):
                 raise HTTPException(404, f"There is no scan {image!r} in {self.studies}.")
-            if not (is_local and datastore.holds(Path(image).absolute())):
-                require_one_file(Path(image))
-            return as_strict_json(super().infer(request, datastore))
+            else:
+                if not (is_local and datastore.holds(Path(image).absolute())):
+                    require_one_file(Path(image))
+                result = super().infer(request, datastore)
+        runs.note_reply(result["params"])
+        return as_strict_json(result)
 
     def batch_infer(self, request: dict[str, Any], datastore: Any = None) -> dict[str, Any]:
         task: LowmemInferTask = _look_up(self._model_tasks, request.get("model"))

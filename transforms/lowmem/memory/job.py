@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +25,7 @@ from lowmem.utils.units import size_text
 logger = logging.getLogger(__name__)
 
 P = TypeVar("P", bound=Planner)
+_watcher: ContextVar[Callable[["Job[Any]"], None] | None] = ContextVar("job_watcher", default=None)
 
 
 class Job(Generic[P]):
@@ -51,7 +53,7 @@ class Job(Generic[P]):
         allocated, reserved = (now - before for now, before in zip(peaks, self._bytes_before, strict=True))
         places = [self.planner.stages(plan.placement) for plan in self.fallback.plans]
         stages = {stage: [place[stage] for place in places] for stage in places[0]}
-        for stage, fallback in self._side_fallbacks.items():
+        for stage, fallback in self._side_fallbacks.copy().items():
             stages[stage] = [str(plan.placement.network) for plan in fallback.plans]
         placement = self.fallback.plan.placement
         return {
@@ -85,6 +87,16 @@ class Job(Generic[P]):
         how = f"{report['precision']}, {report['batch']} at a time"
         how += "" if report["backend"] == "torch" else f", backend={report['backend']}"
         return f"Memory: {'; '.join([*peaks, *places, how])}{', checkpointing' if report['checkpointing'] else ''}."
+
+
+@contextmanager
+def watching_jobs(watcher: Callable[[Job[Any]], None]) -> Iterator[None]:
+    """Hand each job that starts in the block to `watcher`, so that another thread can report on it meanwhile."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @contextmanager
@@ -126,6 +138,8 @@ def start_job(
             logger.warning("%s", note)
         process = psutil.Process()
         job = Job(planner, plan, stack.enter_context(PeakMemory(lambda: process.memory_info().rss)))
+        if watcher := _watcher.get():
+            watcher(job)
         try:
             yield job
         except BaseException as error:

@@ -4,10 +4,12 @@ import asyncio
 import contextvars
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import BackgroundTasks, Depends, File, Form, HTTPException, Request, UploadFile
 from monailabel.config import settings
@@ -21,11 +23,13 @@ from lowmem.inference.segment import prepare
 from lowmem.models.model import Model
 from lowmem.utils.progress import CancelledError, cancelled_by
 from lowmem_app.routes.guards import check_run
+from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.threads import add_route
 from lowmem_app.utils.http_errors import as_http_errors
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.2
 _CLIENT_HUNG_UP = 499
 # Runs take turns: each plans for the memory that is free when it starts.
@@ -77,27 +81,34 @@ async def _infer_route(
     label: Annotated[UploadFile | None, File()] = None,
     output: ResultType | None = None,
 ) -> Any:
-    """Answer `POST /infer/MODEL` when its turn comes, and cancel the Run if the client hangs up."""
-    shorten_spinning()  # MONAI Label has imported torch before the app.
     await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
-    prefetcher.give_way_to(image)
-    hung_up = threading.Event()
+    work = partial(run_inference, cleanup, model, image, session_id, params, file, label, output)
+    return await run_in_turn(request, work, scan=image or (file and file.filename) or "an upload", model=model)
 
-    def work() -> Any:
+
+async def run_in_turn(request: Request, work: Callable[[], T], scan: str, model: str) -> T:
+    """Do the work of a Run when its turn comes. It is cancelled if the client hangs up, or on the status page."""
+    shorten_spinning()  # MONAI Label has imported torch before the app.
+    prefetcher.give_way_to(scan)
+    run, has_hung_up = runs.add(scan, model), False
+
+    def recorded_work() -> T:
         try:
-            with cancelled_by(hung_up), as_http_errors():
-                return run_inference(cleanup, model, image, session_id, params, file, label, output)
+            with runs.running(run), as_http_errors():
+                return work()
         finally:
             release_ram()
 
-    reply = asyncio.wrap_future(_thread.submit(contextvars.copy_context().run, work))
+    reply = asyncio.wrap_future(_thread.submit(contextvars.copy_context().run, recorded_work))
     try:
         while not (await asyncio.wait([reply], timeout=_POLL_SECONDS))[0]:
-            if await request.is_disconnected():
-                hung_up.set()
+            if has_hung_up := await request.is_disconnected():
+                run.cancel.set()
         return reply.result()
     except CancelledError as error:
-        logger.info("The Run on %s is cancelled, since its client has hung up.", image or "an upload")
+        if not has_hung_up:
+            raise HTTPException(409, "The Run was stopped on the server's status page.") from error
+        logger.info("The Run on %s is cancelled, since its client has hung up.", scan)
         raise HTTPException(_CLIENT_HUNG_UP, "The Run was cancelled.") from error
     finally:
-        hung_up.set()  # in case the server is shutting down
+        run.cancel.set()  # in case the server is shutting down
