@@ -37,6 +37,11 @@ class Case:
     candidates: tuple[FoundScan, ...] = field(default=(), compare=False, repr=False)
     is_undecided: bool = field(default=False, compare=False, repr=False)  # its fault is only that it has several scans
     channels: Mapping[str, Path] = field(default_factory=dict)  # each channel's path, if the caller has named them
+    title: str = field(default="", compare=False)  # what a person would call it, if its name is only a UID
+
+    @property
+    def display_name(self) -> str:
+        return self.title or self.name
 
     def as_submitted_now(self) -> "Case":
         """Return this very case, unless its label has been submitted again, perhaps in another format or renamed."""
