@@ -21,6 +21,11 @@ _USUAL_MM = (0.4, 5.0)
 _SHIFT_SHARE = 1 / 3
 
 
+def is_in_hu(modality: str | None, low: float) -> bool:
+    """Tell a CT by its DICOM modality or, if it states none, by its 0.5th percentile."""
+    return modality == "CT" if modality else low < BELOW_MR
+
+
 class Intensities(BaseModel):
     """These are the bounds of one channel. A scan's low and high are its 0.5th and 99.5th percentile."""
 

@@ -16,10 +16,15 @@ _PREFIX = "lowmem-request"
 _folder: ContextVar[Path] = ContextVar("temp_folder")
 
 
+def unused_temp_path() -> Path:
+    """Return a path for a new temporary folder. If this process leaves the folder behind, the next one deletes it."""
+    return Path(tempfile.gettempdir()) / f"{_PREFIX}.{this_process()}.{uuid.uuid4().hex}"
+
+
 @contextmanager
 def new_temp_folder() -> Iterator[Path]:
     """Set a new temporary folder for the block. It is created only when `temp_folder` is called."""
-    folder = Path(tempfile.gettempdir()) / f"{_PREFIX}.{this_process()}.{uuid.uuid4().hex}"
+    folder = unused_temp_path()
     token = _folder.set(folder)
     try:
         yield folder
