@@ -17,7 +17,7 @@ Views = Sequence[np.ndarray]
 _SIDE = 320  # the scan's longest side, in pixels
 _TILE = 256
 # The plane across each RAS axis has a name, a side of the patient at its left, and a side at its top.
-_VIEWS = {2: ("axial", "R", "A"), 1: ("coronal", "R", "S"), 0: ("sagittal", "A", "S")}
+VIEWS = {2: ("axial", "R", "A"), 1: ("coronal", "R", "S"), 0: ("sagittal", "A", "S")}
 _LINE, _LEGEND_WIDTH = 18, 240
 _MOST_IN_LEGEND = 32
 _NEIGHBOURS = ndimage.generate_binary_structure(2, 1)
@@ -35,14 +35,14 @@ class Planes:
         sides_mm = geometry.spacing_mm * geometry.shape
         counts = np.maximum(np.rint(_SIDE * sides_mm / sides_mm.max()), 1).astype(int)
         voxels = [((np.arange(n) + 0.5) * size / n).astype(int) for n, size in zip(counts, geometry.shape, strict=True)]
-        self._voxels = {view: [*voxels[:view], np.array([point[view]]), *voxels[view + 1 :]] for view in _VIEWS}
+        self._voxels = {view: [*voxels[:view], np.array([point[view]]), *voxels[view + 1 :]] for view in VIEWS}
         self._pixels = {view: np.zeros([len(each) for each in along]) for view, along in self._voxels.items()}
 
     @classmethod
     def read(cls, entry: Entry | Thumbnail, point: np.ndarray) -> "Planes":
         """Read the planes from the stored values of the entry's first channel."""
         planes, shape = cls(entry.geometry, point), entry.geometry.shape
-        for view in _VIEWS:
+        for view in VIEWS:
             for tile in tiles([1 if axis == view else size for axis, size in enumerate(shape)], [_TILE] * 3):
                 box = (*tile[:view], range(point[view], point[view] + 1), *tile[view + 1 :])
                 planes.add(box, entry.read(box))
@@ -73,7 +73,7 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, ou
     columns, bottom = width // _LEGEND_WIDTH, top + max(len(grey) for grey in greys) + _LINE // 2
     picture = Image.new("RGB", (width, bottom + _LINE * math.ceil(len(shown) / columns) + _LINE // 2))
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
-    for n, (title, left_side, top_side) in enumerate(_VIEWS.values()):
+    for n, (title, left_side, top_side) in enumerate(VIEWS.values()):
         pixels = np.clip((greys[n] - low) / max(high - low, 1e-20), 0, 1)[..., None] * [255, 255, 255]
         pixels += 0.4 * (filled[n] > 0)[..., None] * (colours[filled[n]] - pixels)
         lined = outlined[n] if outlined else filled[n]
