@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 
 from lowmem.models.model import Model
+from lowmem.reporting.curves import Curves, write_curves
 from lowmem.reporting.doubtful_labels import DoubtfulLabel
 from lowmem.reporting.history import Overlay
 from lowmem.reporting.report import write_report
-from lowmem.reporting.stats import TrainingRecord
+from lowmem.reporting.stats import REPORT, TrainingRecord
 from lowmem.reporting.tracking import MLflow, TensorBoard
 from lowmem.settings.schema import TrainSettings
 from lowmem.utils.progress import duration_text
@@ -28,6 +29,7 @@ class Reporter:
     def __init__(self, model: Model, record: TrainingRecord) -> None:
         self._model, self.record = model, record
         self._write_report: Callable[[], None] | None = None
+        self._class_numbers: dict[str, int] = {}
         self._trackers: list[MLflow | TensorBoard] = []
         self._last_write = -math.inf
 
@@ -38,8 +40,10 @@ class Reporter:
         if settings.tracking_uri:  # it was asked for, so a fault at the start is an error
             self._trackers.append(MLflow(name, settings, folder, history))
         _try_to_write("TensorBoard", lambda: self._trackers.append(TensorBoard(folder, history)))
-        self._write_report = partial(write_report, folder / "report.html", name, settings, self.record)
-        self.record.report = str(folder / "report.html")
+        self._write_report = partial(write_report, folder / REPORT, name, settings, self.record)
+        self._class_numbers = dict(settings.class_numbers)
+        self._write_curves()  # a resumed run has some already
+        self.record.report = str(folder / REPORT)
         self.record.write()
 
     def case_cached(self, done: int, total: int) -> None:
@@ -54,10 +58,12 @@ class Reporter:
             message = "Epoch %d of %d: loss %.4f, %.0f%% waiting for data, %s left"
             logger.info(message, len(epochs), total_epochs, epoch.loss, 100 * wait, duration_text(seconds_left))
         record.total_epochs, record.seconds_left = total_epochs, round(seconds_left)
+        self._write_curves()
         record.write()
         self._log({"train/loss": epoch.loss, "train/learning_rate": epoch.learning_rate, "train/data_wait_share": wait})
 
     def validation_ended(self, overlays: Sequence[Overlay]) -> None:
+        self._write_curves()
         self.record.write()
         if (epoch := self.record.history.epochs[-1]).dice is not None:
             by_label = {f"dice/{label}": dice for label, dice in epoch.by_label.items()}
@@ -80,6 +86,11 @@ class Reporter:
         report, is_done = Path(self.record.report or ""), self.record.stage == "done"
         for tracker in self._trackers:
             _try_to_write(type(tracker).__name__, partial(tracker.close, report, is_done))
+
+    def _write_curves(self) -> None:
+        if self._write_report and (history := self.record.history).epochs:
+            curves = Curves(class_numbers=self._class_numbers, epochs=history.epochs)
+            _try_to_write("The curves", partial(write_curves, self._model.runs_dir / history.run, curves))
 
     def _log(self, values: dict[str, float], overlays: Sequence[Overlay] = ()) -> None:
         """Pass `values` to the trackers, and drop each tracker that fails."""

@@ -3,13 +3,15 @@
 import json
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lowmem.errors import DiskError
 from lowmem.models.model import Model
 from lowmem.reporting.doubtful_labels import DoubtfulLabel
+from lowmem.reporting.endings import report_with_ending, write_ending
 from lowmem.reporting.history import History
 from lowmem.utils.atomic import write_json
 from lowmem.utils.process_ids import is_abandoned, this_process
@@ -17,6 +19,8 @@ from lowmem.utils.process_ids import is_abandoned, this_process
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+REPORT = "report.html"
+ENDED = ("done", "failed", "stopped", "interrupted")  # the stages of a run that is over
 
 
 @dataclass
@@ -29,7 +33,7 @@ class TrainingRecord:
     path: Path | None  # the stats file, which only the leader writes
     history: History
     total_epochs: int
-    stage: str = "starting"  # then "caching N of M", "training", and "done" or "failed"
+    stage: str = "starting"  # then "caching N of M", "training", and "done", "failed" or "stopped"
     start_ts: float = field(default_factory=time.time)
     report: str | None = None
     train_cases: int | None = None
@@ -46,6 +50,7 @@ class TrainingRecord:
     doubtful_labels: list[DoubtfulLabel] | None = None  # the worst first
     label_check: str | None = None  # which labels were compared with the model, and which were not
     seconds_left: int | None = None
+    ended_by: str | None = None  # the setting that has ended a run that is done
     total_time: str | None = None
     error: str | None = None
 
@@ -73,6 +78,8 @@ class TrainingRecord:
 
 def start_record(model: Model, total_epochs: int, is_written: bool = True) -> TrainingRecord:
     """Begin the record of a new run, whose stats replace those of the last run."""
+    if is_written and (last := read_stats(model)).get("stage") == "interrupted":
+        _end_report(model, last)
     record = TrainingRecord(_stats_path(model) if is_written else None, History(), total_epochs)
     record.write()
     return record
@@ -85,9 +92,37 @@ def read_stats(model: Model) -> dict[str, Any]:
     except (OSError, ValueError, TypeError):
         return {}
     owner = stats.pop("process", None)
-    if owner and stats.get("stage") not in ("done", "failed") and is_abandoned(_stats_path(model), owner):
+    if owner and stats.get("stage") not in ENDED and is_abandoned(_stats_path(model), owner):
         stats["stage"] = "interrupted"
     return stats
+
+
+def record_killed_run(model: Model, ending: Mapping[str, str]) -> None:
+    """Put the `stage` and the `error` of a run that could not state them into its stats and its report.
+
+    The caller holds the training lock, so no run is under way.
+    """
+    if (stats := read_stats(model)) and stats.get("stage") not in ("done", "failed", "stopped"):
+        write_json(_stats_path(model), stats := stats | dict(ending))
+        _end_report(model, stats)
+
+
+def run_folder(model: Model, stats: Mapping[str, Any]) -> Path | None:
+    """Return the folder of the run that has these stats, wherever the app has been moved since, or on what system."""
+    return model.runs_dir / PureWindowsPath(stats["report"]).parent.name if stats.get("report") else None
+
+
+def current_report(model: Model, stats: Mapping[str, Any]) -> str | None:
+    """Return the HTML of the run's report, saying how the run stands now, or None if there is no report."""
+    try:
+        return report_with_ending(folder / REPORT, stats) if (folder := run_folder(model, stats)) else None
+    except OSError:
+        return None
+
+
+def _end_report(model: Model, stats: Mapping[str, Any]) -> None:
+    if folder := run_folder(model, stats):
+        write_ending(folder / REPORT, stats)
 
 
 def _stats_path(model: Model) -> Path:

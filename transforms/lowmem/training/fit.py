@@ -80,7 +80,7 @@ class TrainingRun:
             dry_run(split.held_out, self._learner.network, settings, self._validation_fallback(settings))
         processes = f", in {self._group.size} processes" if self._group.size > 1 else ""
         logger.info("Training on %s%s.", job.fallback.plan.placement.network, processes)
-        self._run_epochs(publisher)
+        self._record.ended_by = self._run_epochs(publisher)
         self._check_labels(cache)
         self._record_end()
 
@@ -109,7 +109,8 @@ class TrainingRun:
         self._record.write()
         return baseline
 
-    def _run_epochs(self, publisher: Publisher | None) -> None:
+    def _run_epochs(self, publisher: Publisher | None) -> str:
+        """Return the name of the setting that has ended the training."""
         settings, history, job, group = self._settings, self._history, self._job, self._group
         with closing(batches(self._split.training, settings, job.plan.placement.work, history.steps, group)) as stream:
             loop = Loop(self._learner, stream, settings, job.fallback, history, group)
@@ -126,10 +127,11 @@ class TrainingRun:
                         self._save()
                     self._validate(publisher)
                 if is_over:
-                    return
+                    is_whole = history.steps >= settings.max_epochs * settings.steps_per_epoch
+                    return "max_epochs" if is_whole else "max_minutes"
                 if 0 < settings.early_stop_patience <= history.stale:
                     logger.info("Stopping early: no gain in %d validation(s).", history.stale)
-                    return
+                    return "early_stop_patience"
                 self._save()
 
     def _check_labels(self, cache: Cache) -> None:

@@ -27,7 +27,7 @@ from lowmem.training.launch import gpus_to_use, launch
 from lowmem.training.lock import training_lock
 from lowmem.training.preparation import check_weights, complete_setup, draft_setup, plan_memory, split_cases
 from lowmem.training.resuming import resume_path
-from lowmem.utils.progress import duration_text
+from lowmem.utils.progress import CancelledError, duration_text
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +102,9 @@ def _locked_and_reported(model: Model, group: ProcessGroup) -> Iterator[Reporter
         with closing(Reporter(model, record)) as reporter:
             try:
                 yield reporter
+            except (KeyboardInterrupt, CancelledError):
+                record.write("stopped")
+                raise
             except BaseException as error:
                 record.error = str(error) or type(error).__name__
                 record.write("failed")

@@ -14,7 +14,8 @@ from lowmem import LowmemError, train
 from lowmem.data.cases import Case, pair_with_labels
 from lowmem.data.submissions import submitted_names
 from lowmem.models.model import Model
-from lowmem.reporting.stats import read_stats, start_record
+from lowmem.reporting.curves import Curves, read_curves
+from lowmem.reporting.stats import current_report, read_stats, run_folder, start_record
 from lowmem.training.lock import already_training_error, is_in_training
 from lowmem.training.precheck import check_training, sample_cases
 from lowmem_app.datastore.dicomweb import dicomweb_cases
@@ -49,6 +50,14 @@ class LowmemTrainTask(TrainTask):
             if task.get("status") == "ERROR":
                 return stats | {"stage": "failed", "error": last_error(task)}
         return stats
+
+    def curves(self) -> Curves:
+        """Return the epochs of the latest run so far."""
+        return read_curves(run_folder(self._model, self.stats()))
+
+    def report(self) -> str | None:
+        """Return the HTML of the latest run's report, if it has one yet."""
+        return current_report(self._model, self.stats())
 
     def is_running(self) -> bool:
         """Tell whether any process is training the model, whoever has started it."""
