@@ -8,12 +8,12 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "transforms"
 LAYERS = [
-    *(f"lowmem_app.{name}" for name in ("app", "conf", "routes", "tasks", "datastore", "utils")),
+    *(f"lowmem_app.{name}" for name in ("server", "app", "conf", "pages", "routes", "tasks", "datastore", "utils")),
     *(
         f"lowmem.{name}"
         for name in (
             *("__main__", "cli", "selftest", "doctor"),
-            *("monai_api", "archive", "batch", "training", "autoconfig", "evaluation", "reporting"),
+            *("monai_api", "archive", "review", "batch", "training", "autoconfig", "evaluation", "reporting"),
             *("optimization", "data", "inference", "dicom_output", "postprocessing"),
             *("sliding_window", "memory", "models", "networks"),
             *("preprocessing", "cache", "volumes", "devices", "settings", "utils", "errors", "compat"),
