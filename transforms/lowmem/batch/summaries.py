@@ -8,6 +8,7 @@ from lowmem.cache.arrays import BLOCK
 from lowmem.cache.entry import Entry
 from lowmem.cache.store import Cache
 from lowmem.data.cases import Case
+from lowmem.data.ground_truth import GroundTruth
 from lowmem.data.mask_reading import class_layers, read_mask
 from lowmem.data.mask_records import ScanRecord, as_text
 from lowmem.postprocessing.summary import MaskSummary
@@ -38,9 +39,13 @@ def summarise_file(
     if not labels:
         return summary, [*entry.notes, f"{case.label} is empty."]
     truth = read_mask(case, scan, labels, cache, aliases or {}, merged)
+    add_cached_mask(summary, truth)
+    return summary, [*entry.notes, *(truth.notes if truth.label.voxel_counts else ())]
+
+
+def add_cached_mask(summary: MaskSummary, truth: GroundTruth) -> None:
     for (table,) in class_layers([truth], truth.present):
         summary.add_slabs(table[codes] for codes in _slabs(truth.label))
-    return summary, [*entry.notes, *(truth.notes if truth.label.voxel_counts else ())]
 
 
 def _slabs(label: Entry) -> Iterator[np.ndarray]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lowmem.inference.sam.prompts import SlicePrompts
-from lowmem.models.training_ranges import BELOW_MR
+from lowmem.models.training_ranges import is_in_hu
 from lowmem.preprocessing.orientation import Reoriented
 from lowmem.settings.sam import STOCK, WINDOWS
 from lowmem.volumes.geometry import Box, intersection, whole
@@ -23,8 +23,8 @@ def choose_window(asked: str | Window, scan: Reoriented, prompts: SlicePrompts) 
     if asked != "auto":
         return (0.0, 255.0) if asked == STOCK else WINDOWS[asked]
     tissue, surroundings = (_values(scan, box) for box in _samples(scan, prompts))
-    level, entry = float(np.median(tissue)), scan.entry
-    if entry.modality == "CT" or (not entry.modality and entry.ranges[0][0] < BELOW_MR):
+    level = float(np.median(tissue))
+    if is_in_hu(scan.entry.modality, scan.entry.ranges[0][0]):
         return WINDOWS[next(name for name, limit in _CT_LIMITS.items() if level < limit)]
     # Other modalities have no fixed scale. A small bright object must not be cut off with the brightest hundredth.
     low, high = np.percentile(surroundings, (1, 99)).tolist()
