@@ -18,6 +18,7 @@ from monailabel.client import MONAILabelClient
 
 APP = Path(__file__).resolve().parent.parent / "apps" / "radiology_lowmem"
 _START_SECONDS = 180
+start_process = subprocess.Popen  # The tests put a quicker way in its place.
 
 
 def copy_app(target: Path, source: Path = APP) -> Path:
@@ -76,7 +77,7 @@ def serving(
     url, log = f"http://127.0.0.1:{port}", app / "server.log"
     with (
         log.open("wb") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, cwd=app.parent, env=user_environment()) as process,
+        start_process(command, stdout=output, stderr=output, cwd=app.parent, env=user_environment()) as process,
     ):
         server = Server(url, process, MONAILabelClient(url, tmpdir=str(app.parent), client_id="test"), log)
         try:
@@ -90,7 +91,7 @@ def _wait_until_up(server: Server) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while server.process.poll() is None and time.monotonic() < deadline:
         with suppress(requests.ConnectionError):
-            requests.get(f"{server.url}/info/", timeout=_START_SECONDS).raise_for_status()
+            requests.get(f"{server.url}/openapi.json", timeout=_START_SECONDS).raise_for_status()  # needs no login
             return
-        time.sleep(0.3)
+        time.sleep(0.1)
     raise RuntimeError(f"The server did not start:\n{server.log.read_text(errors='replace')[-3000:]}")
