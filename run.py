@@ -8,12 +8,14 @@ python run.py install             only the set-up
 
 import argparse
 import hashlib
+import html
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -25,6 +27,16 @@ SLICER = "slicer-core==5.13.31053.0"
 TOOLS = ROOT / ".tools"
 DEBIAN_PACKAGES = ("dicom3tools", "orthanc", "orthanc-dicomweb", "plastimatch")
 DEBIAN_PROGRAMS = ("usr/bin/dciodvfy", "usr/sbin/Orthanc", "usr/bin/plastimatch")
+CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
+# Ubuntu has no chromium-common. Its package only installs a snap, which takes root.
+CHROMIUM_PACKAGES = ("chromium", "chromium-common", "fontconfig-config", "fonts-dejavu-core")
+FONTS = """<fontconfig>
+  <dir>{share}/fonts</dir>
+  <cachedir>{share}/font-cache</cachedir>
+  <include>{share}/fontconfig/conf.avail/49-sansserif.conf</include>
+  <include>{share}/fontconfig/conf.avail/60-latin.conf</include>
+</fontconfig>
+"""
 
 
 def call(*command: str | Path) -> None:
@@ -77,40 +89,72 @@ def install_slicer() -> None:
 
 
 def install_debian_programs() -> None:
-    """Unpack the programs that check our DICOM, with the libraries that this machine lacks.
+    """Unpack the programs that check our DICOM.
 
     Installing them would need root, and would start Orthanc as a service that listens on the network.
     """
-    stamp, wanted = TOOLS / "installed.txt", " ".join([str(TOOLS), *DEBIAN_PACKAGES])
+    stamp, wanted, unpacked = TOOLS / "installed.txt", " ".join([str(TOOLS), *DEBIAN_PACKAGES]), TOOLS / "root"
     if not shutil.which("apt-get") or (stamp.exists() and stamp.read_text() == wanted):
         return
-    print(f"Unpacking {', '.join(DEBIAN_PACKAGES)} into {TOOLS}.", flush=True)
     shutil.rmtree(TOOLS, ignore_errors=True)
-    downloads, unpacked = TOOLS / "apt", TOOLS / "root"
-    for folder in (downloads / "lists/partial", downloads / "archives/partial", TOOLS / "bin"):
-        folder.mkdir(parents=True)
-    apt = ["apt-get", "-qq", f"-oDir::State::Lists={downloads / 'lists'}", f"-oDir::Cache={downloads}"]
-    call(*apt, "update")
-    options = ["-oDebug::NoLocking=1", "--download-only", "--reinstall", "--no-install-recommends"]
-    call(*apt, *options, "install", *DEBIAN_PACKAGES)
-    for package in sorted(downloads.glob("archives/*.deb")):
-        call("dpkg-deb", "--extract", package, unpacked)
-    shutil.rmtree(downloads)
-    write_launchers(unpacked)
+    if missing := unpack(DEBIAN_PACKAGES, unpacked):
+        sys.exit(f"The tests need {', '.join(missing)}, which apt does not offer on this system.")
+    dictionaries = [path for name in ("dicom", "private") for path in unpacked.glob(f"usr/share/*dcmtk*/{name}.dic")]
+    for program in DEBIAN_PROGRAMS:
+        write_launcher(unpacked, program, DCMDICTPATH=dictionaries)
     stamp.write_text(wanted)
 
 
-def write_launchers(unpacked: Path) -> None:
-    """Write a script for each unpacked program, which shows it its libraries and DCMTK's dictionaries."""
-    paths = {
-        "LD_LIBRARY_PATH": {library.parent for library in unpacked.glob("**/lib/**/lib*.so.*")},
-        "DCMDICTPATH": {*unpacked.glob("usr/share/*dcmtk*/dicom.dic"), *unpacked.glob("usr/share/*dcmtk*/private.dic")},
-    }
+def install_chromium() -> None:
+    """Unpack Debian's Chromium and a font, unless there is a browser already. Playwright then downloads none."""
+    if not shutil.which("apt-get") or find_chromium():
+        return
+    unpacked = TOOLS / "chromium"
+    if missing := unpack(CHROMIUM_PACKAGES, unpacked):
+        print(f"The browser tests will skip: no Chromium is on the PATH, and apt does not offer {', '.join(missing)}.")
+        return
+    (fonts := unpacked / "fonts.conf").write_text(FONTS.format(share=html.escape(str(unpacked / "usr/share"))), "utf-8")
+    write_launcher(unpacked, "usr/lib/chromium/chromium", FONTCONFIG_FILE=[fonts])
+
+
+def find_chromium() -> str | None:
+    """Return the browser that was unpacked here, or else one on the PATH that runs. A stub for a snap does not."""
+    if (launcher := TOOLS / "bin" / "chromium").exists():
+        return str(launcher)
+    for path in filter(None, map(shutil.which, CHROMIUM_NAMES)):
+        if subprocess.run([path, "--version"], capture_output=True, timeout=120).returncode == 0:
+            return path
+    return None
+
+
+def unpack(packages: Sequence[str], folder: Path) -> list[str]:
+    """Unpack Debian packages, with what they need and this machine lacks. If apt does not offer some, return those."""
+    downloads = TOOLS / "apt"
+    for stale in (folder, downloads):
+        shutil.rmtree(stale, ignore_errors=True)
+    for name in ("lists", "archives"):
+        (downloads / name / "partial").mkdir(parents=True)
+    own = [f"-oDir::State::Lists={downloads / 'lists'}", f"-oDir::Cache={downloads}"]
+    call("apt-get", "-qq", *own, "update")
+    search = ["apt-cache", *own, "search", "--names-only", f"^({'|'.join(packages)})$"]
+    offered = {line.split()[0] for line in subprocess.check_output(search, text=True).splitlines()}
+    if not (missing := sorted(set(packages) - offered)):
+        print(f"Unpacking {', '.join(packages)} into {folder}.", flush=True)
+        options = ["-oDebug::NoLocking=1", "--download-only", "--reinstall", "--no-install-recommends"]
+        call("apt-get", "-qq", *own, *options, "install", *packages)
+        for package in sorted(downloads.glob("archives/*.deb")):
+            call("dpkg-deb", "--extract", package, folder)
+    shutil.rmtree(downloads)
+    return missing
+
+
+def write_launcher(unpacked: Path, program: str, **paths: Iterable[Path]) -> None:
+    """Write a script that starts an unpacked program with its libraries, and with `paths` in its environment."""
+    paths["LD_LIBRARY_PATH"] = {library.parent for library in unpacked.glob("**/lib/**/lib*.so*")}
     variables = [f"{name}={':'.join(map(str, sorted(found)))}" for name, found in paths.items() if found]
-    for program in DEBIAN_PROGRAMS:
-        launcher = TOOLS / "bin" / Path(program).name
-        launcher.write_text(f'#!/bin/sh\nexec {shlex.join(["env", *variables, str(unpacked / program)])} "$@"\n')
-        launcher.chmod(0o755)
+    (launcher := TOOLS / "bin" / Path(program).name).parent.mkdir(exist_ok=True)
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(["env", *variables, str(unpacked / program)])} "$@"\n')
+    launcher.chmod(0o755)
 
 
 def test(pytest_arguments: list[str], quick: bool) -> None:
@@ -119,6 +163,7 @@ def test(pytest_arguments: list[str], quick: bool) -> None:
     if not quick:
         install_slicer()
         install_debian_programs()
+        install_chromium()
         call(PYTHON, "-m", "mypy")
         # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the source anew.
         call(PYTHON, "-m", "compileall", "-q", "transforms")

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from tests.support.programs import program
+from run import find_chromium
 
 DEADLINE_MS = 60_000
 OUTSIDE = re.compile(r"^(?:http|ws)s?://(?!127\.0\.0\.1[:/](?![^/]*@))")
@@ -28,7 +29,8 @@ FLAGS = [
 @contextmanager
 def chromium() -> Iterator[Browser]:
     """Yield a headless browser, or skip the test. While it is open, this thread cannot call `asyncio.run`."""
-    executable = program("chromium")
+    if not (executable := find_chromium()):
+        pytest.skip("needs a Chromium that runs. `python run.py test` fetches one only where apt has Debian's package.")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=executable, args=FLAGS) as browser:
         yield browser
 
