@@ -72,7 +72,7 @@ def fetch_from_archive(
             folder.mkdir(parents=True, exist_ok=True)
             for path, series in with_progress(folders.items(), len(folders), "Fetching series"):
                 try:
-                    _fetch_series(connection, series, catalogue.instances(series), path)
+                    fetch_series(connection, series, catalogue.instances(series), path)
                 except (ArchiveError, DiskError):
                     raise
                 except LowmemError as error:
@@ -144,7 +144,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]
 
 
-def _fetch_series(connection: Connection, series: Series, uids: list[str], folder: Path) -> None:
+def fetch_series(connection: Connection, series: Series, uids: list[str], folder: Path) -> None:
     """A series that lacks its last slices looks whole, so the files wait in a hidden folder, which no search enters."""
     waiting = folder.with_name(f".{folder.name}.partial")
     remove_abandoned(waiting)

@@ -6,7 +6,7 @@ Archives match loosely, and pass over filters that they do not know. So every an
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 PAGE = 1000
 _UID = re.compile(r"(?=.{1,128}\Z)[0-9]+(\.[0-9]+)*")  # The standard allows 64 characters, and anonymisers exceed them.
 _ADVICE = {400: URL_ADVICE, 403: "The login may lack the right to search.", 404: URL_ADVICE, 405: URL_ADVICE}
+_OF_SERIES = ("SeriesInstanceUID", "Modality", "SeriesNumber", "SeriesDescription", "NumberOfSeriesRelatedInstances")
+_OF_STUDY = ("StudyInstanceUID", "PatientID", "StudyDate", "StudyTime")
 
 Row = dict[str, str]
 
@@ -30,6 +32,7 @@ class Study:
     uid: str
     patient: str
     date: str
+    time: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,16 @@ def _queries(patient: str) -> Iterator[str]:
         yield pattern
 
 
+def _series_in(row: Row, study: Study) -> Series:
+    uid, modality, number, description, count = (row[keyword] for keyword in _OF_SERIES)
+    return Series(study, uid, modality.upper(), number, description, int(count) if count.isdecimal() else 0)
+
+
 class Catalogue:
     """The catalogue answers what an archive holds."""
 
     def __init__(self, connection: Connection) -> None:
-        self._url, self._client = connection.url, DICOMwebClient(connection.url, connection)
+        self._url, self._client = connection.url, DICOMwebClient(connection.url_of("qido"), connection)
         self._client.set_http_retry_params(retry=False)  # The connection does that.
         self._has_warned = False
 
@@ -105,14 +113,18 @@ class Catalogue:
 
     def series(self, study: Study) -> list[Series]:
         search = functools.partial(self._client.search_for_series, checked_uid(study.uid))
-        keywords = ("SeriesInstanceUID", "Modality", "SeriesNumber", "SeriesDescription")
-        found = []
-        for row in self._rows(search, *keywords, "NumberOfSeriesRelatedInstances"):
-            uid, modality, number, description, count = row.values()
-            found.append(
-                Series(study, uid, modality.upper(), number, description, int(count) if count.isdecimal() else 0)
-            )
-        return found
+        return [_series_in(row, study) for row in self._rows(search, *_OF_SERIES)]
+
+    def matching_series(self, filters: Mapping[str, Any]) -> list[Series]:
+        """Return the series, of any study, that the archive finds for `filters`. The caller checks that they match."""
+        search = functools.partial(self._client.search_for_series, search_filters=dict(filters))
+        try:
+            rows = self._rows(search, *_OF_SERIES, *_OF_STUDY)
+        except ArchiveError:
+            raise
+        except LowmemError as error:
+            raise ArchiveError(f"The series at {self._url} cannot be listed. {error}") from None
+        return [_series_in(row, Study(*(row[keyword] for keyword in _OF_STUDY))) for row in rows]
 
     def instances(self, series: Series) -> list[str]:
         """Return the UIDs of all the series' instances."""

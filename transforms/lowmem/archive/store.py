@@ -48,9 +48,7 @@ def store_in_archive(
         stored, failed = [], []
         for instance in with_progress(instances, len(instances), "Storing files"):
             try:
-                uids = instance.study_uid, instance.series_uid, instance.uid
-                if not upload(connection, instance) and not catalogue.holds(*uids):
-                    raise LowmemError("The archive neither confirms that it has stored it, nor lists it.")
+                store_instance(connection, catalogue, instance)
                 stored.append(instance.path)
             except ArchiveError as error:
                 raise ArchiveError(f"{error} {len(stored)} of {len(instances)} file(s) were stored before.") from None
@@ -60,6 +58,12 @@ def store_in_archive(
     if failed:
         raise LowmemError(f"{len(failed)} of {len(instances)} file(s) were not stored. The first is {failed[0]}")
     return stored
+
+
+def store_instance(connection: Connection, catalogue: Catalogue, instance: LocalInstance) -> None:
+    """Send an instance, and raise unless the archive has it afterwards."""
+    if not upload(connection, instance) and not catalogue.holds(instance.study_uid, instance.series_uid, instance.uid):
+        raise LowmemError("The archive neither confirms that it has stored it, nor lists it.")
 
 
 def _check_studies(catalogue: Catalogue, instances: list[LocalInstance], allows_new: bool) -> None:

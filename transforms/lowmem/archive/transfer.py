@@ -3,13 +3,16 @@
 dicomweb-client would hold an instance in memory several times, and encode it anew. Here its bytes pass unchanged.
 """
 
+import io
 import logging
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from email.message import Message
 from pathlib import Path
 
 import requests
+from pydicom import Dataset
 from pydicom.filereader import read_partial
 from pydicom.tag import Tag
 
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 CHUNK_BYTES = 2**20
 _MULTIPART = 'multipart/related; type="application/dicom"'
+_FRAME_GROUPS = b"\x00\x52\x30\x92"  # the tag of a SEG's first long element
 _FAILURES = {  # by the leading digits of a Failure Reason
     "0110": "it could not be processed",
     "0111": "its UID is in use",
@@ -38,7 +42,30 @@ _FAILURES = {  # by the leading digits of a Failure Reason
 
 def download(connection: Connection, series: Series, uid: str, path: Path) -> str:
     """Write an instance to `path`, whole or not at all, and return its PatientID."""
-    url = f"{connection.url}/studies/{series.study.uid}/series/{series.uid}/instances/{uid}"
+    with _instance(connection, series, uid) as content, atomic_write(path) as file:
+        file.writelines(content)
+        file.flush()
+        return _checked_patient(Path(file.name), series, uid)
+
+
+def seg_header(connection: Connection, series: Series, uid: str) -> Dataset:
+    """Return the tags before a SEG's frames, and hang up. The archive's metadata would describe every frame."""
+    start, last = bytearray(), Tag("PerFrameFunctionalGroupsSequence")
+    with _instance(connection, series, uid) as content:
+        for chunk in content:
+            start += chunk
+            if _FRAME_GROUPS in start[:-12]:  # The rest of that element's own header has arrived as well.
+                break
+    with reading(Path(uid)):
+        header = read_partial(io.BytesIO(start), lambda tag, *_: tag >= last, force=True)
+        if header.get("SOPInstanceUID") != uid:
+            raise LowmemError(f"What the archive sent is not the instance {uid}.")
+        return header
+
+
+@contextmanager
+def _instance(connection: Connection, series: Series, uid: str) -> Iterator[Iterator[bytes]]:
+    url = f"{connection.url_of('wado')}/studies/{series.study.uid}/series/{series.uid}/instances/{uid}"
     # A chunk of a gzipped mask could inflate to a thousand times its size.
     headers = {"Accept": f"{_MULTIPART}; transfer-syntax=*", "Accept-Encoding": "identity"}
     with connection.get(url, headers=headers, stream=True) as response:
@@ -47,10 +74,7 @@ def download(connection: Connection, series: Series, uid: str, path: Path) -> st
         content_type, chunks = Message(), _chunks(connection, response)
         content_type["Content-Type"] = response.headers.get("Content-Type", "")
         boundary = content_type.get_boundary()  # Some archives send the bare file.
-        with atomic_write(path) as file:
-            file.writelines(first_part(chunks, boundary.encode()) if boundary else chunks)
-            file.flush()
-            return _checked_patient(Path(file.name), series, uid)
+        yield first_part(chunks, boundary.encode()) if boundary else chunks
 
 
 def first_part(chunks: Iterable[bytes], boundary: bytes) -> Iterator[bytes]:
@@ -116,7 +140,8 @@ def upload(connection: Connection, instance: LocalInstance) -> bool:
     """Send an instance, and raise if it is refused. Return False if the reply does not say that it was stored."""
     boundary = uuid.uuid4().hex
     headers = {"Content-Type": f"{_MULTIPART}; boundary={boundary}", "Accept": "application/dicom+json"}
-    response = connection.post(f"{connection.url}/studies", data=_Message(instance, boundary), headers=headers)
+    url = f"{connection.url_of('stow')}/studies"
+    response = connection.post(url, data=_Message(instance, boundary), headers=headers)
     if response.status_code in (404, 405, 501):
         raise ArchiveError(f"The archive {connection.url} does not store anything ({status_text(response)}).")
     try:

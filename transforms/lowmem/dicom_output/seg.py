@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,20 @@ _DEMANDED = (
 
 
 def write_seg(
-    path: Path, source: ReferencedSeries, masks: StructureMasks, names: Sequence[str], algorithm: str
+    path: Path,
+    source: ReferencedSeries,
+    masks: StructureMasks,
+    names: Sequence[str],
+    algorithm: str,
+    *,
+    is_label: bool = False,
+    replaces: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Write the masks atomically, and return notes for the user. Structure number n is `names[n - 1]`.
 
-    `algorithm` is the model's name. Peak memory is one structure's part of a slab, and a few numbers for each frame.
+    `algorithm` is the model's name or, if the file `is_label`, that of the program from which a person submits it.
+    A label `replaces` earlier ones, which are given as the study's UID by each series' UID.
+    Peak memory is one structure's part of a slab, and a few numbers for each frame.
     """
     structures = structures_named(names)
     planes = {structure.number: masks.planes_with(structure.number) for structure in structures}
@@ -55,6 +64,8 @@ def write_seg(
         )
     with copying_faults(), atomic_write(path) as file:
         header = _header(source, structures, algorithm)
+        if is_label:
+            _mark_as_label(header, algorithm, replaces or {})
         header.NumberOfFrames, (header.Columns, header.Rows) = count, masks.shape[:2]
         header.SegmentsOverlap = "YES" if masks.any_overlap() else "NO"
         encoder = Encoder.of(header)
@@ -103,6 +114,22 @@ def _header(source: ReferencedSeries, structures: Sequence[Structure], algorithm
         header.update(dataset(**{keyword: scan.get(keyword) for keyword in scan.dir("LossyImageCompression")}))
     finish(header, source)
     return header
+
+
+def _mark_as_label(header: Dataset, program: str, replaces: Mapping[str, str]) -> None:
+    """Say that a person stands for the segments. Train tells a model's own mask by its ManufacturerModelName."""
+    header.ManufacturerModelName = long_string(program)
+    header.SeriesDescription = long_string(f"Label submitted in {program}")
+    header.ContentLabel, header.ContentDescription = "SUBMITTED", "Drawn, corrected or accepted by a person"
+    for segment in header.SegmentSequence:
+        segment.SegmentAlgorithmType = "SEMIAUTOMATIC"  # Nothing tells how much of it a model has drawn.
+        (algorithm,) = segment.SegmentationAlgorithmIdentificationSequence
+        algorithm.AlgorithmFamilyCodeSequence = [code_item("DCM.ManualProcessing")]
+    if replaces:
+        header.RelatedSeriesSequence = [
+            dataset(StudyInstanceUID=study, SeriesInstanceUID=series, PurposeOfReferenceCodeSequence=[])
+            for series, study in replaces.items()
+        ]
 
 
 def _segments(structures: Sequence[Structure], algorithm: str) -> Iterator[Any]:
