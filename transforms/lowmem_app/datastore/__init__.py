@@ -1,1 +1,1 @@
-"""Serve scans and labels from a studies folder (`edits.Studies`) or from a DICOMweb archive."""
+"""Serve scans and labels from a studies folder (`edits.Studies`) or from a DICOMweb archive (`dicomweb`)."""

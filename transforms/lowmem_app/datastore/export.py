@@ -13,6 +13,7 @@ from lowmem.utils.atomic import explaining_full_disk
 from lowmem.utils.disk import require_disk
 from lowmem.volumes.files import dicom_labels, open_label, open_volume, write_volume
 from lowmem.volumes.names import DETACHED, extension_of, scan_name
+from lowmem.volumes.volume import Volume
 from lowmem_app.datastore.pairing import FINAL, Scan
 from lowmem_app.utils.temp_files import temp_folder
 
@@ -23,15 +24,19 @@ def as_one_file(path: Path) -> Path:
     """Convert a DICOM series or a detached header to a temporary NRRD file, so Slicer shows the grid that Run uses."""
     if not _is_several_files(path):
         return path
-    volume, target = open_volume(path), temp_folder() / "volume.nrrd"
+    convert(open_volume(path), target := temp_folder() / "volume.nrrd")
+    return target
+
+
+def convert(volume: Volume, target: Path) -> None:
+    """Write a scan in the format that `target` names, one slice at a time."""
     if volume.channels > 1:
-        logger.warning("Of the %d channels of %s, the first is downloaded.", volume.channels, path)
+        logger.warning("Of the %d channels of %s, the first is downloaded.", volume.channels, volume.path)
     is_scaled = (volume.slope, volume.intercept) != (1, 0)
     planes = (slab for channel, _, slab in volume.read_slabs([1] * volume.geometry.shape[2]) if channel == 0)
     values = (plane * np.float64(volume.slope) + volume.intercept if is_scaled else plane for plane in planes)
     dtype = np.dtype(np.float32) if is_scaled else volume.dtype.newbyteorder("=")
     write_volume(target, volume.geometry, dtype, values, volume.untilted)
-    return target
 
 
 def write_dataset_zip(scans: Iterable[Scan], records: bytes) -> Path:

@@ -41,7 +41,10 @@ class ReadOnlyStudies(Datastore):
         return {"total": len(catalog.scans), "completed": len(catalog.labelled), "label_tags": dict(catalog.tags)}
 
     def json(self) -> dict[str, Any]:
-        return json.loads(self.catalog.records.as_json())
+        return json.loads(self.records_as_json())
+
+    def records_as_json(self) -> bytes:
+        return self.catalog.records.as_json()
 
     def list_images(self) -> list[str]:
         return [scan.id for scan in self._scans()]

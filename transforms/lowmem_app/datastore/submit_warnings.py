@@ -12,12 +12,13 @@ from lowmem.volumes.aliases import Aliases, with_labels_for
 from lowmem.volumes.alignment import shares_grid
 from lowmem.volumes.files import open_label, open_volume
 from lowmem.volumes.labels import class_named, is_anatomy
+from lowmem_app.datastore.dicomweb import WARNINGS, ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 
 
 def submit_warnings(
-    studies: Studies,
+    studies: Studies | ArchiveStudies,
     name: str,
     labels: Collection[str],
     class_agnostic: Collection[str],
@@ -31,13 +32,15 @@ def submit_warnings(
     if not (path := studies.get_label_uri(name, FINAL)):
         return []
     try:
-        image = open_volume(Path(studies.get_image_uri(name)))
+        image = open_volume(studies.require(name).path)
         shares_grid(label := open_label(Path(path), scan=image), image)
     except LowmemError as error:
         return [f"Train will skip this label. {error}"]
     info = studies.get_label_info(name, FINAL)
     warnings = [] if label.segment_names else idx_warnings(info)
-    if scan := studies.catalog.find(name):
+    if isinstance(studies, ArchiveStudies):
+        warnings += info.get(WARNINGS, [])
+    elif scan := studies.catalog.find(name):
         warnings += studies.catalog.series_warnings(scan)
     names = dict(enumerate((label.segment_names or submitted_names(info)).values()))
     with suppress(LowmemError):  # Two models may give one name to different labels.

@@ -1,4 +1,4 @@
-"""Replace the routes by which a client downloads a scan, a label or the records of a studies folder."""
+"""Replace the routes by which a client downloads a scan, a label or the records of the studies."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +39,7 @@ def serve_downloads() -> None:
     def records_or_summary(output: Any = None) -> Any:
         """Send the records as the JSON in which they are kept, since Slicer asks for them at every Next Sample."""
         if output == routes.ResultType.all:
-            return Response(app_instance().datastore().catalog.records.as_json(), media_type="application/json")
+            return Response(app_instance().datastore().records_as_json(), media_type="application/json")
         return summary(output)
 
     routes.datastore = records_or_summary
@@ -47,23 +47,24 @@ def serve_downloads() -> None:
 
 
 def _download_scan(image: str, check_only: bool = False, check_sum: str | None = None) -> Any:
-    scan = app_instance().datastore().require(image)
+    scan = (studies := app_instance().datastore()).require(image)
+    path = Path(studies.get_image_uri(scan.id) or scan.path)
     if check_sum:
         algorithm, _, digest = check_sum.rpartition(":")
         if (algorithm := algorithm or _ALGORITHMS[0]) not in _ALGORITHMS:
             raise HTTPException(400, f"A checksum cannot be {algorithm!r}. Choose from {', '.join(_ALGORITHMS)}.")
-        if file_checksum(as_one_file(scan.path), algorithm) != f"{algorithm}:{digest}":
+        if file_checksum(as_one_file(path), algorithm) != f"{algorithm}:{digest}":
             raise HTTPException(404, f"The scan {image!r} has another checksum.")
-    return {} if check_only else _reply(scan.id, as_one_file(scan.path))
+    return {} if check_only else _reply(scan.id, as_one_file(path))
 
 
 def _download_label(label: str, tag: str, check_only: bool = False) -> Any:
-    scan = app_instance().datastore().require(label)
-    if tag not in scan.labels:
+    scan = (studies := app_instance().datastore()).require(label)
+    if tag not in studies.get_labels_by_image_id(scan.id):
         raise HTTPException(404, f"The scan {label!r} has no label with the tag {tag!r}.")
     if check_only:
         return {}
-    path = scan.labels[tag]
+    path = Path(studies.get_label_uri(scan.id, tag))
     if path.is_dir() or (extension_of(path) in DETACHED and open_volume(path).channels > 1):
         raise HTTPException(400, f"The label of {label!r} is several files. GET /datastore/dataset has them.")
     if tag == _PREDICTED and extension_of(path) == ".nrrd" and _has_layers(path):
