@@ -1,7 +1,10 @@
 """Open a mask for review: name its structures as Train would, measure them, and find a voxel in each."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from lowmem.batch.summaries import add_cached_mask
 from lowmem.cache.store import Cache
@@ -19,6 +22,8 @@ from lowmem.utils.colours import class_colour
 from lowmem.volumes.aliases import label_for
 from lowmem.volumes.labels import class_named
 
+_STATISTICS = TypeAdapter(list[StructureStatistics])
+
 
 @dataclass(frozen=True)
 class ShownMask:
@@ -34,12 +39,10 @@ class ShownMask:
         """Read the case's label. The model with `settings` gives the colours, and the names if the label has none."""
         has_names = bool(named_values(case, scan.volume))
         labels = _own_labels(case, scan, settings) if has_names else _labels_by_value(case, scan, settings, cache)
-        truth, summary = read_mask(case, scan.volume, labels, cache, {}), MaskSummary()
-        summary.begin(scan.entry, scan.entry.geometry, list(labels))
-        add_cached_mask(summary, truth)
+        truth = read_mask(case, scan.volume, labels, cache, {})
         others = iter(range(len(settings.labels) + 1, 2 * MOST_LABELS + 1))
         colours = [_class_of(name, settings) or next(others) for name in labels]
-        return cls(truth, summary.statistics(), colours, has_names)
+        return cls(truth, _statistics(truth, scan, list(labels)), colours, has_names)
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +73,18 @@ class ShownMask:
             "means": [channel.mean for channel in structure.intensities],
             "voxel": central_voxel(label.points(largest_part)).tolist(),
         }
+
+
+def _statistics(truth: GroundTruth, scan: ShownScan, names: list[str]) -> list[StructureStatistics]:
+    """Measure the structures, or find them in the cache, since that takes a pass over the scan."""
+
+    def measure() -> Any:
+        (summary := MaskSummary()).begin(scan.entry, scan.entry.geometry, names)
+        add_cached_mask(summary, truth)
+        return _STATISTICS.dump_python(summary.statistics(), mode="json")
+
+    facts = [version("radiology-lowmem"), scan.entry.folder.name, names, truth.class_of, truth.beneath]
+    return _STATISTICS.validate_python(truth.label.load_or_compute(f"statistics {facts!a}", measure))
 
 
 def _class_of(name: str, settings: RunSettings) -> int:

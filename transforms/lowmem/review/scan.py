@@ -76,7 +76,7 @@ class ShownScan:
     def _channel(self, number: int) -> dict[str, Any]:
         """Describe a channel with its windows, of which the first is the default."""
         (low, high), unit, names = self.entry.ranges[number], self.volume.units[number], self.volume.channel_names
-        windows = {"Percentiles 0.5 to 99.5": (low, high if high > low else low + 1)}
+        windows = {"Percentiles": (low, high if high > low else low + 1)}
         if is_in_hu(self.entry.modality, low):
             unit, windows = "HU", {name.replace("_", " ").capitalize(): hu for name, hu in WINDOWS.items()} | windows
         elif unit == SUV:

@@ -50,7 +50,7 @@ _OPENED_AT_ONCE, _SLICES_AT_ONCE = 2, 3
 
 def serve_review(models: Mapping[str, Model], tasks: Mapping[str, LowmemInferTask], fallback: RunSettings) -> None:
     """Add the routes. `models` can be trained, `tasks` can be run, and `fallback` serves where there is no task."""
-    page = _ReviewPage(models, tasks, fallback)
+    page = ReviewPage(models, tasks, fallback)
     add_page("/review/", "review.html")
     for name in ("slice", "progress", "next", "kept"):
         add_page_route(f"/review/{name}", getattr(page, name))
@@ -59,7 +59,7 @@ def serve_review(models: Mapping[str, Model], tasks: Mapping[str, LowmemInferTas
     add_page_route("/review/accept", page.accept, method="POST", role=ANNOTATOR)
 
 
-class _ReviewPage:
+class ReviewPage:
     """Each public method is a route. The page names its long requests with a `job`, to ask how far they are."""
 
     def __init__(
@@ -100,7 +100,7 @@ class _ReviewPage:
                 maker = str(info["model"])
                 shown = with_models_mask(bare, file, maker, info["params"], self._settings(maker))
             else:
-                shown = with_label(bare, studies, tag, self._settings(model))
+                shown = with_label(bare, studies, tag, self._served(model), self._settings(model))
             return self._views.add(shown).description()
 
         return await self._open(request, job, work)
@@ -139,7 +139,7 @@ class _ReviewPage:
 
     def accept(self, view: str, user: Annotated[User, Depends(get_current_user)], agreed: str = "") -> dict[str, Any]:
         learners = {name: model.training_settings() for name, model in self._models.items()}
-        return accept(self._views.get(view), agreed, user.username, learners)
+        return accept(app_instance(), self._views.get(view), agreed, user.username, learners)
 
     def next(self, after: str = "") -> dict[str, Any]:
         """Name the unlabelled scan that follows by name. After the last comes the first."""
@@ -149,10 +149,12 @@ class _ReviewPage:
     def _automatic_models(self) -> list[str]:
         return [name for name, task in self._tasks.items() if task.info()["type"] == InferType.SEGMENTATION]
 
+    def _served(self, model: str) -> str:
+        """Return `model` if it is served, and else the first model that needs no clicks."""
+        return model if model in self._tasks else next(iter(self._automatic_models() or self._tasks), "")
+
     def _settings(self, model: str) -> RunSettings:
-        """Return the settings of a model, or of the first that needs no clicks if that one is not served."""
-        name = model if model in self._tasks else next(iter(self._automatic_models() or self._tasks), None)
-        return self._tasks[name].stages[-1].run_settings() if name else self._fallback
+        return self._tasks[name].stages[-1].run_settings() if (name := self._served(model)) else self._fallback
 
     @contextmanager
     def _reporting(self, job: str) -> Iterator[None]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import HTTPException
-from monailabel.interfaces.utils.app import app_instance
 
 from lowmem import LowmemError
 from lowmem.cache.keys import digest, file_signature
@@ -29,14 +28,14 @@ logger = logging.getLogger(__name__)
 _one_at_a_time = threading.Lock()
 
 
-def accept(view: View, agreed: str, user: str, learners: Mapping[str, RunSettings]) -> dict[str, Any]:
+def accept(app: Any, view: View, agreed: str, user: str, learners: Mapping[str, RunSettings]) -> dict[str, Any]:
     """Store the view's mask, or return questions with the key that says yes to them, which is to come back as `agreed`.
 
     The key covers the label that would be replaced, so the user is asked again if that has changed meanwhile.
     """
     if not (view.mask and (proposal := view.proposal)):
         raise LowmemError("Only a model's mask can be accepted. Run a model first.")
-    studies, questions = app_instance().datastore(), doubts(view.mask, proposal.maker, learners)
+    studies, questions = app.datastore(), doubts(view.mask, proposal.maker, learners)
     if is_local := isinstance(studies, Studies):
         studies.catalog.sync_all_entries()  # A label may have been copied in a moment ago.
     with _one_at_a_time, studies.catalog.editing() if is_local else nullcontext():
@@ -52,7 +51,7 @@ def accept(view: View, agreed: str, user: str, learners: Mapping[str, RunSetting
         info = proposal.info | {ACCEPTED: proposal.info[ACCEPTED] | {"user": user}}
         label_id = studies.save_label(scan_id, str(proposal.file.path), FINAL, info)
     logger.info("The mask of %s is accepted in review as the label of %s.", info["model"], scan_id)
-    return {"warnings": app_instance().on_save_label(scan_id, label_id).get("warnings", [])}
+    return {"warnings": app.on_save_label(scan_id, label_id).get("warnings", [])}
 
 
 def require_unchanged(view: View, studies: Any) -> str:

@@ -70,8 +70,9 @@ class View:
 
     def description(self) -> dict[str, Any]:
         legend = self.mask.description() if self.mask else {"structures": [], "absent": [], "codes": {}}
-        facts = {"view": self.key, "title": self.title, "warnings": self.warnings}
-        return facts | legend | {"has_mask": bool(self.mask), "may_accept": bool(self.proposal)}
+        facts: dict[str, Any] = {"view": self.key, "title": self.title, "warnings": self.warnings}
+        facts |= {"has_mask": bool(self.mask), "follows_model": bool(self.mask and not self.mask.has_names)}
+        return facts | legend | {"may_accept": bool(self.proposal)}
 
 
 class Views:
@@ -106,7 +107,7 @@ def open_cache(settings: RunSettings) -> Cache:
     return Cache(settings.cache_dir, settings.cache_limit)
 
 
-def with_label(view: View, studies: Any, tag: str, settings: RunSettings) -> View:
+def with_label(view: View, studies: Any, tag: str, model: str, settings: RunSettings) -> View:
     """Return a view of the scan with a stored label as it is, whose values are read as Train reads them."""
     path, info = stored_label(studies, view.scan_id, tag)
     case = Case(view.scan_id, view.scan.volume.path, path)
@@ -115,7 +116,10 @@ def with_label(view: View, studies: Any, tag: str, settings: RunSettings) -> Vie
         case = replace(case, names=submitted_names(info), studies=folder, record={"info": info})
     with open_cache(settings) as cache:
         mask = ShownMask.open(case, view.scan, settings, cache)
-    warnings = [*mask.truth.notes, *([] if tag == FINAL else [_UNRECORDED])]
+    warnings = [] if tag == FINAL else [_UNRECORDED]
+    if mask.found and not mask.has_names:
+        warnings.append(f"{path.name} does not name its structures, so they are named as Train reads them for {model}.")
+    warnings += mask.truth.notes
     return View(view.scan_id, view.scan, mask, label_title(tag, info), tuple(warnings))
 
 

@@ -1,6 +1,7 @@
 // The page for review: open a scan, run a model, choose a mask, accept it, and move on.
 
 import { ask, request, say } from "./page.js";
+import { largestFirst } from "./review_slices.js";
 import { Viewer, element, figure } from "./review_viewer.js";
 
 const POLL_MILLISECONDS = 500;
@@ -66,6 +67,7 @@ function warn(fault = "") {
   const notes = [...warnings].map((text) => note("warning", "Warning.", text));
   byId("warnings").replaceChildren(...(fault ? [note("fault", "Error.", fault)] : []), ...notes);
   byId("warnings").hidden = !byId("warnings").children.length;
+  if (fault) byId("warnings").scrollIntoView({ block: "nearest" });
 }
 
 function listMasks() {
@@ -81,7 +83,7 @@ function show(mask, view) {
   chosen = mask;
   if (mask) mask.title = view.title;
   viewer.show(view);
-  const largest = [...view.structures].sort((one, other) => other.volume_ml - one.volume_ml)[0];
+  const [largest] = largestFirst(view);
   if (largest && !hadMask) viewer.goTo(largest); // Two masks are compared at one place.
   const hint = scan.models.length ? "Run a model to see its mask." : "The server has no model that works without clicks.";
   byId("hint").textContent = view.has_mask ? (largest ? "" : "The mask is empty.") : hint;
@@ -168,6 +170,7 @@ async function acceptOnce() {
 byId("run").addEventListener("click", () => attempt(run));
 byId("accept").addEventListener("click", () => attempt(acceptOnce));
 byId("mask").addEventListener("change", ({ target }) => attempt(() => choose(masks[target.selectedIndex - 1])));
+byId("model").addEventListener("change", () => viewer.view.follows_model && attempt(() => choose(chosen)));
 byId("next").addEventListener("click", () => next().catch((error) => warn(error.message)));
 byId("cancel").addEventListener("click", () => job?.abort());
 addEventListener("beforeunload", (event) => job?.isRun && event.preventDefault()); // Leaving would cancel the Run.

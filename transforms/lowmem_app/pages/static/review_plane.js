@@ -1,6 +1,6 @@
 // Draw one plane in its true proportions, and follow the mouse, the fingers and the keys in it.
 
-import { Slices, outlines, paintFill, paintGreys } from "./review_slices.js";
+import { Slices, largestFirst, outlines, paintFill, paintGreys } from "./review_slices.js";
 
 const MARGIN = 18; // pixels around the picture, for the side markers
 const FILL_OPACITY = 0.25;
@@ -120,7 +120,7 @@ export class Plane {
     Object.assign(pen, { imageSmoothingEnabled: false, globalAlpha: FILL_OPACITY, lineWidth: 1.25, lineCap: "square" });
     if (this.viewer.shows.fill) pen.drawImage(this.#fill, ...place);
     pen.globalAlpha = 1;
-    for (const { number, colour } of this.slice.view.structures) {
+    for (const { number, colour } of largestFirst(this.slice.view)) {
       if (!this.#painted.outlines.has(number)) continue;
       const path = new Path2D();
       path.addPath(this.#painted.outlines.get(number), toScreen);

@@ -61,6 +61,10 @@ export class Slices {
   }
 }
 
+export function largestFirst(view) {
+  return [...view.structures].sort((one, other) => other.volume_ml - one.volume_ml);
+}
+
 /** Paint a slice into `canvas`, from black at `low` to white at `high`. */
 export function paintGreys(canvas, { rows, columns, values }, { slope, intercept }, { low, high }) {
   const image = new ImageData(columns, rows);

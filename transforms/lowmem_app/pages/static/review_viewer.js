@@ -95,7 +95,7 @@ export class Viewer {
     swatch.style.background = `rgb(${structure.colour})`;
     const mean = `mean ${figure(structure.means[this.channel])} ${this.scan.channels[this.channel].unit}`.trim();
     const facts = element("small", "", mean, structure.components > 1 ? ` · ${structure.components} parts` : "");
-    if (structure.touches_edge) facts.append(" · ", element("span", "cut", "at the scan's edge"));
+    if (structure.touches_edge) facts.append(" · ", element("span", "cut", "at the edge"));
     const volume = element("span", "number", `${figure(structure.volume_ml)} mL`);
     const button = element("button", "", swatch, element("span", "name", structure.name), volume, facts);
     button.addEventListener("click", () => {
