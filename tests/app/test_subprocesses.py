@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -57,11 +58,11 @@ def test_a_process_whose_server_has_gone_ends_with_its_children_whoever_has_the_
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Yield a server, its model, and its studies folder with one labelled scan."""
+    """Yield a server, the first of its two models, and its studies folder with one labelled scan."""
     folder = tmp_path_factory.mktemp("tasks")
     app, studies = copy_app(folder / "app"), folder / "studies"
     write_studies(studies, 1, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
-    conf = {"models": "m", "labels": ORGANS, "roi_size": 16, "m.network": json.dumps(CONVOLUTION), "device": "cpu"}
+    conf = {"models": "m,n", "labels": ORGANS, "roi_size": 16, "network": json.dumps(CONVOLUTION), "device": "cpu"}
     with serving(app, studies, conf | {"cache_dir": app / "cache"}) as server:
         yield server, quick_model(app, **ENDLESS), studies
 
@@ -92,11 +93,48 @@ def test_a_run_that_was_started_by_hand_is_left_alone_and_stop_says_so(served):
     assert requests.delete(f"{server.url}/train/").ok
 
 
+def test_a_double_click_queues_each_model_once_and_stop_ends_them_all(served):
+    server, model, _ = served
+
+    def update_model(_):
+        return requests.post(f"{server.url}/train/", json={"m": ENDLESS}).json()
+
+    def states():
+        tasks = requests.get(f"{server.url}/train/", params={"all": True}).json()
+        return [(task["request"]["model"], task["status"]) for task in tasks]
+
+    with ThreadPoolExecutor(2) as clicks:
+        first, second = clicks.map(update_model, range(2))
+    assert [first[name]["result"]["id"] for name in "mn"] == [second[name]["result"]["id"] for name in "mn"]
+    longer = requests.post(f"{server.url}/train/n", params={"enqueue": True}, json={"max_epochs": 99})
+    assert (longer.status_code, "'n' is queued already, with other options" in longer.text) == (429, True)
+    report = wait_for(lambda: next(model.runs_dir.glob("*/report.html"), None))
+    assert states() == [("m", "RUNNING"), ("n", "SUBMITTED")]
+    assert "Still running when this was written" in report.read_text()
+
+    assert server.client.train_stop()["request"]["model"] == "m"
+    assert "Stopped before its end. The next Train goes on" in report.read_text()
+    assert read_stats(model)["stage"] == "stopped"  # as a restarted server reads it
+    assert states() == [("m", "STOPPED"), ("n", "STOPPED")]
+    assert server.client.train_stop() is None
+    assert psutil.Process(server.process.pid).children() == []
+    assert server.client.info()["train_stats"]["n"] == {}
+    resume_path(model).unlink()
+
+
+def test_a_batch_is_not_started_twice_and_can_be_stopped_at_once(served):
+    server, url = served[0], f"{served[0].url}/batch/infer"
+    assert [requests.post(f"{url}/m", json={}).status_code for _ in range(2)] == [200, 429]
+    assert requests.delete(url).json()["status"] == "STOPPED"
+    assert psutil.Process(server.process.pid).children() == []
+
+
 def test_a_trainer_ends_before_stop_answers_and_with_its_killed_server(served):
     """This test comes last, since it kills the server."""
     server, model, _ = served
     server.client.train_start("m", ENDLESS)
-    assert server.client.train_stop()["status"] == "STOPPED"
+    stopped = server.client.train_stop()
+    assert (stopped["status"], bool(stopped["details"])) == ("STOPPED", True)  # Slicer reads the last of these
     assert psutil.Process(server.process.pid).children() == []
 
     server.client.train_start("m", ENDLESS)

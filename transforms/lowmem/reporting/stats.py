@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -87,10 +88,7 @@ def start_record(model: Model, total_epochs: int, is_written: bool = True) -> Tr
 
 def read_stats(model: Model) -> dict[str, Any]:
     """Return the stats of the latest run. A killed trainer could not say so, and gets the stage `interrupted`."""
-    try:
-        stats = dict(json.loads(_stats_path(model).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+    stats = _stored_stats(model)
     owner = stats.pop("process", None)
     if owner and stats.get("stage") not in ENDED and is_abandoned(_stats_path(model), owner):
         stats["stage"] = "interrupted"
@@ -98,13 +96,15 @@ def read_stats(model: Model) -> dict[str, Any]:
 
 
 def record_killed_run(model: Model, ending: Mapping[str, str]) -> None:
-    """Put the `stage` and the `error` of a run that could not state them into its stats and its report.
+    """Put the `stage` and any `error` into the stats and the report of a run whose trainer could not state them.
 
-    The caller holds the training lock, so no run is under way.
+    That trainer may also have died before it could replace the record that this process had begun for it.
     """
-    if (stats := read_stats(model)) and stats.get("stage") not in ("done", "failed", "stopped"):
-        write_json(_stats_path(model), stats := stats | dict(ending))
-        _end_report(model, stats)
+    stats = _stored_stats(model)
+    if stats.get("process") == this_process() or read_stats(model).get("stage") == "interrupted":
+        _end_report(model, stats := stats | dict(ending))
+        with suppress(OSError, DiskError):  # the run then counts as interrupted
+            write_json(_stats_path(model), stats)
 
 
 def run_folder(model: Model, stats: Mapping[str, Any]) -> Path | None:
@@ -123,6 +123,13 @@ def current_report(model: Model, stats: Mapping[str, Any]) -> str | None:
 def _end_report(model: Model, stats: Mapping[str, Any]) -> None:
     if folder := run_folder(model, stats):
         write_ending(folder / REPORT, stats)
+
+
+def _stored_stats(model: Model) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_stats_path(model).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _stats_path(model: Model) -> Path:

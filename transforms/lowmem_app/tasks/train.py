@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Collection
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from monailabel.datastore.dicom import DICOMWebDatastore
 from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.train import TrainTask
-from monailabel.utils.async_tasks.utils import processes, tasks
+from monailabel.utils.async_tasks.utils import tasks
 
 from lowmem import LowmemError, train
 from lowmem.data.cases import Case, pair_with_labels
 from lowmem.data.submissions import submitted_names
 from lowmem.models.model import Model
 from lowmem.reporting.curves import Curves, read_curves
-from lowmem.reporting.stats import current_report, read_stats, run_folder, start_record
+from lowmem.reporting.stats import current_report, read_stats, record_killed_run, run_folder, start_record
 from lowmem.training.lock import already_training_error, is_in_training
 from lowmem.training.precheck import check_training, sample_cases
 from lowmem_app.datastore.dicomweb import dicomweb_cases
@@ -23,7 +24,10 @@ from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.tasks.options import HARDWARE_OPTIONS, known_options, option_table, requested_settings
 
-_KILLED = "The trainer gave no reason. The system may have killed it for lack of memory; see the server's log."
+TASK_TIME = "%Y-%m-%d %H:%M:%S"  # the form of a task's `end_ts`
+NEVER_STARTED = "Stopped before it had started."
+_KILLED = "The process gave no reason. The system may have killed it for lack of memory; see the server's log."
+_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.*)")
 _HARDWARE = ("multi_gpu", *HARDWARE_OPTIONS, "checkpointing")
 _DURATION = ("max_epochs", "steps_per_epoch", "max_minutes")
 _LEARNING = ("batch_size", "learning_rate", "val_split", "early_stop_patience", "augment", "seed")
@@ -43,13 +47,27 @@ class LowmemTrainTask(TrainTask):
         return option_table(self._model.training_settings(), known_options(self._model, names), self._model.automatic)
 
     def stats(self) -> dict[str, Any]:
-        stats, task = read_stats(self._model), latest_train_task(self._model.name)
-        if stats.get("stage") in ("starting", "interrupted"):  # the trainer could not say how it ended
-            if task.get("status") == "STOPPED":
-                return stats | {"stage": "stopped"}
-            if task.get("status") == "ERROR":
-                return stats | {"stage": "failed", "error": last_error(task)}
-        return stats
+        """Return the stats of the latest run, which say how it has ended even before `end_run` has stored that."""
+        stats = read_stats(self._model)
+        return stats | self._unstated_ending(stats)
+
+    def begin_run(self) -> None:
+        """Reset the stats as a queued run starts. The trainer takes seconds to do so, and may fail before."""
+        if read_stats(self._model).get("stage") != "starting" and not self.is_running():
+            start_record(self._model, self._model.training_settings().max_epochs)
+
+    def end_run(self) -> None:
+        """Store in the stats and the report that the trainer was stopped or has died, which it could not say."""
+        if ending := self._unstated_ending(read_stats(self._model)):
+            record_killed_run(self._model, ending)
+
+    def _unstated_ending(self, stats: dict[str, Any]) -> dict[str, str]:
+        task = latest_train_task(self._model.name)
+        if stats.get("stage") not in ("starting", "interrupted") or task.get("status") not in ("STOPPED", "ERROR"):
+            return {}
+        if stats.get("start_ts", 0) >= datetime.strptime(task["end_ts"], TASK_TIME).timestamp() + 1:
+            return {}  # this is a later run, which was started by hand
+        return {"stage": "stopped"} if task["status"] == "STOPPED" else {"stage": "failed", "error": last_error(task)}
 
     def curves(self) -> Curves:
         """Return the epochs of the latest run so far."""
@@ -63,9 +81,9 @@ class LowmemTrainTask(TrainTask):
         """Tell whether any process is training the model, whoever has started it."""
         return is_in_training(self._model)
 
-    def check(self, request: dict[str, Any], datastore: Datastore) -> None:
+    def check(self, request: dict[str, Any], datastore: Datastore, starts_now: bool) -> None:
         """Refuse a request that is sure to fail. If training starts at once, reset the stats."""
-        model, starts_now = self.requested_model(request), not processes("train")
+        model = self.requested_model(request)
         if not isinstance(datastore, Studies | DICOMWebDatastore):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if starts_now and self.is_running():
@@ -90,12 +108,14 @@ class LowmemTrainTask(TrainTask):
 
 
 def latest_train_task(model: str) -> dict[str, Any]:
-    return next((task for task in reversed(tasks("train")) if task["request"].get("model") == model), {})
+    """Return the model's latest task, other than one that was stopped in the queue and so has left no stats."""
+    own = (task for task in reversed(tasks("train")) if task["request"].get("model") == model)
+    return next((task for task in own if task.get("details") != [NEVER_STARTED]), {})
 
 
 def last_error(task: dict[str, Any]) -> str:
     """Return the message of the last exception in a task's output."""
-    errors = [match[1] for line in list(task.get("details", ())) if (match := re.match(r"[\w.]*Error: (.*)", line))]
+    errors = [match[1] for line in list(task.get("details", ())) if (match := _EXCEPTION.match(line))]
     return errors[-1] if errors else _KILLED
 
 
