@@ -1,12 +1,17 @@
 """A run is told of in its stats, its report, TensorBoard and MLflow."""
 
 import base64
+import html
 import io
 import json
 import random
+import re
+import shutil
 import socket
+from contextlib import nullcontext
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +22,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lowmem
 from lowmem.cache.store import Cache
 from lowmem.reporting import stats
+from lowmem.reporting.curves import DICE, Curves, charts_html, read_curves, write_curves
+from lowmem.reporting.endings import ending_text
+from lowmem.reporting.history import Epoch
 from lowmem.reporting.overlays import Planes
-from lowmem.reporting.stats import read_stats
+from lowmem.reporting.reporter import Reporter
+from lowmem.reporting.stats import current_report, read_stats, run_folder, start_record
 from lowmem.reporting.tracking import TensorBoard
+from lowmem.utils.colours import class_colour
 from lowmem.volumes.geometry import slices, tiles
 from sample_data.phantom import write_studies
 from tests.support.gpus import spy
@@ -46,6 +56,13 @@ class Page(HTMLParser):
         self.text += data
 
 
+def legends(page):
+    """Return each legend of a page, as its names with their colours."""
+    entry = r'<li>.*?fill="(.*?)"/></svg>(.*?)(?: <span.*)?</li>'
+    lists = re.findall(r'<ul class="legend">(.*?)</ul>', page, re.DOTALL)
+    return [{html.unescape(name): colour for colour, name in re.findall(entry, each)} for each in lists]
+
+
 @pytest.mark.slow
 def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
     write_studies(tmp_path / "studies", 6, 0, (28, 28, 20), (1.5, 1.5, 2.0), organs=3)
@@ -68,10 +85,100 @@ def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
         f"Three planes of {n}" for n in worst
     ]
 
+    colours = {name: "rgb({},{},{})".format(*class_colour(n)) for n, name in enumerate(model.configured.labels, 1)}
+    _, of_dice, _, *of_pictures = legends(result.report.read_text(encoding="utf-8"))
+    assert of_dice == {name: colours[name] for name in scores.by_label} | {"mean of the labels": "currentColor"}
+    for source, legend in zip(sources, of_pictures, strict=True):
+        pixels = Image.open(io.BytesIO(base64.b64decode(source.split(",")[1]))).getcolors(2**24)
+        outlines = {"rgb({},{},{})".format(*pixel) for _, pixel in pixels} & set(colours.values())
+        assert set() < outlines <= set(legend.values())
+        assert legend.items() <= colours.items()
+
     events = EventAccumulator(str(result.report.parent)).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [3, 6]
     assert max(event.value for event in events.Scalars("held_out/mean_dice")) == pytest.approx(result.dice)
     assert len(events.Tags()["images"]) == 3
+    assert events.Images("worst/1")[0].height > Image.open(io.BytesIO(base64.b64decode(sources[0][22:]))).height
+    epochs = read_curves(run_folder(model, read_stats(model))).epochs
+    assert [each.loss for each in epochs] == pytest.approx([event.value for event in events.Scalars("train/loss")])
+    assert max(each.dice for each in epochs) == result.dice
+
+
+@pytest.mark.slow
+def test_the_report_gives_the_titles_of_cases_that_are_named_by_a_uid(tmp_path, studies):
+    cases = lowmem.find_cases(studies)
+    cases = [replace(case, name=f"1.2.{n}", title=f"Phantom <{n}>, CT") for n, case in enumerate(cases)]
+    cases.append(replace(cases[0], name="1.2.10", title="Broken", fault="It cannot be downloaded."))
+    cases[0] = replace(cases[0], folder_notes=("Look at 1.2.1, 1.2.10 and 1.2.11.",))
+    page = Page(lowmem.train(model := quick_model(tmp_path), cases).report)
+    (held_out,) = json.loads((model.run_dir / "split.json").read_text())["validation"]
+    assert page.text.count(f"Phantom <{held_out[-1]}>, CT {held_out}") == 2
+    assert "Skipped Broken 1.2.10: It cannot" in page.text
+    assert "Look at Phantom <1>, CT (1.2.1), Broken (1.2.10) and 1.2.11." in page.text
+    assert "Phantom" not in json.dumps(read_stats(model))  # anyone who reaches the server reads the stats
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "fault", "ending"),
+    [
+        ({}, None, "Finished: it has done all its epochs."),
+        ({"max_minutes": 1e-6}, None, "Finished: the time of 'max_minutes' was up."),
+        ({"max_epochs": 9, "early_stop_patience": 1, "learning_rate": 1e-12}, None, "Finished early"),
+        ({}, KeyboardInterrupt(), "Stopped before its end."),
+        ({}, OSError(NASTY), f"Failed: {NASTY}"),
+    ],
+)
+def test_the_report_and_the_stats_say_how_a_run_has_ended(tmp_path, studies, monkeypatch, settings, fault, ending):
+    def end(*_):
+        if fault:
+            raise fault
+
+    spy(monkeypatch, Reporter, "validation_ended", end)
+    model = quick_model(tmp_path, val_interval=1, **settings)
+    with pytest.raises(type(fault)) if fault else nullcontext():
+        lowmem.train(model, lowmem.find_cases(studies))
+    assert ending_text(read_stats(model)).startswith(ending)
+    assert ending in Page(Path(read_stats(model)["report"])).text
+
+
+@pytest.mark.slow
+def test_the_report_of_a_killed_run_says_so_when_it_is_served_and_after_the_next_start(tmp_path, studies, monkeypatch):
+    model, left = quick_model(tmp_path), tmp_path / "left"
+    spy(monkeypatch, Reporter, "labels_checked", lambda *_: shutil.copytree(model.run_dir, left))
+    report = lowmem.train(model, lowmem.find_cases(studies)).report
+    shutil.copytree(left, model.run_dir, dirs_exist_ok=True)
+    assert "Still running when this was written, at 20" in Page(report).text
+    assert "<strong>Still running.</strong>" in current_report(model, read_stats(model))
+
+    monkeypatch.setattr(stats, "is_abandoned", lambda *_: True)
+    moved = read_stats(model) | {"report": rf"C:\app\model\m\runs\{report.parent.name}\report.html"}
+    assert "Interrupted" in current_report(model, moved)
+    start_record(model, 1)
+    assert ("Interrupted" in Page(report).text, "Still running" in Page(report).text) == (True, False)
+    report.unlink()
+    assert current_report(model, moved) is None
+
+
+def test_charts_keep_the_newest_point_and_leave_out_the_curves_of_too_many_labels(tmp_path):
+    def curves(labels, count):
+        numbers = {f"label {n}": n for n in range(1, labels + 1)}
+        scores = [{"dice": n / count, "by_label": dict.fromkeys(numbers, n / count)} for n in range(1, count + 1)]
+        epochs = [Epoch(step=n, loss=0, learning_rate=1, **each) for n, each in enumerate(scores, 1)]
+        return Curves(class_numbers=numbers, epochs=epochs)
+
+    assert list(legends(charts_html(curves(1, 1), [DICE]))[0]) == ["label 1"]
+    page = charts_html(curves(17, 1001), [DICE])
+    assert list(legends(page)[0]) == ["mean of the labels"]
+    points = re.search(r'points="(.*?)"', page)[1].split()
+    assert (points[0], len(points) <= 400) == ("100.0,0.0", True)
+    assert "<figure>" not in charts_html(Curves())
+
+    write_curves(tmp_path, curves(2, 3))
+    assert read_curves(tmp_path) == curves(2, 3)
+    for content in ('{"format": 2, "epochs": []}', '{"epochs": [', "[]"):
+        (tmp_path / "curves.json").write_text(content)
+        assert read_curves(tmp_path) == read_curves(tmp_path / "deleted") == Curves()
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ class Overlay(BaseModel):
     case: str
     focus: str
     png: bytes
+    class_numbers: dict[str, int] = {}  # of the labels in it; empty if an earlier release has painted their legend
 
 
 class Epoch(BaseModel):

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -64,14 +64,18 @@ class Planes:
 
 def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, outlined: Views = ()) -> bytes:
     """Return a PNG of `scan` through `point`. `filled` and `outlined` hold classes, which `names` name from 1."""
+    return with_legend(draw_planes(scan, point, filled, outlined), labels_in([*filled, *outlined], names))
+
+
+def draw_planes(scan: Entry, point: np.ndarray, filled: Views, outlined: Views = ()) -> bytes:
+    """Return the PNG that `draw` does, without its legend."""
     greys = [view * scan.slope + scan.intercept for view in Planes.read(scan, point).views(float)]
     low, high = np.percentile(np.concatenate([grey.ravel() for grey in greys]), (0.5, 99.5))
-    colours = np.array([(0, 0, 0), *map(class_colour, range(1, len(names) + 1))], float)
-    shown = np.unique(np.concatenate([[0], *(view.ravel() for view in (*filled, *outlined))]))[1 : _MOST_IN_LEGEND + 1]
+    highest = max(int(view.max()) for view in (*filled, *outlined))
+    colours = np.array([(0, 0, 0), *map(class_colour, range(1, highest + 1))], float)
 
     width, top = 3 * (_SIDE + _LINE) + _LINE, 2 * _LINE
-    columns, bottom = width // _LEGEND_WIDTH, top + max(len(grey) for grey in greys) + _LINE // 2
-    picture = Image.new("RGB", (width, bottom + _LINE * math.ceil(len(shown) / columns) + _LINE // 2))
+    picture = Image.new("RGB", (width, top + max(len(grey) for grey in greys) + _LINE))
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
     for n, (title, left_side, top_side) in enumerate(VIEWS.values()):
         pixels = np.clip((greys[n] - low) / max(high - low, 1e-20), 0, 1)[..., None] * [255, 255, 255]
@@ -85,10 +89,30 @@ def draw(scan: Entry, point: np.ndarray, names: Sequence[str], filled: Views, ou
         pen.text((middle, _LINE // 2), title, font=font, anchor="mm")
         pen.text((middle, top - _LINE // 2), top_side, font=font, anchor="mm")
         pen.text((left - _LINE // 2, top + len(pixels) // 2), left_side, font=font, anchor="mm")
-    for n, number in enumerate(shown.tolist()):
+    return _as_png(picture)
+
+
+def labels_in(views: Views, names: Sequence[str]) -> dict[str, int]:
+    """Return the labels that `views` show, each with its class. `names` name the classes from 1."""
+    shown = np.unique(np.concatenate([[0], *(view.ravel() for view in views)]))[1:]
+    return {names[number - 1]: number for number in shown.tolist()}
+
+
+def with_legend(png: bytes, class_numbers: Mapping[str, int]) -> bytes:
+    """Paint a legend below a picture that will stand alone. A page gives its legend as text instead."""
+    planes, shown = Image.open(io.BytesIO(png)), list(class_numbers.items())[:_MOST_IN_LEGEND]
+    columns, bottom = planes.width // _LEGEND_WIDTH, planes.height - _LINE // 2
+    picture = Image.new("RGB", (planes.width, planes.height + _LINE * math.ceil(len(shown) / columns)))
+    picture.paste(planes)
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
+    for n, (name, number) in enumerate(shown):
         x, y = _LINE + n % columns * _LEGEND_WIDTH, bottom + n // columns * _LINE
         pen.rectangle((x, y + 2, x + 11, y + 13), class_colour(number))
-        pen.text((x + _LINE, y), " ".join(names[number - 1].split())[:32], font=font)
+        pen.text((x + _LINE, y), " ".join(name.split())[:32], font=font)
+    return _as_png(picture)
+
+
+def _as_png(picture: Image.Image) -> bytes:
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()

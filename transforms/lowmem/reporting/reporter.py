@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -33,14 +33,17 @@ class Reporter:
         self._trackers: list[MLflow | TensorBoard] = []
         self._last_write = -math.inf
 
-    def open(self, settings: TrainSettings) -> None:
-        """Start the trackers and name the report, once the record has the history that the run goes on from."""
+    def open(self, settings: TrainSettings, titles: Mapping[str, str]) -> None:
+        """Start the trackers and name the report, once the record has the history that the run goes on from.
+
+        `titles` are what people know the cases by, if not by their names. Only the report shows them.
+        """
         name, history = self._model.name, self.record.history
         folder = self._model.runs_dir / history.run
         if settings.tracking_uri:  # it was asked for, so a fault at the start is an error
             self._trackers.append(MLflow(name, settings, folder, history))
         _try_to_write("TensorBoard", lambda: self._trackers.append(TensorBoard(folder, history)))
-        self._write_report = partial(write_report, folder / REPORT, name, settings, self.record)
+        self._write_report = partial(write_report, folder / REPORT, name, settings, self.record, titles)
         self._class_numbers = dict(settings.class_numbers)
         self._write_curves()  # a resumed run has some already
         self.record.report = str(folder / REPORT)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from lowmem.errors import LowmemError
 from lowmem.reporting.history import History, Overlay
+from lowmem.reporting.overlays import with_legend
 from lowmem.settings.layers import as_text
 from lowmem.settings.schema import RECORDED, TrainSettings
 
@@ -29,7 +30,7 @@ class TensorBoard:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
         for place, overlay in enumerate(overlays, start=1):
-            pixels = np.array(Image.open(io.BytesIO(overlay.png)))
+            pixels = np.array(Image.open(io.BytesIO(with_legend(overlay.png, overlay.class_numbers))))
             self._writer.add_image(f"worst/{place}", pixels, step, dataformats="HWC")
         self._writer.flush()  # Stop kills the process without warning
 

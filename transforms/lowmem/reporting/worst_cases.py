@@ -13,7 +13,7 @@ from lowmem.devices.process_group import ProcessGroup
 from lowmem.postprocessing.label_masks import flattened
 from lowmem.postprocessing.restore import Block
 from lowmem.reporting.history import Overlay
-from lowmem.reporting.overlays import Planes, central_voxel, draw
+from lowmem.reporting.overlays import Planes, central_voxel, draw_planes, labels_in
 from lowmem.settings.schema import ModelSettings
 
 _SHOWN = 3
@@ -68,5 +68,7 @@ class WorstCases:
 
     def _overlay(self, planes: _CasePlanes) -> Overlay:
         truth = [planes.case.to_classes(view) for view in Planes.read(planes.case.label, planes.point).views()]
-        png = draw(planes.case.image.scan, planes.point, list(self.settings.labels), planes.predicted.views(), truth)
-        return Overlay(case=planes.case.name, focus=planes.focus, png=png)
+        predicted = planes.predicted.views()
+        png = draw_planes(planes.case.image.scan, planes.point, predicted, truth)
+        shown = labels_in([*predicted, *truth], list(self.settings.labels))
+        return Overlay(case=planes.case.name, focus=planes.focus, png=png, class_numbers=shown)

@@ -71,6 +71,7 @@ def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) ->
     """Survey the cases, fill the cache, choose the set-up, plan memory, fit and publish. Every rank runs this."""
     with _locked_and_reported(model, group) as reporter:
         given = group.broadcast(lambda: read_split(model.configured.split, [case.name for case in cases]))
+        titles = {case.name: case.title for case in cases if case.title}
         model, cases = survey_for_training(model, cases)
         model = with_labelled_structures(model, cases, reporter, group)
         draft = group.broadcast(lambda: draft_setup(model, cases)).on_this_host(model, group)
@@ -85,7 +86,7 @@ def _train_in_group(model: Model, cases: Sequence[Case], group: ProcessGroup) ->
                 logger.info("%s", job)
                 if group.is_leader:
                     check_weights(model, settings)
-                    reporter.open(settings)
+                    reporter.open(settings, titles)
                 cached, reporter.record.skipped = fill_cache(settings, known=cached)
                 split = split_cases(model, cases, cached, settings, given, reporter.record.history, group)
                 # No variable holds the run, so that its tensors have left the GPU when the job ends.
