@@ -23,9 +23,12 @@ from lowmem.models.sam import SamModel
 from lowmem.utils.atomic import remove_abandoned
 from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
 from lowmem_app.datastore.edits import Studies
+from lowmem_app.datastore.header_checks import LabelCheck
 from lowmem_app.datastore.submit_warnings import submit_warnings
 from lowmem_app.datastore.uploads import require_one_file
+from lowmem_app.pages.api import serve_api_pages
 from lowmem_app.pages.frame import serve_shared_files
+from lowmem_app.pages.status import serve_status_page
 from lowmem_app.routes.downloads import serve_downloads
 from lowmem_app.routes.guards import guard_routes
 from lowmem_app.routes.run_queue import prefetcher, serve_runs_in_a_thread
@@ -121,6 +124,8 @@ class RadiologyLowmem(MONAILabelApp):
             serve_downloads()
         check_uploaded_weights()
         serve_shared_files()
+        serve_status_page(self)
+        serve_api_pages()
         for finding in examine({each.cache_dir for each in self._settings}):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
@@ -192,18 +197,21 @@ class RadiologyLowmem(MONAILabelApp):
     def on_save_label(self, image_id: str, label_id: str) -> dict[str, Any]:
         """Return the warnings about a submitted label, which Slicer shows in the details of its message."""
         super().on_save_label(image_id, label_id)
-        if not isinstance(studies := self.datastore(), Studies):
-            return {}
+        warnings = self.label_check()(label_id) if isinstance(self.datastore(), Studies) else []
+        for warning in warnings:
+            logger.warning("%s: %s", image_id, warning)
+        return {"warnings": warnings} if warnings else {}
+
+    def label_check(self) -> LabelCheck:
+        """Return a function that warns of what the models, as they are now, would make of a scan's label."""
         trained = {name: model.training_settings() for name, model in self._models.items()}
         class_agnostic = [name for name, each in trained.items() if each.is_class_agnostic]
         overlapping = [label for each in trained.values() if labels_overlap(each) for label in each.labels]
         aliases: dict[str, list[str]] = {}
         for label, names in (pair for each in trained.values() for pair in each.aliases.items()):
             aliases.setdefault(label, []).extend(names)
-        warnings = submit_warnings(studies, label_id, self._labels_to_train(), class_agnostic, overlapping, aliases)
-        for warning in warnings:
-            logger.warning("%s: %s", image_id, warning)
-        return {"warnings": warnings} if warnings else {}
+        studies, labels = self.datastore(), self._labels_to_train()
+        return lambda scan: submit_warnings(studies, scan, labels, class_agnostic, overlapping, aliases)
 
     def trainer(self, request: dict[str, Any]) -> LowmemTrainTask:
         """Return the trainer of the model that a request names."""

@@ -5,9 +5,7 @@ import logging
 from pathlib import Path
 
 from lowmem.cli.options import model_from
-from lowmem.errors import LowmemError
-from lowmem.models.card import in_one_line
-from lowmem.models.checkpoint import meta_checkpoint
+from lowmem.models.card import in_one_line_or_error
 from lowmem.models.model import Model
 from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights, serve_imported_weights
 from lowmem.utils.text import printable
@@ -40,7 +38,4 @@ def _list_weights(model: Model) -> None:
 
 
 def _described(path: Path) -> str:
-    try:
-        return printable(in_one_line(meta_checkpoint(path)))
-    except (LowmemError, OSError) as error:
-        return str(error)
+    return printable(in_one_line_or_error(path))

@@ -1,10 +1,12 @@
 """Say in words what a file of weights records: in a line for a list of versions, or as a model card."""
 
 import sys
+from pathlib import Path
 
 import yaml
 
-from lowmem.models.checkpoint import EXPORTED, Checkpoint
+from lowmem.errors import LowmemError
+from lowmem.models.checkpoint import EXPORTED, Checkpoint, meta_checkpoint
 from lowmem.models.training_ranges import Bounds
 from lowmem.models.training_summary import Source
 from lowmem.settings.layers import resolve
@@ -22,6 +24,13 @@ def in_one_line(weights: Checkpoint) -> str:
         return "written by another program, with no record of their labels or score"
     facts = [str(summary.score or "no score"), *_training(weights), f"labels: {list_text(labels or ())}"]
     return "; ".join(facts)
+
+
+def in_one_line_or_error(path: Path) -> str:
+    try:
+        return in_one_line(meta_checkpoint(path))
+    except (LowmemError, OSError) as error:
+        return str(error)
 
 
 def model_card(weights: Checkpoint) -> dict[str, str]:

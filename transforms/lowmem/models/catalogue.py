@@ -15,7 +15,7 @@ from lowmem.models.imported import ImportedModel
 from lowmem.models.importers import auto3dseg, bundle, totalsegmentator
 from lowmem.models.loading import load_model
 from lowmem.models.model import Model
-from lowmem.models.pipeline import load_pipeline, pipeline_file
+from lowmem.models.pipeline import Pipeline, load_pipeline, pipeline_file, stages_of
 from lowmem.models.sam import SamModel
 from lowmem.models.sources import STOCK
 from lowmem.settings.layers import resolve
@@ -67,14 +67,20 @@ def _summary_or_error(name: str, settings: Mapping[str, Any], app_dir: Path) -> 
 
 def stages(name: str, settings: Mapping[str, Any], app_dir: Path) -> tuple[Model, ...]:
     """Return the stages of a pipeline, or the one model of this name or path."""
-    is_pipeline = pipeline_file(name, app_dir)
-    return load_pipeline(name, settings, app_dir).stages if is_pipeline else (load_model(name, settings, app_dir),)
+    return stages_of(_loaded(name, settings, app_dir))
+
+
+def _loaded(name: str, settings: Mapping[str, Any], app_dir: Path) -> Model | Pipeline:
+    return (load_pipeline if pipeline_file(name, app_dir) else load_model)(name, settings, app_dir)
 
 
 def summary(name: str, settings: Mapping[str, Any], app_dir: Path) -> Summary:
-    each = [_of_model(name, model) for model in stages(name, settings, app_dir)]
-    pipeline = pipeline_file(name, app_dir)
-    return replace(_joined(each), description=pipeline.description) if pipeline else each[0]
+    return summary_of(name, _loaded(name, settings, app_dir))
+
+
+def summary_of(name: str, model: Model | Pipeline) -> Summary:
+    each = [_of_model(name, stage) for stage in stages_of(model)]
+    return replace(_joined(each), description=model.file.description) if isinstance(model, Pipeline) else each[0]
 
 
 def _of_model(name: str, model: Model) -> Summary:

@@ -46,6 +46,7 @@ class Catalog:
         self._has_searched = self._has_removed = False
         self._journal_timer: threading.Timer | None = None
         self._logged_warnings: set[str] = set()
+        self._left_out: dict[Path, str] = {}  # the files that are neither scans nor labels now, with the reasons
         self._renamed: dict[str, str] = {}  # the titles of series, by the names that they have had
         self._labelled_on: dict[str, str] = {}  # by scan name, the title of the series that its label was made on
         with self._locks():
@@ -82,6 +83,10 @@ class Catalog:
                     "Check that label, and Submit it again or delete it."
                 )
         return warnings
+
+    def left_out(self) -> list[str]:
+        """Say which files and folders are not served now, and why."""
+        return [*self._left_out.copy().values(), *self.series.left_out()]
 
     def trust_label(self, scan: Scan) -> None:
         """Record that a scan's label was made on the DICOM series that it is now. The caller is `editing`."""
@@ -194,10 +199,12 @@ class Catalog:
     def _update_file_index(self, entry: FolderEntry) -> str:
         """Return the name of the scan that an entry belongs to, and warn of a file that is left out."""
         tag, file = entry
+        path = self.file_index.folder(tag) / file
+        self._forget_left_out([path, path.parent])
         if tag == SCANS:
             self._note_change(file)
         if not (name := self.file_index.update(entry)):
-            if os.path.islink(path := self.file_index.folder(tag) / file) and not os.path.exists(path):  # noqa: PTH110, PTH114
+            if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
                 self._leave_out(path, "it is a link to nothing")
             elif tag != SCANS and path.exists() and path.suffix.lower() not in _DATA_FILES:
                 self._leave_out(path, f"a label's name must end in one of {', '.join(READABLE)}, or .dcm")
@@ -246,6 +253,7 @@ class Catalog:
     def _sync_scan(self, name: str, spellings: set[str]) -> Iterator[tuple[str, Record | None]]:
         """Pair the files of one scan name, warn of those that are left out, and yield the changes to the records."""
         files, old = self.file_index.files(name), self.scans.get(name)
+        self._forget_left_out(path for paths in files.values() for path in paths)
         volumes, series = list(filter(self._is_scan, files.pop(SCANS, []))), self.series.paths(name)
         for tag in [each for each in files if each != as_strict_json(each)]:
             self._leave_out(files.pop(tag)[0].parent, "its name is not UTF-8. Rename it")
@@ -347,7 +355,12 @@ class Catalog:
                 self._write_or_warn(self.records.write)
 
     def _leave_out(self, path: Path, reason: str) -> None:
-        self._warn_once(f"{path} is left out: {reason}.")
+        self._left_out[path] = f"{path} is left out: {reason}."
+        self._warn_once(self._left_out[path])
+
+    def _forget_left_out(self, paths: Iterable[Path]) -> None:
+        for path in paths if self._left_out else ():
+            self._left_out.pop(path, None)
 
     def _warn_once(self, text: str) -> None:
         if text not in self._logged_warnings:

@@ -63,6 +63,9 @@ class SeriesIndex:
     def folders(self) -> list[str]:
         return list(self._searches)
 
+    def left_out(self) -> list[str]:
+        return [line for search in self._searches.copy().values() for line in search.left_out]
+
     def folder_of(self, name: str, path: Path) -> str | None:
         """Return the top-level folder in which a series was found, or None if `path` is no series."""
         return self._paths.get(name, {}).get(path)

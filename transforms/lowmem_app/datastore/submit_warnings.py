@@ -16,6 +16,8 @@ from lowmem_app.datastore.dicomweb import WARNINGS, ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 
+WILL_BE_SKIPPED = "Train will skip this label. "
+
 
 def submit_warnings(
     studies: Studies | ArchiveStudies,
@@ -35,7 +37,7 @@ def submit_warnings(
         image = open_volume(studies.require(name).path)
         shares_grid(label := open_label(Path(path), scan=image), image)
     except LowmemError as error:
-        return [f"Train will skip this label. {error}"]
+        return [f"{WILL_BE_SKIPPED}{error}"]
     info = studies.get_label_info(name, FINAL)
     warnings = [] if label.segment_names else idx_warnings(info)
     if isinstance(studies, ArchiveStudies):

@@ -18,6 +18,7 @@ from monailabel.config import settings
 from monailabel.endpoints.user.auth import RBAC
 from starlette.concurrency import run_in_threadpool
 
+from lowmem.reporting.pages import css_colour
 from lowmem.utils.progress import duration_text
 from lowmem.utils.units import size_text
 from lowmem_app.routes.origins import require_same_origin
@@ -50,6 +51,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {
+    "colour": css_colour,
     "size": size_text,
     "clock": duration_text,
     "time": lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}",

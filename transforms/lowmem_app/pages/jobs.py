@@ -1,0 +1,128 @@
+"""List the Runs, trainings, batches and scorings that are under way or have ended, and start and stop them."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from fastapi import HTTPException
+from monailabel.interfaces.utils.app import app_instance
+from monailabel.utils.async_tasks.task import AsyncTask
+
+from lowmem.reporting.stats import ENDED
+from lowmem.utils.progress import Progress
+from lowmem_app.routes.run_records import RunRecord, runs
+from lowmem_app.routes.subprocesses import task_list
+
+_KINDS = {"train": "Train", "batch_infer": "Batch", "scoring": "Scoring"}  # by MONAI Label's name for each
+_STATES = {"SUBMITTED": "waiting", "RUNNING": "running", "DONE": "done", "STOPPED": "stopped", "ERROR": "failed"}
+_UNFINISHED = ("waiting", "running")
+_MOST_WITHOUT_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class JobRow:
+    """This is a job as the status page shows it. One that another program has started has no `id`."""
+
+    id: str
+    kind: str
+    model: str
+    state: str
+    start_ts: float
+    scan: str = ""
+    seconds: float | None = None
+    steps: list[Progress] = field(default_factory=list)  # The outermost loop is first.
+    memory: Mapping[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    error: str = ""
+    log: list[str] = field(default_factory=list)
+
+
+def unfinished_jobs() -> list[JobRow]:
+    jobs = [*map(_of_run, runs.unfinished()), *(job for job in _tasks() if job.state in _UNFINISHED)]
+    ours = {job.model for job in jobs if job.kind == "Train"}
+    for name, trainer in app_instance()._trainers.items():
+        if name not in ours and (stats := trainer.stats()) and stats.get("stage") not in ENDED and trainer.is_running():
+            start, memory = stats.get("start_ts", 0), stats.get("memory", {})
+            jobs.append(JobRow("", "Train", name, "running", start, "", time.time() - start, _epochs(stats), memory))
+    return sorted(jobs, key=lambda job: job.state != "running")
+
+
+def recent_jobs() -> list[JobRow]:
+    """Return the latest jobs first. Clicks come by the dozen, and must not push a warning or a failure out of sight."""
+    jobs = [*map(_of_run, runs.recent()), *(job for job in _tasks() if job.state not in _UNFINISHED)]
+    jobs.sort(key=lambda job: -job.start_ts - (job.seconds or 0))
+    shown: dict[object, JobRow] = {job.id: job for job in jobs[:_MOST_WITHOUT_WARNINGS]}
+    seen = set()
+    for job in jobs:
+        if (job.warnings or job.error) and (trouble := (job.model, job.scan, job.error, *job.warnings)) not in seen:
+            seen.add(trouble)
+            shown[job.id] = job
+    return list(shown.values())
+
+
+def start_training(model: str) -> str:
+    """Train with the model's own settings, as Slicer's button does if no option has been changed."""
+    AsyncTask.run("train", {"model": model}, enqueue=True)
+    return f"The training of {model} is under Jobs."
+
+
+def stop_job(id: str) -> str:
+    """Stop a job only if it is still under way, since the page may be a moment behind."""
+    for run in runs.unfinished():
+        if run.id == id:
+            run.cancel.set()
+            return "The Run stops after its current step."
+    for method in _KINDS:
+        if any(task["id"] == id and _STATES[task["status"]] in _UNFINISHED for task in task_list(method)):
+            AsyncTask.stop(method)
+            return f"{_KINDS[method]} is stopped."
+    raise HTTPException(409, "That job has ended already.")
+
+
+def _of_run(run: RunRecord) -> JobRow:
+    steps, progress, job = list[Progress](), run.progress, run.job
+    while progress:
+        steps.insert(0, progress)
+        progress = progress.outer
+    seconds = time.time() - run.start_ts if run.state == "running" else run.seconds
+    memory = job.report() if job else run.memory
+    return JobRow(
+        run.id, "Run", run.model, run.state, run.start_ts, run.scan, seconds, steps, memory, run.warnings, run.error
+    )
+
+
+def _tasks() -> Iterator[JobRow]:
+    for method, kind in _KINDS.items():
+        for task in task_list(method):
+            state, log = _STATES[task["status"]], list(task.get("details", ()))
+            model, start = (
+                str(task["request"].get("model") or task["request"].get("method")),
+                _seconds(task["start_ts"]),
+            )
+            seconds = (_seconds(task["end_ts"]) if "end_ts" in task else time.time()) - start
+            steps, memory = _logged_steps(log) if state == "running" else [], {}
+            if state == "running" and method == "train":
+                stats = app_instance()._trainers[model].stats()
+                steps, memory = [*_epochs(stats), *steps[-1:]], stats.get("memory", {})
+            yield JobRow(
+                task["id"], kind, model, state, start, "", seconds, steps, memory, [], task.get("error", ""), log
+            )
+
+
+def _logged_steps(log: list[str]) -> list[Progress]:
+    """Return the progress over the scans, and that of an inner loop if the last line tells of one."""
+    lines = list(map(Progress.from_line, log))
+    over_scans = [each for each in lines if each and each.what in ("Scans", "Scoring")]
+    return list(dict.fromkeys(filter(None, [*over_scans[-1:], *lines[-1:]])))
+
+
+def _epochs(stats: Mapping[str, Any]) -> list[Progress]:
+    if stats.get("stage") != "training":
+        return []
+    return [Progress("Epochs", stats["epoch"], stats["total_epochs"], stats.get("seconds_left"))]
+
+
+def _seconds(local_time: str) -> float:
+    return datetime.fromisoformat(local_time).timestamp()
