@@ -31,6 +31,7 @@ from lowmem_app.pages.frame import serve_shared_files
 from lowmem_app.pages.status import serve_status_page
 from lowmem_app.routes.downloads import serve_downloads
 from lowmem_app.routes.guards import guard_routes
+from lowmem_app.routes.login import accept_signed_tokens
 from lowmem_app.routes.run_queue import prefetcher, serve_runs_in_a_thread
 from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.sessions import TidySessions
@@ -123,6 +124,7 @@ class RadiologyLowmem(MONAILabelApp):
         if is_local:
             serve_downloads()
         check_uploaded_weights()
+        accept_signed_tokens()
         serve_shared_files()
         serve_status_page(self)
         serve_api_pages()
