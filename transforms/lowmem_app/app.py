@@ -28,6 +28,7 @@ from lowmem_app.datastore.submit_warnings import submit_warnings
 from lowmem_app.datastore.uploads import require_one_file
 from lowmem_app.pages.api import serve_api_pages
 from lowmem_app.pages.frame import serve_shared_files
+from lowmem_app.pages.review import serve_review
 from lowmem_app.pages.status import serve_status_page
 from lowmem_app.routes.downloads import serve_downloads
 from lowmem_app.routes.guards import guard_routes
@@ -128,6 +129,7 @@ class RadiologyLowmem(MONAILabelApp):
         serve_shared_files()
         serve_status_page(self)
         serve_api_pages()
+        serve_review(self._models, self._model_tasks, self._settings[0])
         for finding in examine({each.cache_dir for each in self._settings}):
             logger.log(logging.WARNING if finding.is_fault else logging.INFO, "%s", finding)
         for name, model in self._models.items():
