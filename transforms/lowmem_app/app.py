@@ -22,6 +22,7 @@ from lowmem.models.model import Model
 from lowmem.models.sam import SamModel
 from lowmem.utils.atomic import remove_abandoned
 from lowmem_app.conf import flags_from_conf, models_from_conf, pipelines_of
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.header_checks import LabelCheck
 from lowmem_app.datastore.submit_warnings import submit_warnings
@@ -33,6 +34,7 @@ from lowmem_app.pages.status import serve_status_page
 from lowmem_app.routes.downloads import serve_downloads
 from lowmem_app.routes.guards import guard_routes
 from lowmem_app.routes.login import accept_signed_tokens
+from lowmem_app.routes.proxy import serve_archive
 from lowmem_app.routes.run_queue import prefetcher, serve_runs_in_a_thread
 from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.sessions import TidySessions
@@ -40,6 +42,7 @@ from lowmem_app.routes.subprocesses import end_with_server, supervise_subprocess
 from lowmem_app.routes.threads import serve_in_threads
 from lowmem_app.routes.weights_upload import check_uploaded_weights
 from lowmem_app.tasks.active_learning import ByName, LeastRecent, UncertaintyScoring
+from lowmem_app.tasks.archive import CheckedInArchive, infer_in_archive
 from lowmem_app.tasks.batch import run_batch
 from lowmem_app.tasks.infer import LowmemInferTask, infer_tasks
 from lowmem_app.tasks.sam import SamTask
@@ -94,7 +97,10 @@ class RadiologyLowmem(MONAILabelApp):
     def init_strategies(self) -> dict[str, Any]:
         scored = {each.name: each.strategy() for each in self._scorings if not self._flags.skip_strategies}
         first, last = ByName(min, "Get First Sample"), ByName(max, "The last scan by name that has no label")
-        return {"random": LeastRecent(), "first": first, "last": last, **scored}
+        strategies = {"random": LeastRecent(), "first": first, "last": last, **scored}
+        if isinstance(self.datastore(), ArchiveStudies):
+            return {name: CheckedInArchive(each) for name, each in strategies.items()}
+        return strategies
 
     def init_scoring_methods(self) -> dict[str, UncertaintyScoring]:
         return {each.name: each for each in self._scorings if not self._flags.skip_scoring}
@@ -120,10 +126,12 @@ class RadiologyLowmem(MONAILabelApp):
         """Wrap MONAI Label's routes, and log the state of the machine and the models. Only a server calls this."""
         supervise_subprocesses()
         guard_routes()  # wrapped last, so that the guards run first
-        serve_in_threads(is_local := isinstance(self.datastore(), Studies))
+        serve_in_threads(is_ours := isinstance(studies := self.datastore(), Studies | ArchiveStudies))
         serve_runs_in_a_thread()
-        if is_local:
+        if is_ours:
             serve_downloads()
+        if isinstance(studies, ArchiveStudies):
+            serve_archive(studies)
         check_uploaded_weights()
         accept_signed_tokens()
         serve_shared_files()
@@ -170,9 +178,12 @@ class RadiologyLowmem(MONAILabelApp):
             studies.catalog.require_present()
         sample = super().next_sample(request)
         model = next((model for model in self._models.values() if model.weights_path()), None)
+        is_ours = isinstance(studies, Studies | ArchiveStudies)
         if model and sample.get("path"):
-            prefetcher.start(sample["id"], Path(sample["path"]), model)
-        if sample and isinstance(studies, Studies) and "path" not in studies.get_image_info(sample["id"]):
+            prefetcher.start(
+                sample["id"], studies.require(sample["id"]).path if is_ours else Path(sample["path"]), model
+            )
+        if sample and is_ours and "path" not in studies.get_image_info(sample["id"]):
             del sample["path"]  # Slicer then downloads the scan
         return sample
 
@@ -184,6 +195,8 @@ class RadiologyLowmem(MONAILabelApp):
         with as_http_errors():
             if is_local and (datastore.get_image_uri(image) or not Path(image).exists()):
                 result = _infer_by_id(task, request, datastore)
+            elif isinstance(datastore, ArchiveStudies) and not Path(image).exists():
+                result = infer_in_archive(task, request, datastore)
             elif not Path(image).exists() and not datastore.get_image_uri(image):
                 raise HTTPException(404, f"There is no scan {image!r} in {self.studies}.")
             else:
@@ -201,7 +214,7 @@ class RadiologyLowmem(MONAILabelApp):
     def on_save_label(self, image_id: str, label_id: str) -> dict[str, Any]:
         """Return the warnings about a submitted label, which Slicer shows in the details of its message."""
         super().on_save_label(image_id, label_id)
-        warnings = self.label_check()(label_id) if isinstance(self.datastore(), Studies) else []
+        warnings = self.label_check()(label_id) if isinstance(self.datastore(), Studies | ArchiveStudies) else []
         for warning in warnings:
             logger.warning("%s: %s", image_id, warning)
         return {"warnings": warnings} if warnings else {}
@@ -220,6 +233,14 @@ class RadiologyLowmem(MONAILabelApp):
     def trainer(self, request: dict[str, Any]) -> LowmemTrainTask:
         """Return the trainer of the model that a request names."""
         return _look_up(self._trainers, request.get("model"))
+
+    def _init_dicomweb_datastore(self) -> ArchiveStudies:
+        first = self._settings[0]
+        return ArchiveStudies(
+            self.studies,
+            new_cache=lambda: Cache(first.cache_dir, first.cache_limit),
+            declared=lambda: [model.training_settings().labels for model in self._models.values()],
+        )
 
     def _load_sessions(self, load: bool = False) -> TidySessions | None:
         return TidySessions(settings.MONAI_LABEL_SESSION_PATH, settings.MONAI_LABEL_SESSION_EXPIRY) if load else None

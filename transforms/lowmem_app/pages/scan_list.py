@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.header_checks import HeaderChecks
 from lowmem_app.datastore.pairing import FINAL
@@ -59,6 +60,8 @@ class ScanList:
         return Page(rows[(number - 1) * _PAGE_ROWS :][:_PAGE_ROWS], number, pages, len(rows), counts, unchecked, fault)
 
     def _all(self) -> tuple[list[Row], int, str]:
+        if isinstance(self._studies, ArchiveStudies):
+            return list(self._in_archive()), 0, self._studies.index.fault
         if self._checks is None:
             return [], 0, "The scans of this kind of datastore cannot be listed here."
         catalog, remarks, rows, unchecked = self._studies.catalog, self._remarks(), [], 0
@@ -80,6 +83,13 @@ class ScanList:
         rows += [Row("", "", REFUSED, [reason]) for reason in catalog.left_out()]
         fault = "" if catalog.is_present() else f"The studies folder {catalog.folder} is gone. Connect its drive."
         return rows, unchecked, fault
+
+    def _in_archive(self) -> Iterator[Row]:
+        remarks = self._remarks()
+        for scan in self._studies.overview():
+            state = LABELLED if scan.is_labelled else REFUSED if scan.fault else UNLABELLED
+            row = Row(scan.id, scan.name, state, [scan.fault] if scan.fault else [])
+            yield _with_remarks(row, remarks.get(scan.id, []) + remarks.get(scan.name, []), labelled_at=0)
 
     def _remarks(self) -> dict[str, list["_Remark"]]:
         """Return what each model's last Train and last Run have said of each scan."""
