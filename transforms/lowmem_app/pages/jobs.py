@@ -64,7 +64,9 @@ def recent_jobs() -> list[JobRow]:
 
 def start_training(model: str) -> str:
     """Train with the model's own settings, as Slicer's button does if no option has been changed."""
-    AsyncTask.run("train", {"model": model}, enqueue=True)
+    task, refusal = AsyncTask.run("train", {"model": model}, enqueue=True)
+    if task is None:
+        raise HTTPException(409, refusal)
     return f"The training of {model} is under Jobs."
 
 
