@@ -22,6 +22,7 @@ from lowmem.models.model import Model
 from lowmem.settings.layers import changed_input_mode
 from lowmem.settings.schema import TRAINED
 from lowmem_app.datastore.catalog import strategy_offers
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,9 @@ class LeastRecent(Random):
     """The longer ago a scan was offered, the likelier it is. MONAI Label's version copies every record for that."""
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any] | None:
-        if not isinstance(datastore, Studies):
-            return super().__call__(request, datastore)
-        catalog, strategy, now = datastore.catalog, request.get("strategy") or "random", int(time.time())
-        if never_offered := catalog.unlabelled.difference(catalog.offered.get(strategy, ())):
+        strategy, now = request.get("strategy") or "random", int(time.time())
+        catalog = datastore.catalog if isinstance(datastore, Studies) else None
+        if catalog and (never_offered := catalog.unlabelled.difference(catalog.offered.get(strategy, ()))):
             return {"id": random.choice(list(never_offered)), "weight": now}
         weights = {image: max(now - offered, 1) for image, offered, _ in _unlabelled_scans(datastore, strategy)}
         if not weights:
@@ -59,8 +59,6 @@ class MostUncertain(Epistemic):
     """The scan with the highest score comes first. MONAI Label's version copies every record and logs every score."""
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> dict[str, Any] | None:
-        if not isinstance(datastore, Studies):
-            return super().__call__(request, datastore)
         now, ranks = int(time.time()), []
         for image, offered, info in _unlabelled_scans(datastore, request["strategy"]):
             score = info.get(self.key)
@@ -71,8 +69,13 @@ class MostUncertain(Epistemic):
         return {"id": image, "epistemic_entropy": {"score": score, "ts": waited}}
 
 
-def _unlabelled_scans(studies: Studies, strategy: str) -> Iterator[tuple[str, float, dict[str, Any]]]:
+def _unlabelled_scans(studies: Any, strategy: str) -> Iterator[tuple[str, float, dict[str, Any]]]:
     """Yield each unlabelled scan's id, the time at which `strategy` last offered it (or 0), and its info."""
+    if not isinstance(studies, Studies):
+        for image in studies.get_unlabeled_images():
+            info = studies.get_image_info(image)
+            yield image, strategy_offers(info).get(strategy, {}).get("ts", 0), info
+        return
     catalog = studies.catalog
     offered = catalog.offered.get(strategy, set())
     for image in list(catalog.unlabelled):
@@ -134,6 +137,6 @@ class UncertaintyScoring(ScoringMethod):
 
 
 def _digest(model_state: str, datastore: Any, image: str) -> str:
-    if isinstance(datastore, Studies):
+    if isinstance(datastore, Studies | ArchiveStudies):
         return digest(f"{model_state} {datastore.signature(image)}")
     return digest(f"{model_state} {file_signature(Path(datastore.get_image_uri(image)))}")

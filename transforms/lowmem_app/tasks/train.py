@@ -6,7 +6,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from monailabel.datastore.dicom import DICOMWebDatastore
 from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.train import TrainTask
 from monailabel.utils.async_tasks.utils import tasks
@@ -19,7 +18,7 @@ from lowmem.reporting.curves import Curves, read_curves
 from lowmem.reporting.stats import current_report, read_stats, record_killed_run, run_folder, start_record
 from lowmem.training.lock import already_training_error, is_in_training
 from lowmem.training.precheck import check_training, sample_cases
-from lowmem_app.datastore.dicomweb import dicomweb_cases
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.tasks.options import HARDWARE_OPTIONS, known_options, option_table, requested_settings
@@ -84,7 +83,7 @@ class LowmemTrainTask(TrainTask):
     def check(self, request: dict[str, Any], datastore: Datastore, starts_now: bool) -> None:
         """Refuse a request that is sure to fail. If training starts at once, reset the stats."""
         model = self.requested_model(request)
-        if not isinstance(datastore, Studies | DICOMWebDatastore):
+        if not isinstance(datastore, Studies | ArchiveStudies):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if starts_now and self.is_running():
             raise already_training_error(model)
@@ -144,4 +143,4 @@ def _cases(datastore: Datastore) -> list[Case]:
     if isinstance(datastore, Studies):
         scans = {name: [path] for name, path in datastore.scans().items()}
         return pair_with_labels(scans, datastore.label_folder(FINAL), datastore.folder)
-    return dicomweb_cases(datastore)
+    return datastore.cases()
