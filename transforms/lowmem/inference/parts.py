@@ -4,7 +4,7 @@ import gc
 import logging
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from lowmem.cache.memo import Memo
 from lowmem.cache.store import Cache
 from lowmem.inference.fast_mode import part_box
 from lowmem.inference.grids import Blocks
+from lowmem.inference.parts_progress import PartsProgress
 from lowmem.inference.predict import predict
 from lowmem.inference.resident import loaded_network
 from lowmem.memory.fallback import OomFallback
@@ -24,6 +25,7 @@ from lowmem.networks.build import meta_network
 from lowmem.postprocessing.bounds import Bounds
 from lowmem.postprocessing.slabs import file_slabs
 from lowmem.preprocessing.clicks import NO_CLICKS, Clicks
+from lowmem.utils.progress import Progress, reporting
 from lowmem.utils.text import list_text
 from lowmem.volumes.files import write_volume
 from lowmem.volumes.geometry import Box, Geometry, Size, intersection, whole
@@ -79,23 +81,36 @@ class Segmenter:
         boxes = [box] * len(parts)
         if served.scout and not box:
             boxes = self._part_boxes(served.scout, served.margin_mm, parts, scan)
-        for number, (part, own_box) in enumerate(zip(parts, boxes, strict=True), start=1):
-            if len(served.parts) > 1:
-                logger.info("Running part %d of %d on %s.", number, len(served.parts), scan.source.name)
-            with ExitStack() as stack:
-                previous = stack.enter_context(self._mask(part.previous_stage, scan)) if part.previous_stage else None
-                blocks = predict(
-                    scan, self.network(part), part.settings, self._fallback, own_box, clicks, memo, crop, previous
-                )
-                stack.enter_context(closing(blocks))
-                if own_box and not box:
-                    blocks = self._watching_the_faces(blocks, own_box, part, scan)
-                if part is served:
-                    yield from blocks
-                    continue
-                names = (class_named(name, served.settings.labels) for name in part.settings.labels)
-                table = np.array([0, *names], np.uint8)
-                yield from (replace(block, classes=table[block.classes]) for block in blocks)
+        with PartsProgress(scan, parts, [own_box or crop for own_box in boxes]).reported() as progress:
+            for number, (part, own_box) in enumerate(zip(parts, boxes, strict=True), start=1):
+                if len(served.parts) > 1:
+                    logger.info("Running part %d of %d on %s.", number, len(served.parts), scan.source.name)
+                with closing(self._part_blocks(part, scan, progress, own_box, clicks, memo, crop)) as blocks:
+                    if own_box and not box:
+                        blocks = self._watching_the_faces(blocks, own_box, part, scan)
+                    if part is served:
+                        yield from blocks
+                        continue
+                    names = (class_named(name, served.settings.labels) for name in part.settings.labels)
+                    table = np.array([0, *names], np.uint8)
+                    yield from (replace(block, classes=table[block.classes]) for block in blocks)
+
+    def _part_blocks(
+        self,
+        part: Served,
+        scan: Entry,
+        progress: PartsProgress,
+        box: Box | None = None,
+        clicks: Clicks = NO_CLICKS,
+        memo: Memo | None = None,
+        crop: Box | None = None,
+    ) -> Blocks:
+        settings, fallback, on_window = part.settings, self._fallback, progress.on_window
+        with self._mask(part.previous_stage, scan, progress) if part.previous_stage else nullcontext() as previous:
+            yield from predict(
+                scan, self.network(part), settings, fallback, box, clicks, memo, crop, previous, None, on_window
+            )
+        progress.on_network()
 
     def _region(self, coarse: Served, margin_mm: float, scan: Entry) -> Box | None:
         """Return the box, in RAS order, around the structures that `coarse` finds, or None if it finds none."""
@@ -138,13 +153,15 @@ class Segmenter:
         """Run `coarse` once, and return the bounds of each group of its structures."""
         tables = [np.array([False, *(name in group for name in coarse.settings.labels)]) for group in groups]
         found = [Bounds(scan.geometry.shape) for _ in groups]
-        with closing(self._blocks(coarse, scan)) as blocks:
+        # How long the Run takes depends on what is found here.
+        progress = Progress(f"Running a coarse model first on {scan.source.name}", 0, None, None)
+        with reporting(lambda: progress), closing(self._blocks(coarse, scan)) as blocks:
             for block in (block for block in blocks if block.classes.any()):
                 for bounds, is_wanted in zip(found, tables, strict=True):
                     bounds.add(block.box, is_wanted.take(block.classes))
         return found
 
-    def _mask(self, stage: Served, scan: Entry) -> AbstractContextManager[Entry]:
+    def _mask(self, stage: Served, scan: Entry, progress: PartsProgress) -> AbstractContextManager[Entry]:
         """Give a stage's mask of the scan."""
         logger.info("Running the first stage of the cascade on %s.", scan.source.name)
         scratch, spill_bytes = scan.folder.parent, self._fallback.plan.mask_spill_bytes
@@ -152,7 +169,7 @@ class Segmenter:
         @contextmanager
         def slabs(plain: Geometry) -> Iterator[Iterator[np.ndarray]]:
             with (
-                closing(self._blocks(stage, scan)) as blocks,
+                closing(self._part_blocks(stage, scan, progress)) as blocks,
                 closing(file_slabs(blocks, plain, scratch, spill_bytes)) as in_order,
             ):
                 yield in_order

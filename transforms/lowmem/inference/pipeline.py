@@ -17,6 +17,7 @@ from lowmem.inference.run import Segmentation, run_model
 from lowmem.inference.stage_mask import StageMask
 from lowmem.models.pipeline import Pipeline
 from lowmem.utils.label_names import name_key
+from lowmem.utils.progress import Progress, reporting
 from lowmem.volumes.geometry import intersection
 from lowmem.volumes.labels import class_named
 from lowmem.volumes.volume import Volume
@@ -29,7 +30,14 @@ def run_pipeline(volume: Volume, pipeline: Pipeline, request: Request) -> Segmen
         stage.served_path()
     check_output(request.output, request.format, pipeline.stages[-1].run_settings())
     results: list[Segmentation] = []
-    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder:
+
+    def describe() -> Progress:
+        """There is no time left to give, since each stage's work depends on what the one before has found."""
+        done, total = len(results), len(pipeline.stages)
+        current = pipeline.stages[min(done, total - 1)].name
+        return Progress(f"Stages of {volume.path.name}", done, total, None, current=current)
+
+    with tempfile.TemporaryDirectory(prefix="lowmem-") as folder, reporting(describe) as tell:
         for number, stage in enumerate(pipeline.stages):
             asked = replace(request, pipeline_largest_cc=pipeline.file.largest_cc)
             if number < len(pipeline.stages) - 1:
@@ -45,6 +53,7 @@ def run_pipeline(volume: Volume, pipeline: Pipeline, request: Request) -> Segmen
                     )
                 asked = following
             results.append(run_model(volume, stage, asked))
+            tell()
     return replace(
         results[-1],
         seconds=sum(result.seconds for result in results),

@@ -1,5 +1,6 @@
 """Predict the blocks of a cached scan's mask, for Run and for validation."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 import torch
@@ -35,12 +36,13 @@ def predict(
     crop: Box | None = None,
     previous: Entry | None = None,
     decoder: Decoder | None = None,
+    on_window: Callable[[float], None] = lambda _: None,
 ) -> Blocks:
     """Yield blocks that cover the scan once, or only `box`. A model that crops covers its crops, which may overlap.
 
     `box`, `clicks` and the blocks are in RAS order. `memo` must be for this very network and these settings, and
-    `network` may lie on any device. `ModelInput.of` explains `crop` and `previous`. Close the generator to
-    free the GPU early.
+    `network` may lie on any device. `ModelInput.of` explains `crop` and `previous`, and `SlidingWindow`
+    `on_window`. Close the generator to free the GPU early.
     """
     mode, image = input_mode(settings), model_input(scan, settings, fallback, crop, previous)
     orientation, air_level = image.view.orientation, mode.air_level(image)
@@ -50,7 +52,9 @@ def predict(
         return predictor if air_level is None else AirSkippingPredictor(predictor, air_level)
 
     name = scan.source.name
-    loop = SlidingWindow(make_predictor, fallback, scan.folder.parent, settings.workers, f"Patches of {name}")
+    loop = SlidingWindow(
+        make_predictor, fallback, scan.folder.parent, settings.workers, f"Patches of {name}", on_window
+    )
     clicks = clicks.at(orientation.points_from_ras(clicks.voxels))
 
     def on_view(part: Box | None) -> Blocks:

@@ -20,7 +20,7 @@ from lowmem.models.checksums import record_download, sha256_of
 from lowmem.utils.archives import BadZipError, unzip
 from lowmem.utils.atomic import explaining_full_disk, write_json
 from lowmem.utils.disk import require_disk
-from lowmem.utils.progress import with_progress
+from lowmem.utils.progress import counting
 from lowmem.utils.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -151,9 +151,10 @@ class _PartialFile:
                 start = 0
                 self._start_anew(reply)
             require_disk(self.file.parent, self._length - start, f"the download of {self.name}")
-            count = -(-(self._length - start) // MIB)
-            with self.file.open("ab") as file:
-                file.writelines(with_progress(chain([first], blocks), count, f"Downloading {self.name} (MiB)"))
+            progress = counting(f"Downloading {self.name}", self._length or None, "bytes", start)
+            with self.file.open("ab") as file, progress as advance:
+                for block in chain([first], blocks):
+                    advance(file.write(block))
         self._length = self._length or self.size()
         if not self.is_whole():
             raise OSError("the connection closed early")

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 
 from lowmem.errors import LowmemError
 from lowmem.models.torch_files import load_file
+from lowmem.utils.progress import cancelled_by
 from lowmem.utils.text import list_text
 
 if TYPE_CHECKING:
@@ -36,10 +38,14 @@ def fetch_weights(source: str) -> Path:
     """Return the file that `source` names. The hub is asked only if that file is not in its cache yet."""
     if path := find_weights(source):
         return path
+    from lowmem.models.hub_progress import hub_progress
+
     (model, file), hub = _on_the_hub(source), _hub()
     logger.info("Downloading the weights of SAM 2 from %s on the Hugging Face hub.", model)
     try:
-        return Path(hub.hf_hub_download(model, file or _USUAL_FILE))
+        # The download outlasts a client that hangs up, so that its next Run finds the weights.
+        with cancelled_by(threading.Event()), hub_progress(f"Downloading {model}") as bar:
+            return Path(hub.hf_hub_download(model, file or _USUAL_FILE, tqdm_class=bar))
     except Exception as error:  # The hub's client, its transport and the disk each have errors of their own.
         reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise LowmemError(

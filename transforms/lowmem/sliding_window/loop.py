@@ -45,6 +45,7 @@ class SlidingWindow:
     scratch: Path  # Overlap that does not fit in memory waits in this folder.
     workers: int = 0
     title: str = ""  # Progress is logged under this title, if there is one.
+    on_window: Callable[[float], None] = lambda _: None  # It gets the share of the windows that is done.
 
     def run(
         self, source: WindowSource, finish: Callable[[Cell], T], defer_downloads: bool = False
@@ -70,6 +71,7 @@ class SlidingWindow:
                     with closing(self._results_from(done, source, finish, defers, spill)) as results:
                         for result in results:
                             done += 1
+                            self.on_window(done / total)
                             yield result
 
     def _results_from(

@@ -24,7 +24,7 @@ from lowmem.training.fold_results import CrossValidation, pooled, write_results
 from lowmem.training.lock import training_lock
 from lowmem.training.trainer import train
 from lowmem.utils.atomic import write_json
-from lowmem.utils.progress import duration_text
+from lowmem.utils.progress import counting, duration_text
 from lowmem.utils.tables import write_csv
 from lowmem.utils.text import list_text
 
@@ -57,10 +57,14 @@ def cross_validate(model: Model, cases: Cases, folds: int | None = None, *, ense
             times = (duration_text(60 * minutes * count) for count in (1, len(plan.folds)))
             logger.info("Each fold trains for up to %s, which makes %s in all.", *times)
         weights, scores = {}, {}
-        for number in plan.folds:
-            weights[number] = _trained_weights(plan, number, cases)
-            scores[number] = _fold_scores(plan, number, weights[number], cases)
-            logger.info("Fold %d, held out: %s", number, scores[number])
+        due = [number for number in plan.folds if not _weights_of(plan.model_of(number))]
+        with counting("Folds", len(plan.folds), done=len(plan.folds) - len(due)) as advance:
+            for number in plan.folds:
+                weights[number] = _trained_weights(plan, number, cases)
+                scores[number] = _fold_scores(plan, number, weights[number], cases)
+                logger.info("Fold %d, held out: %s", number, scores[number])
+                if number in due:
+                    advance(1)
         result = pooled(plan, scores, weights)
         write_results(result)
     if not ensemble:
@@ -75,12 +79,16 @@ def cross_validate(model: Model, cases: Cases, folds: int | None = None, *, ense
     return replace(result, published=publish_ensemble(model, list(weights.values()), score))
 
 
+def _weights_of(fold: Model) -> Path | None:
+    return next((path for path in (fold.published_path, fold.unpublished_path) if path.is_file()), None)
+
+
 def _trained_weights(plan: FoldPlan, number: int, cases: Sequence[Case]) -> Path:
     """Train the fold, unless it has weights. It gets those only after its last step, and atomically."""
     model, sides = plan.model_of(number), plan.folds[number]
-    if done := [path for path in (model.published_path, model.unpublished_path) if path.is_file()]:
+    if done := _weights_of(model):
         logger.info("Fold %d is trained already.", number)
-        return done[0]
+        return done
     logger.info("Training fold %d, with %d more to come.", number, sum(other > number for other in plan.folds))
     side_of = dict.fromkeys(sides.train, "train") | dict.fromkeys(sides.validation, "validation")
     own = [case for case in cases if case.name in side_of]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from lowmem.memory.fallback import OomFallback
 from lowmem.optimization.learner import Learner
 from lowmem.reporting.history import Epoch, History
 from lowmem.settings.schema import TrainSettings
-from lowmem.utils.progress import with_progress
+from lowmem.utils.progress import Progress, reporting, with_progress
 
 _WARM_UP_SHARE = 0.05
 _DECAY_SHARE = 0.4  # small organs are learnt late, so the rate is held until then
@@ -31,6 +32,13 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._start = time.monotonic() - self.history.seconds
+        self._tell: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def reported(self) -> Iterator["Loop"]:
+        """Report the whole schedule as one loop, within which the epochs and the validations run."""
+        with reporting(self._describe) as self._tell:
+            yield self
 
     @property
     def share_done(self) -> float:
@@ -58,6 +66,7 @@ class Loop:
         steps = self.settings.steps_per_epoch - len(history.losses)
         for left in with_progress(reversed(range(steps)), steps, f"Steps of epoch {len(history.epochs) + 1}"):
             rate = self._step()
+            self._tell()
             if self.share_done == 1:
                 break
             if left and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
@@ -65,6 +74,11 @@ class Loop:
                 saved = time.monotonic()
         history.epochs.append(Epoch(step=history.steps, loss=fmean(history.losses), learning_rate=rate))
         history.losses = []
+
+    def _describe(self) -> Progress:
+        share, left = self.share_done, self.seconds_left if self.share_done else None
+        current = "last validation" if share == 1 else ""
+        return Progress("Training", int(100 * share), 100, left, "percent", current=current)
 
     def _step(self) -> float:
         """Take one step, and return its learning rate."""

@@ -1,8 +1,9 @@
-"""Work ahead of a consumer, in order and in bounded memory."""
+"""Work ahead of a consumer, in order and in bounded memory. The threads report progress where their caller does."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import islice
 from threading import Thread
 from typing import TypeVar
@@ -24,7 +25,7 @@ def prefetch(function: Callable[[T], R], items: Iterable[T], workers: int) -> Ge
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="lowmem") as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(copy_context().run, function, item))
             if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:
@@ -43,7 +44,7 @@ def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
     def start_fetch() -> tuple[Thread, Future[list[T]]]:
         next_item: Future[list[T]] = Future()
         # An executor would refuse to start a thread once the main thread has ended.
-        (thread := Thread(target=fetch, args=(next_item,), name="lowmem")).start()
+        (thread := Thread(target=copy_context().run, args=(fetch, next_item), name="lowmem")).start()
         return thread, next_item
 
     thread, next_item = start_fetch()

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from lowmem.inference.sam.prompts import SlicePrompts
 from lowmem.inference.sam.slice_logits import SliceLogits
 from lowmem.networks.sam import RECENT_FRAMES, Choice, Frame, MemoryBank, for_a_video, for_an_image
 from lowmem.preprocessing.clicks import NO_CLICKS
-from lowmem.utils.progress import with_progress
+from lowmem.utils.progress import counting, with_progress
 
 _NO_POINTS = torch.zeros((0, 3))
 # Where an organ ends, SAM 2 goes on into a neighbour, but its quality falls below this. A box says where that is.
@@ -63,13 +63,16 @@ class Propagation:
         start, depth = self._start(), self._found.box[0]
         self._add_prompted(start, self._from_prompt(start))
         clicked = [index for index in self._prompts.clicked_slices if index in depth]
-        for direction, end in ((1, depth.stop), (-1, depth.start - 1)):
-            stops = [start, *(index for index in clicked[::direction] if (index - start) * direction > 0)]
-            for last, index in itertools.pairwise(stops):
-                self._follow(last, index)
-                self._correct(index, direction)
-                self._follow(index, last, yields_from=(index + last) / 2)
-            self._follow(stops[-1], end)
+        # Only a box says where the object ends, and a correction takes some slices twice.
+        is_known = self._prompts.has_depth and set(clicked) <= {start}
+        with counting("Slices", len(set(self._slices) - {start}) if is_known else None) as advance:
+            for direction, end in ((1, depth.stop), (-1, depth.start - 1)):
+                stops = [start, *(index for index in clicked[::direction] if (index - start) * direction > 0)]
+                for last, index in itertools.pairwise(stops):
+                    self._follow(last, index, advance)
+                    self._correct(index, direction)
+                    self._follow(index, last, advance, yields_from=(index + last) / 2)
+                self._follow(stops[-1], end, advance)
 
     def _start(self) -> int:
         """Return the slice of the first click or of a flat box, or else the slice of the box with the best mask."""
@@ -87,7 +90,7 @@ class Propagation:
 
         return max(with_progress(candidates, len(candidates), "Looking through the box"), key=score)
 
-    def _follow(self, start: int, stop: int, yields_from: float | None = None) -> None:
+    def _follow(self, start: int, stop: int, advance: Callable[[int], None], yields_from: float | None = None) -> None:
         """Go from the prompted slice `start` towards `stop`, until the object ends.
 
         From `yields_from` on, a slice in which the object has been found already ends the way too.
@@ -97,7 +100,7 @@ class Propagation:
             return
         indices = [index for index in self._slices[::direction] if min(start, stop) < index < max(start, stop)]
         before = self._view.mask(self._prompted[self._number(start)].logits)
-        for index in with_progress(indices, len(indices), "Slices"):
+        for index in indices:
             is_found = self._found.has_object(index)
             if is_found and yields_from is not None and (index - yields_from) * direction >= 0:
                 return
@@ -107,6 +110,7 @@ class Propagation:
                     self._found.put_nothing(index)
                 return
             before = self._add_recent(index, frame)
+            advance(1)
 
     def _correct(self, index: int, direction: int) -> None:
         """Change the mask that propagation gives a clicked slice by its clicks. Those outside never add to it."""
