@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 
 from lowmem.archive.connection import TIMEOUT_SECONDS, ArchiveError, Connection
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MODALITY_OF = {"PET": "PT", "MRI": "MR", "RTSS": "RTSTRUCT"}
 _LONGEST_ID = 40  # characters in a folder's name. Windows limits a whole path to 260.
+Download = Callable[[Connection, Series, str, Path], str]
 
 
 def fetch_from_archive(
@@ -144,7 +145,9 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]
 
 
-def fetch_series(connection: Connection, series: Series, uids: list[str], folder: Path) -> None:
+def fetch_series(
+    connection: Connection, series: Series, uids: list[str], folder: Path, download: Download = download
+) -> None:
     """A series that lacks its last slices looks whole, so the files wait in a hidden folder, which no search enters."""
     waiting = folder.with_name(f".{folder.name}.partial")
     remove_abandoned(waiting)

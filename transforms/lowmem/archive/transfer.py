@@ -42,7 +42,7 @@ _FAILURES = {  # by the leading digits of a Failure Reason
 
 def download(connection: Connection, series: Series, uid: str, path: Path) -> str:
     """Write an instance to `path`, whole or not at all, and return its PatientID."""
-    with _instance(connection, series, uid) as content, atomic_write(path) as file:
+    with first_content(connection, series, uid) as content, atomic_write(path) as file:
         file.writelines(content)
         file.flush()
         return _checked_patient(Path(file.name), series, uid)
@@ -51,7 +51,7 @@ def download(connection: Connection, series: Series, uid: str, path: Path) -> st
 def seg_header(connection: Connection, series: Series, uid: str) -> Dataset:
     """Return the tags before a SEG's frames, and hang up. The archive's metadata would describe every frame."""
     start, last = bytearray(), Tag("PerFrameFunctionalGroupsSequence")
-    with _instance(connection, series, uid) as content:
+    with first_content(connection, series, uid) as content:
         for chunk in content:
             start += chunk
             if _FRAME_GROUPS in start[:-12]:  # The rest of that element's own header has arrived as well.
@@ -64,10 +64,13 @@ def seg_header(connection: Connection, series: Series, uid: str) -> Dataset:
 
 
 @contextmanager
-def _instance(connection: Connection, series: Series, uid: str) -> Iterator[Iterator[bytes]]:
+def first_content(
+    connection: Connection, series: Series, uid: str, accept: str = f"{_MULTIPART}; transfer-syntax=*"
+) -> Iterator[Iterator[bytes]]:
+    """Yield the chunks of the instance `uid`, or of a part of it such as `UID/frames/1`."""
     url = f"{connection.url_of('wado')}/studies/{series.study.uid}/series/{series.uid}/instances/{uid}"
     # A chunk of a gzipped mask could inflate to a thousand times its size.
-    headers = {"Accept": f"{_MULTIPART}; transfer-syntax=*", "Accept-Encoding": "identity"}
+    headers = {"Accept": accept, "Accept-Encoding": "identity"}
     with connection.get(url, headers=headers, stream=True) as response:
         if response.status_code != 200:
             raise LowmemError(f"The archive answered {status_text(response)} for the instance {uid}.")

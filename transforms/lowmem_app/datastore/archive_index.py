@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dicomweb_client import DICOMwebClient
 from pydicom import Dataset
 
 from lowmem import LowmemError
 from lowmem.archive.connection import ArchiveError, Connection
+from lowmem.archive.frames import SeriesInFrames
 from lowmem.archive.search import Catalogue, Series, Study, is_uid
 from lowmem.archive.transfer import seg_header
 from lowmem.utils.atomic import write_json
@@ -99,24 +99,25 @@ class ArchiveIndex:
     def serve(self, wait_seconds: float) -> None:
         """List the archive in threads from now on, and wait a while for the first list."""
         self._is_served = True
-        (thread := threading.Thread(target=self._refresh_quietly, name="Archive", daemon=True)).start()
-        thread.join(wait_seconds)
+        self.refresh_soon(wait_seconds)
 
-    def refresh_soon(self) -> None:
-        """Have a server list the archive anew if that is due. This returns at once."""
-        if self._is_served and time.monotonic() >= self._due and not self._listing.locked():
-            self.serve(0)
+    def refresh_soon(self, wait_seconds: float = 0) -> None:
+        """Have a thread list the archive anew if that is due."""
+        if time.monotonic() >= self._due and not self._listing.locked():
+            (thread := threading.Thread(target=self._refresh_quietly, name="Archive", daemon=True)).start()
+            thread.join(wait_seconds)
 
     def expire(self) -> None:
         self._due = -math.inf
 
     def require_lists(self) -> None:
         """Wait for the archive only if a server has no list of scans yet, or another process has an old one."""
-        if not self._is_served and time.monotonic() >= self._due:
+        if self._is_served:
+            if not self._has_scans:
+                self._list_scans()
+            self.refresh_soon()
+        elif self.fault or time.monotonic() >= self._due:
             self.refresh()
-        elif not self._has_scans:
-            self._list_scans()
-        self.refresh_soon()
 
     def refresh(self) -> None:
         """List the archive now."""
@@ -133,8 +134,7 @@ class ArchiveIndex:
                 self.fault = str(error)
                 raise
             finally:
-                is_retried = self.fault and not self._is_served
-                self._due = -math.inf if is_retried else time.monotonic() + min(pause, self._most_pause)
+                self._due = time.monotonic() + min(pause, self._most_pause)
 
     def refresh_study(self, study: str) -> None:
         """List the labels of one study now, which is quick however large the archive is."""
@@ -165,6 +165,8 @@ class ArchiveIndex:
         """Enter a label that has just been stored."""
         self._put(segmentation._replace(kept_until=time.time() + _LATE_SECONDS))
         self._save()
+        if segmentation.labels.keys() - self.scans.keys():  # Its scan may be newer than the list.
+            self.expire()
 
     def _refresh_quietly(self) -> None:
         known = self.fault
@@ -221,9 +223,8 @@ class ArchiveIndex:
     def _headers(self, series: Series) -> Iterable[Dataset]:
         if not self._by_frame:
             return (seg_header(self.connection, series, uid) for uid in self.catalogue.instances(series))
-        client = DICOMwebClient(self.connection.url_of("wado"), self.connection)  # Such an archive sends no instances.
-        with reading(Path(series.uid)):
-            return list(map(Dataset.from_json, client.retrieve_series_metadata(series.study.uid, series.uid)))
+        frames = SeriesInFrames(self.connection, series)
+        return map(frames.header, frames.uids)
 
     def _put(self, segmentation: Segmentation) -> None:
         with self._lock:

@@ -20,6 +20,7 @@ from monailabel.interfaces.datastore import Datastore
 from lowmem import LowmemError
 from lowmem.archive.connection import ArchiveError
 from lowmem.archive.search import Series, is_uid
+from lowmem.errors import DiskError
 from lowmem.volumes.files import open_volume
 from lowmem_app.datastore.archive_connection import ServerConnection, download_folder
 from lowmem_app.datastore.archive_downloads import Downloads
@@ -58,7 +59,8 @@ class ArchiveScans(Datastore):
         self.index = ArchiveIndex(self.connection, self.folder / ".archive_labels.json", filters, expiry, by_frame)
         self.downloads = Downloads(self.index, self.folder, by_frame)
         self._records, self._records_lock = Records(self.folder), threading.RLock()
-        self._opened: dict[str, tuple[float, Series]] = {}  # when each scan was last compared with the archive
+        self._opened: dict[str, Series] = {}  # These need not match the search filter.
+        self._checked: dict[str, float] = {}  # when the archive was last asked about each usable scan
         self._refused: dict[str, tuple[int, str]] = {}  # the number of instances that a scan had then, and the reason
 
     def name(self) -> str:
@@ -125,8 +127,7 @@ class ArchiveScans(Datastore):
         return series_title(series) if (series := self.known_series(image_id)) else image_id
 
     def known_series(self, image_id: str) -> Series | None:
-        opened = self._opened.get(image_id)
-        return self.index.scans.get(image_id) or (opened[1] if opened else None)
+        return self.index.scans.get(image_id) or self._opened.get(image_id)
 
     def signature(self, image_id: str) -> str:
         """Return a text that changes when the series grows, without downloading it."""
@@ -135,13 +136,14 @@ class ArchiveScans(Datastore):
     def require(self, image_id: str, advice: str = "") -> Scan:
         """Return a scan with the folder of its checked series, which is downloaded first if need be, or raise 404."""
         folder = self.folder / image_id
-        if time.monotonic() > self._opened.get(image_id, (-math.inf,))[0] + RECHECK_SECONDS or not folder.is_dir():
+        if time.monotonic() > self._checked.get(image_id, -math.inf) + RECHECK_SECONDS or not folder.is_dir():
             try:
                 self._open(self.index.look_up(image_id) or self._refuse_unknown(image_id))
             except ArchiveError as error:
                 if not any(folder.glob("*.dcm")):
                     raise
                 logger.warning("The earlier download of %s is used unchecked. %s", self.title(image_id), error)
+            self._checked[image_id] = time.monotonic()
         return Scan(image_id, folder, {}, self._record(image_id), ())
 
     def get_image_uri(self, image_id: str) -> str:
@@ -213,22 +215,17 @@ class ArchiveScans(Datastore):
         return choose()
 
     def _open(self, series: Series) -> None:
-        title = series_title(series)
+        folder = None
         try:
-            folder = self.downloads.scan(series)
-        except ArchiveError:
+            open_volume(folder := self.downloads.scan(series))
+        except (ArchiveError, DiskError):
             raise
         except LowmemError as error:
-            raise LowmemError(f"The series {title} cannot be downloaded. {error}") from error
-        try:
-            open_volume(folder)
-        except LowmemError as error:
-            self._opened.pop(series.uid, None)
-            listed = self.index.scans.get(series.uid, series)
-            self._refused[series.uid] = listed.stated_instances, str(error)
-            raise UnusableScanError(f"The series {title} cannot be used. {error}") from error
+            self._refused[series.uid] = self.index.scans.get(series.uid, series).stated_instances, str(error)
+            kind, verb = (UnusableScanError, "used") if folder else (LowmemError, "downloaded")
+            raise kind(f"The series {series_title(series)} cannot be {verb}. {error}") from error
         self._refused.pop(series.uid, None)
-        self._opened[series.uid] = time.monotonic(), series
+        self._opened[series.uid] = series
 
     def _refusal(self, series: Series) -> str:
         instances, reason = self._refused.get(series.uid, (0, ""))

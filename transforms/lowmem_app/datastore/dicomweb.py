@@ -261,6 +261,3 @@ class ArchiveStudies(ArchiveScans):
 def _logged(status: int, message: str) -> HTTPException:
     logger.error("%s", message)
     return HTTPException(status, message)
-
-
-dicomweb_cases = ArchiveStudies.cases
