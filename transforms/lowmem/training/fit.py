@@ -112,8 +112,8 @@ class TrainingRun:
     def _run_epochs(self, publisher: Publisher | None) -> str:
         """Return the name of the setting that has ended the training."""
         settings, history, job, group = self._settings, self._history, self._job, self._group
-        with closing(batches(self._split.training, settings, job.plan.placement.work, history.steps, group)) as stream:
-            loop = Loop(self._learner, stream, settings, job.fallback, history, group)
+        stream = batches(self._split.training, settings, job.plan.placement.work, history.steps, group)
+        with closing(stream), Loop(self._learner, stream, settings, job.fallback, history, group).reported() as loop:
             while True:
                 if loop.share_done < 1:  # a resumed run may lack nothing but its last validation
                     loop.run_epoch(self._save)
