@@ -8,6 +8,7 @@ from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 
 from lowmem import LowmemError, segment
 from lowmem.inference.output import needs_layers
+from lowmem.inference.resident import served_now
 from lowmem.models.loading import WITHOUT_CLICKS
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline
@@ -123,6 +124,10 @@ class LowmemInferTask(InferTask):
                 for name, centre in result.centroids.items()
             },
         }
+
+    def general_warnings(self) -> set[str]:
+        """Return the warnings that say nothing of a scan, since they are about the model. Call this after a Run."""
+        return {_PAINTED_NOTE, *(note for stage in self.stages for note in served_now(stage).notes)}
 
     def _prompts(self, request: dict[str, Any], settings: ModelSettings) -> tuple[Any, Any, list[str]]:
         """Return the request's clicks, its box, and any warnings. Beside clicks, Slicer's box is meant for SAM 2."""

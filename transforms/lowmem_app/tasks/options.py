@@ -22,6 +22,7 @@ from lowmem_app.utils.temp_files import temp_folder
 logger = logging.getLogger(__name__)
 
 HARDWARE_OPTIONS = ("all_in_gpu", "gpu_budget", "precision")
+WARNING_DIALOG = "warning_dialog"  # an option that only Slicer is offered
 _SWITCH = ("auto", "false", "true")
 _CHOICES = {"all_in_gpu": _SWITCH, "checkpointing": _SWITCH, "precision": PRECISIONS, "speed": SPEEDS}
 _CHOICES |= {"sam_plane": PLANES}
@@ -40,6 +41,7 @@ _NOT_SETTINGS = {
     *("tracking", "tracking_uri", "tracking_experiment_name", "tracking_run_name"),
     *("cache_transforms", "cache_transforms_in_memory", "cache_transforms_ttl", "preload"),
     *("distributed_backend", "distributed_url", "checkpoint", "folder", "pylab", "cache_image"),
+    WARNING_DIALOG,
 }
 
 

@@ -45,6 +45,9 @@ class SamTask(LowmemInferTask):
         is_box_alone = bool(request.get("roi")) and "slice" not in request  # Neither of them sends that.
         return super().__call__(request if self._sam.is_3d or is_box_alone else {"sam_plane": "file"} | request)
 
+    def general_warnings(self) -> set[str]:
+        return set()
+
     def _prompts(self, request: dict[str, Any], settings: ModelSettings) -> tuple[Any, Any, list[str]]:
         index, roi = request.get("slice"), request.get("roi") or None
         is_2d = not self._sam.is_3d and isinstance(index, int) and index >= 0  # The stock app takes -1 for none.
