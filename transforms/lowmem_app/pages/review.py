@@ -24,6 +24,7 @@ from lowmem.review.slices import Plane
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.progress import CancelledError, Progress, cancelled_by, report_progress
 from lowmem.volumes.names import LAYERED
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.pages.frame import ANNOTATOR, add_page, add_page_route
@@ -77,15 +78,15 @@ class ReviewPage:
             found = (studies := _studies()).require(scan)
             with open_cache(self._settings(model)) as cache:
                 view = self._views.add(View(found.id, ShownScan.open(found.path, cache)))
-            is_local = isinstance(studies, Studies)
-            tags = sorted({FINAL, *found.labels}, key=lambda tag: (tag != FINAL, tag))
-            stored = [tag for tag in tags if studies.get_label_by_image_id(found.id, tag)]
-            masks = [{"tag": tag, "title": label_title(tag, studies.get_label_info(found.id, tag))} for tag in stored]
+            infos = {tag: label["info"] for tag, label in found.record["labels"].items()}
+            tags = sorted(studies.get_labels_by_image_id(found.id), key=lambda tag: (tag != FINAL, tag))
+            masks = [{"tag": tag, "title": label_title(tag, infos.get(tag, {}))} for tag in tags]
             masks += [{"view": run.key, "title": run.title} for run in self._views.runs_on(view)]
             shown = view.scan.description()
-            shown["notes"] += [*found.warnings, *studies.catalog.series_warnings(found)] if is_local else []
-            names = {"id": found.id, "title": found.id if is_local else studies.title(found.id)}
-            return shown | names | {"masks": masks, "models": self._automatic_models(), "bare": view.description()}
+            if isinstance(studies, Studies):
+                shown["notes"] += [*found.warnings, *studies.catalog.series_warnings(found)]
+            shown |= {"id": found.id, "title": found.id if isinstance(studies, Studies) else studies.title(found.id)}
+            return shown | {"masks": masks, "models": self._automatic_models(), "bare": view.description()}
 
         return await self._open(request, job, work)
 
@@ -189,8 +190,8 @@ class ReviewPage:
         return reply.result()
 
 
-def _studies() -> Any:
-    if not hasattr(studies := app_instance().datastore(), "require"):
+def _studies() -> Studies | ArchiveStudies:
+    if not isinstance(studies := app_instance().datastore(), Studies | ArchiveStudies):
         raise LowmemError("This page needs --studies to be a folder or a DICOMweb archive.")
     return studies
 

@@ -36,8 +36,11 @@ def accept(app: Any, view: View, agreed: str, user: str, learners: Mapping[str, 
     if not (view.mask and (proposal := view.proposal)):
         raise LowmemError("Only a model's mask can be accepted. Run a model first.")
     studies, questions = app.datastore(), doubts(view.mask, proposal.maker, learners)
+    # A label may have come from elsewhere a moment ago.
     if is_local := isinstance(studies, Studies):
-        studies.catalog.sync_all_entries()  # A label may have been copied in a moment ago.
+        studies.catalog.sync_all_entries()
+    elif series := view.scan.volume.series:
+        studies.index.refresh_study(series.study)
     with _one_at_a_time, studies.catalog.editing() if is_local else nullcontext():
         scan_id = require_unchanged(view, studies)
         if old := studies.get_label_uri(scan_id, FINAL):
