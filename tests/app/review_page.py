@@ -105,7 +105,8 @@ class TestReviewPage:
     def test_slices_come_while_a_run_waits_and_stale_ones_are_not_asked_for(self, reviewing, served):
         with reviewing(DESKTOP) as page:
             page.evaluate("""() => void fetch("infer/m?image=large", {
-                method: "POST", body: new URLSearchParams({ params: '{"overlap": 0.95}' })}).catch(() => {})""")
+                method: "POST", body: new URLSearchParams({ params: '{"overlap": 0.951}' })}).catch(() => {})""")
+            wait_for(lambda: page.title() and "'overlap': 0.951" in served.log.read_text(errors="replace"))
             page.get_by_role("button", name="Run").click()
             expect(page.locator("#job")).to_contain_text("Waiting for its turn")
 

@@ -1,4 +1,4 @@
-"""Serve the page for review: its scans, masks and slices, and its buttons Run, Accept and Next."""
+"""Serve the viewer: its scans, masks and slices, and its buttons Run, Accept and Next."""
 
 import asyncio
 import threading

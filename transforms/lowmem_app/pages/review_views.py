@@ -1,4 +1,4 @@
-"""Keep what the page for review shows: one version of a scan, perhaps with one version of a mask.
+"""Keep what the viewer shows: one version of a scan, perhaps with one version of a mask.
 
 The page names a view by its key. So it accepts the mask that it shows, whatever is run or submitted meanwhile.
 """

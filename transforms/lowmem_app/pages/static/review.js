@@ -1,4 +1,4 @@
-// The page for review: open a scan, run a model, choose a mask, accept it, and move on.
+// The viewer: open a scan, run a model, choose a mask, accept it, and move on.
 
 import { ask, request, say } from "./page.js";
 import { largestFirst } from "./review_slices.js";
@@ -22,9 +22,10 @@ async function withProgress(text, path, query) {
   const own = (job = Object.assign(new AbortController(), { isRun: path === "run" }));
   const [bar, left] = [byId("job").querySelector("progress"), byId("job-left")];
   const showProgress = ({ has_started, progress }) => {
-    byId("job-text").textContent = has_started ? (progress?.what ?? text) : "Waiting for its turn";
-    left.textContent = progress?.seconds_left == null ? "" : `${clock(progress.seconds_left)} left`;
-    if (progress?.total) bar.value = progress.done / progress.total;
+    const { what, share, seconds_left } = outermost(progress);
+    byId("job-text").textContent = has_started ? (what ?? text) : "Waiting for its turn";
+    left.textContent = seconds_left == null ? "" : `${clock(seconds_left)} left`;
+    if (Number.isFinite(share)) bar.value = share;
     else bar.removeAttribute("value");
   };
   const poll = async () => {
@@ -46,6 +47,13 @@ async function withProgress(text, path, query) {
     job = null;
     updateButtons();
   }
+}
+
+/** Return the outermost loop, which knows the whole job's time left, with the share done of it and of those within. */
+function outermost(loop, innerShare = 0) {
+  if (!loop) return {};
+  const share = (loop.done + innerShare) / loop.total;
+  return loop.outer ? outermost(loop.outer, Number.isFinite(share) ? share : 0) : { ...loop, share };
 }
 
 function clock(seconds) {
