@@ -122,6 +122,8 @@ def _cache_case(case: Case, file: Volume, settings: RunSettings, cache: Cache) -
     elif has_sigmoid and truth.is_plain and case.names and len(truth.present) > 1:
         is_flattened = not open_label(case.label).segment_names  # A .seg.nrrd file would have kept any overlap.
         notes += (flattened_note(str(case.label)),) if is_flattened else ()
+    if case.title:  # The notes name its files, whose names are only UIDs.
+        notes = tuple(f"{case.title}: {note}" for note in notes)
     known = vars(replace(truth, notes=notes))
     known["modalities"] = tuple(part.modality or "" for part in file.parts or [file] * file.channels)
     return CachedCase(**known, name=case.name, image=image, is_ct=is_ct, has_sigmoid=has_sigmoid, hidden=hidden)
@@ -159,7 +161,7 @@ def cache_cases(
             except LowmemError as error:
                 if isinstance(error, DiskError) and not isinstance(error, TooLargeError):
                     raise
-                skipped[case.name], warnings = str(error), (f"Skipping {case.name}: {error}",)
+                skipped[case.name], warnings = str(error), (f"Skipping {case.display_name}: {error}",)
             for warning in warnings if is_first_pass and not is_quiet else ():
                 logger.warning("%s", warning)
             if on_progress and is_first_pass:

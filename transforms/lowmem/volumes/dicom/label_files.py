@@ -16,6 +16,7 @@ from lowmem.volumes.names import extension_of
 
 RTSTRUCT, SEG = "RTSTRUCT", "SEG"
 _RT_SERIES = ("ReferencedFrameOfReferenceSequence", "RTReferencedStudySequence", "RTReferencedSeriesSequence")
+_DCMJS_EQUIPMENT = {"Manufacturer": "Unspecified", "ManufacturerModelName": "Unspecified", "SoftwareVersions": "0"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class LabelFile:
     is_label_map: bool  # it has one value for each voxel, and not a mask for each structure
     is_automatic: bool  # all its structures are marked as made by a program
     is_ours: bool  # this package wrote it
+    is_from_ohif: bool  # it is a SEG by OHIF's writer
 
 
 def read_label_file(path: Path) -> LabelFile | None:
@@ -73,12 +75,22 @@ def _read_label_file(path: Path, version: tuple[int, ...]) -> LabelFile | None:
             is_label_map=text_of(header, "SegmentationType") == "LABELMAP",
             is_automatic=how == {"AUTOMATIC"},
             is_ours=is_ours(header),
+            is_from_ohif=modality == SEG and _is_from_ohif(header),
         )
 
 
 def is_ours(header: Dataset) -> bool:
     """Return whether this package has written the file, which then holds a mask that nobody has corrected."""
     return "lowmem" in text_of(header, "ManufacturerModelName").lower()
+
+
+def _is_from_ohif(header: Dataset) -> bool:
+    """Return whether the file has the equipment that dcmjs, with which OHIF writes, states if it is given none.
+
+    The file's meta information names dcmjs outright. But an archive may rewrite that, and a program that only
+    anonymises with dcmjs leaves it on anybody's file.
+    """
+    return all(text_of(header, keyword) == value for keyword, value in _DCMJS_EQUIPMENT.items())
 
 
 def referenced_instances(label: LabelFile) -> set[str]:

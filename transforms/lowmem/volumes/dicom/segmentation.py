@@ -106,6 +106,12 @@ def read_segmentation(label: LabelFile, scan: Volume | None = None, only: Collec
     else:
         names = {(channel, 1): name for channel, name in enumerate(segments.values())}
         channels, channel_of = len(segments), {number: channel for channel, number in enumerate(segments)}
+    if label.is_from_ohif:
+        notes.append(
+            f"{path} ({label.summary}) has the tags of a segmentation from OHIF. The OHIF that comes with MONAI Label "
+            "can write the slices mirrored or out of order, and nothing in the file shows it. Check in Slicer that it "
+            "lies on the anatomy, and Submit or export it from there."
+        )
     if frames.kind == "FRACTIONAL":
         notes.append(f"{path} is a fractional segmentation. A voxel belongs to a segment from one half upwards.")
 
