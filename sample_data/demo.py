@@ -3,15 +3,12 @@
 import argparse
 import logging
 import os
-import shutil
-import socket
-import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import lowmem
+from lowmem import cli
 from lowmem.batch.preview import preview_path
 from lowmem.memory.peak import PeakMemory, TreeMemory
 from sample_data.phantom import write_studies
@@ -47,7 +44,9 @@ def main() -> None:
     except lowmem.LowmemError as error:
         sys.exit(str(error))
     if not args.no_serve:
-        serve(folder, args.port)
+        options = ["--model", "phantom", "--app", str(folder / "app"), "--port", str(args.port)]
+        print(flush=True)
+        sys.exit(cli.main(["serve", str(folder / "studies"), *options]))
 
 
 def train_and_segment(folder: Path) -> None:
@@ -56,10 +55,9 @@ def train_and_segment(folder: Path) -> None:
     print(f"Writing phantoms to {folder}", flush=True)
     labels = write_studies(studies, 6, 2, SHAPE, SPACING_MM, ORGANS)
     write_studies(unseen, 1, 0, SHAPE, SPACING_MM, ORGANS, first_seed=100)
-    state = shutil.ignore_patterns("model", "logs", "bin", "__pycache__")
-    shutil.copytree(ROOT / "apps" / "radiology_lowmem", app, ignore=state, dirs_exist_ok=True)
     model_file = app / "models" / "phantom.yaml"
     if not model_file.exists():
+        model_file.parent.mkdir(parents=True, exist_ok=True)
         model_file.write_text(MODEL.format(labels=", ".join(labels)))
     model = lowmem.load_model("phantom", app_dir=app)
 
@@ -73,20 +71,6 @@ def train_and_segment(folder: Path) -> None:
     print(f"A picture of it: {preview_path(mask)}")
     print(f"Peak memory: {memory.gib_above_idle:.2f} GiB above idle ({memory.peak_bytes / 2**30:.2f} GiB in all)")
     print(f"Time: {time.monotonic() - start:.0f} s", flush=True)
-
-
-def serve(folder: Path, port: int) -> None:
-    with socket.socket() as probe:
-        if probe.connect_ex(("127.0.0.1", port)) == 0:
-            sys.exit(f"Port {port} is in use. Choose another with --port.")
-    print(f"\nIn Slicer's MONAI Label module, connect to http://127.0.0.1:{port}. Ctrl+C ends the server.", flush=True)
-    command = [sys.executable, "-m", "monailabel.main", "start_server", "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--app", str(folder / "app"), "--studies", str(folder / "studies"), "--conf", "models", "phantom"]
-    with subprocess.Popen(command) as server:
-        while server.returncode is None:
-            with suppress(KeyboardInterrupt):  # the server got it as well
-                server.wait()
-    sys.exit(max(server.returncode, 0))
 
 
 if __name__ == "__main__":

@@ -3,17 +3,18 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+import requests
 import SimpleITK as sitk
 from monailabel.client import MONAILabelClient
 
-from benchmarks.server import Server, copy_app, kill_tree
+from benchmarks.server import Server, kill_tree
 from tests.docs.pages import ROOT, read
 
 _SECONDS = 300  # for any one step
@@ -32,7 +33,6 @@ class Reader:
 
     def __init__(self, folder):
         self.folder, self.printed, self.clicked, self._options = folder, {}, [], {}
-        copy_app(folder / "apps" / "radiology_lowmem")
         shutil.copytree(ROOT / "sample_data", folder / "sample_data")
         self._environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # as after activating .venv
@@ -46,7 +46,7 @@ class Reader:
         with ExitStack() as self._cleanup:
             for step in _STEP.finditer(read("tutorial.md").partition("\n## 2. ")[2]):
                 if command := step["command"]:
-                    (self._start_server if "start_server" in command else self._type)(command)
+                    (self._start_server if command.startswith("lowmem serve") else self._type)(command)
                 elif step["option"]:
                     self._options[step["option"]] = step["value"]
                 elif step["button"]:
@@ -54,8 +54,7 @@ class Reader:
                     self.clicked.append(step["button"])
                     self.info = self.server.client.info()
                 else:
-                    self.server.process.terminate()  # the server takes this as it takes Ctrl+C
-                    self.server.process.wait(_SECONDS)
+                    self._end_server()
         return self
 
     def _type(self, command):
@@ -66,23 +65,38 @@ class Reader:
         self.printed[command] = done.stdout
 
     def _start_server(self, command):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        url, log = f"http://127.0.0.1:{port}", self.folder / "server.log"
+        """Start it without activating .venv, so that no task can rely on the `python` of the PATH."""
+        log = self.folder / "terminal.log"
         output = self._cleanup.enter_context(log.open("wb"))
-        process = subprocess.Popen(
-            [*_SHELL, f"{command} --port {port}"], cwd=self.folder, env=self._environment, stdout=output, stderr=output
-        )
+        arguments = [Path(sys.executable).with_name("lowmem"), *command.split()[1:], "--port", "0"]
+        environment = self._environment | {"PATH": str(self.folder)}
+        process = subprocess.Popen(arguments, cwd=self.folder, env=environment, stdout=output, stderr=output)
         self._cleanup.callback(process.wait, _SECONDS)
         self._cleanup.callback(kill_tree, process.pid)
-        self.server = Server(url, process, MONAILabelClient(url, tmpdir=str(self.folder), client_id="reader"), log)
         deadline = time.monotonic() + _SECONDS
-        while f"Uvicorn running on {url}" not in (text := log.read_text(errors="replace")):
+        while not (ready := re.search(r"In Slicer: +(\S+)\s", text := log.read_text(errors="replace"))):
             assert process.poll() is None, text
             assert time.monotonic() < deadline, text
             time.sleep(0.2)
+        url = ready[1]
+        self.server = Server(url, process, MONAILabelClient(url, tmpdir=str(self.folder), client_id="reader"), log)
         self.info = self.server.client.info()
+
+    def _end_server(self):
+        """Note how the server answers a browser, and end it."""
+        url, sites = self.server.url, {"own": self.server.url, "other": "http://127.0.0.1:1"}
+        self.statuses = {
+            name: [
+                requests.request(method, url + path, headers={"Origin": origin}, timeout=_SECONDS).status_code
+                for method, path in [("GET", "/"), ("GET", "/datastore/"), ("POST", "/activelearning/first")]
+            ]
+            for name, origin in sites.items()
+        }
+        self.served_log = requests.get(f"{url}/logs/", {"text": True, "lines": 10_000}, timeout=_SECONDS).text
+        children = psutil.Process(self.server.process.pid).children(recursive=True)
+        self.server.process.terminate()  # the server takes this as it takes Ctrl+C
+        self.server.process.wait(_SECONDS)
+        self.left_running = psutil.wait_procs(children, timeout=10)[1]
 
     def _table(self, section):
         """Return the name of the first model, and its options as Slicer sends them."""

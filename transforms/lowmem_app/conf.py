@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from lowmem import LowmemError, load_model
 from lowmem.inference.uncertainty import MOST_SAMPLES
 from lowmem.models.checkpoint import meta_checkpoint
-from lowmem.models.files import BUILTIN, builtin_files, known_files, model_name
-from lowmem.models.importers import bundle
+from lowmem.models.files import BUILTIN, builtin_files, find_weights, is_known_name, known_files, model_name
+from lowmem.models.importers import bundle, totalsegmentator
 from lowmem.models.loading import WITHOUT_CLICKS, file_of, foreign_model, is_sam, name_of
 from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, pipeline_file
@@ -108,6 +108,21 @@ def models_from_conf(conf: Mapping[str, str], app_dir: Path) -> dict[str, Model]
     return models
 
 
+def require_known_models(conf: Mapping[str, str], app_dir: Path) -> None:
+    """Refuse a name that nothing describes. It would be served as a `segmentation` without weights."""
+    for name, source in _model_sources(_listed_models(conf, app_dir), app_dir).items():
+        flags = {setting_name(key).removeprefix(f"{setting_name(name)}.") for key in conf}
+        if flags & {"labels", "spacing", "weights"} or is_known_name(source, app_dir) or is_sam(source, app_dir):
+            continue
+        if not (file_of(source, app_dir) or find_weights(source, app_dir) or foreign_model(source, app_dir)):
+            guess = nearest(source, [*known_files(app_dir), *totalsegmentator.names(), *sam.MODELS], cutoff=0.75)
+            raise LowmemError(
+                f"There is no model {source!r}{f'; did you mean {guess!r}?' if guess else '.'} 'lowmem models' lists "
+                f"those that can run. If you have trained it in another folder than {app_dir}, give that to --app. "
+                "To make a new model of this name, add --set labels=NAME,NAME."
+            )
+
+
 def pipelines_of(conf: Mapping[str, str], models: Mapping[str, Model], app_dir: Path) -> dict[str, Pipeline]:
     """Return the listed pipelines and, as the stock app does, the built-in ones whose stages are all served."""
     pipelines = {}
@@ -158,8 +173,9 @@ def _name(source: str, app_dir: Path) -> str:
     return model_name(source, app_dir)
 
 
-def _items(listed: str) -> list[str]:
-    return list(filter(None, map(str.strip, listed.split(","))))
+def _items(listed: str | list[str]) -> list[str]:
+    """Split a flag at its commas. `lowmem serve` gives a list instead."""
+    return list(filter(None, map(str.strip, listed.split(",") if isinstance(listed, str) else listed)))
 
 
 def _listed_models(conf: Mapping[str, str], app_dir: Path) -> list[str]:

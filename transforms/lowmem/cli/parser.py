@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lowmem.cli.archive_parser import add_archive_command
+from lowmem.cli.serve_parser import add_serve_options
 from lowmem.settings.mask_formats import ENDINGS
 
 _STUDIES = "a studies folder, or a data set such as nnU-Net's or the Decathlon's"
@@ -13,6 +14,7 @@ _MODEL = (
     "a model's name, such as totalsegmentator, its YAML file, a .pt file that Train wrote, "
     "or the folder of an nnU-Net model, a MONAI bundle or an Auto3DSeg model"
 )
+_SEVERAL = "; repeat it for more; default: segmentation"
 _SET = "change a setting, as in --set device=cpu; repeat it for more (docs/reference/settings.md lists them)"
 
 
@@ -21,6 +23,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lowmem", description="Train and run segmentation models in little memory.")
     parser.add_argument("--version", action="version", version=f"lowmem {_version()}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True, metavar="COMMAND")
+
+    text = "Start the server for Slicer and the browser."
+    add_serve_options(_add_command(commands, "serve", text, needs_model=False, takes_several_models=True))
 
     _add_segment_options(_add_command(commands, "segment", "Write a mask for each scan."))
 
@@ -78,12 +83,18 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_command(
-    commands: Any, name: str, summary: str, needs_model: bool = True, takes_weights: bool = True
+    commands: Any,
+    name: str,
+    summary: str,
+    needs_model: bool = True,
+    takes_weights: bool = True,
+    takes_several_models: bool = False,
 ) -> argparse.ArgumentParser:
     """Add a command with the options that choose a model and its settings."""
     parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(chosen_weights=None)
-    parser.add_argument("--model", required=needs_model, metavar="NAME_OR_FILE", help=_MODEL)
+    action, text = ("append", _MODEL + _SEVERAL) if takes_several_models else ("store", _MODEL)
+    parser.add_argument("--model", action=action, required=needs_model, metavar="NAME_OR_FILE", help=text)
     if needs_model and takes_weights:
         text = "use these weights, or start training from them, in place of the published ones"
         parser.add_argument("--weights", dest="chosen_weights", type=Path, metavar="FILE", help=text)

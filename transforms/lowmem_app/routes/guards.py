@@ -21,6 +21,7 @@ from starlette.types import Message, Receive
 
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import spelt_extension
+from lowmem_app.routes.origins import settle_access
 from lowmem_app.tasks.scribbles import HISTOGRAM, MIXTURE
 from lowmem_app.utils.http_errors import as_http_errors
 from lowmem_app.utils.params import MOST_BYTES, is_plain_name, parse_params, require_plain_names, too_large
@@ -44,6 +45,7 @@ def call_before(owner: Any, name: str, check: Callable[[dict[str, Any]], object]
 
 
 def guard_routes() -> None:
+    settle_access()
     call_before(datastore, "add_image", _name_and_check_scan)
     call_before(datastore, "save_label", _check_submit)
     for name in ("update_image_info", "update_label_info"):

@@ -6,6 +6,7 @@ sets itself decide instead. A program such as Slicer sends none of them, and pas
 
 import argparse
 import ipaddress
+import logging
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +15,11 @@ from contextlib import suppress
 from fastapi import HTTPException, Request
 from monailabel.config import settings
 
-ALLOWED_ORIGINS = "LOWMEM_ALLOWED_ORIGINS"
+from lowmem.utils.origins import ALLOWED_ORIGINS, parse_origins
+
+logger = logging.getLogger(__name__)
+
+EVERY_INTERFACE = ("0.0.0.0", "::", "")
 _WAY_OUT = f"give its address to 'lowmem serve --allow-origin', or in the environment variable {ALLOWED_ORIGINS}"
 
 
@@ -41,8 +46,36 @@ def refusal(method: str, headers: Mapping[str, str], allowed: Collection[str], i
 
 
 def allowed_origins() -> list[str]:
-    named = [*os.environ.get(ALLOWED_ORIGINS, "").split(","), *map(str, settings.MONAI_LABEL_CORS_ORIGINS)]
-    return [origin.strip().rstrip("/").lower() for origin in named if origin.strip()]
+    return parse_origins(os.environ.get(ALLOWED_ORIGINS, ""))
+
+
+def guards_every_route() -> bool:
+    """Return whether MONAI Label's own routes refuse other sites too. They do once the variable is set, even empty."""
+    return ALLOWED_ORIGINS in os.environ
+
+
+def settle_access() -> None:
+    """Read who may use the server as it starts, and warn if that is anyone on the network."""
+    if named := settings.MONAI_LABEL_CORS_ORIGINS:
+        from monailabel.app import origins  # only a server has them
+
+        os.environ[ALLOWED_ORIGINS] = ",".join([*allowed_origins(), *map(str, named)])
+        origins[:] = allowed_origins()  # pydantic has added a slash to each, so that none would match
+        os.environ["MONAI_LABEL_CORS_ORIGINS"] = "[]"  # each task would fail to write them as JSON
+    if allowed := allowed_origins():
+        logger.info("Pages of these sites may use the server: %s", ", ".join(allowed))
+    if warning := open_server_warning(listening_host(sys.argv), settings.MONAI_LABEL_AUTH_ENABLE):
+        logger.warning("%s", warning)
+
+
+def open_server_warning(host: str, has_login: bool) -> str | None:
+    if has_login or is_loopback(host):
+        return None
+    return (
+        f"The server listens on {'every interface' if host in EVERY_INTERFACE else host} and has no login. Anyone on "
+        "your network can download, replace or delete the scans, the label files and the weights. To keep other "
+        "computers out, start it with --host 127.0.0.1."
+    )
 
 
 def listening_host(arguments: Sequence[str]) -> str:
@@ -55,7 +88,7 @@ def listening_host(arguments: Sequence[str]) -> str:
 def is_loopback(name: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
-    return name == "localhost" or name.endswith(".localhost")
+    return name.lower().rpartition(".")[2] == "localhost"
 
 
 def _host_name(address: str) -> str:

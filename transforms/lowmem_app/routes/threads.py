@@ -16,6 +16,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lowmem_app.routes.guards import with_checked_body
+from lowmem_app.routes.origins import guards_every_route, require_same_origin
 from lowmem_app.utils.http_errors import as_http_errors
 from lowmem_app.utils.params import as_strict_json
 from lowmem_app.utils.temp_files import new_temp_folder, redirect_temporary_files
@@ -70,7 +71,9 @@ def _in_a_thread(endpoint: Callable[..., Any], turn: Any) -> Callable[..., Any]:
 
 
 async def _middleware(routes: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Check a request's body, pass the request on to the routes, and delete its temporary files afterwards."""
+    """Check a request's origin and body, pass it on to the routes, and delete its temporary files afterwards."""
+    if scope["type"] == "http" and guards_every_route():
+        await require_same_origin(Request(scope))
     is_proxied = scope["path"].startswith(f"{_PREFIX}/proxy/")  # such a request goes to the DICOMweb archive
     if scope.get("method") in ("POST", "PUT") and not is_proxied:
         receive = await with_checked_body(Request(scope, receive))
