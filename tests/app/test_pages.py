@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from benchmarks.server import copy_app, serving
 from tests.app.clients import GRID, TRUTH, run, submit, wait_for
+from tests.app.review_page import TestReviewPage  # noqa: F401
 from tests.support import balls
 from tests.support.browser import DEADLINE_MS, chromium, open_page
 from tests.support.helpers import blobs, make_model, save_nifti

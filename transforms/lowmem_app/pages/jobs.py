@@ -84,10 +84,8 @@ def stop_job(id: str) -> str:
 
 
 def _of_run(run: RunRecord) -> JobRow:
-    steps, progress, job = list[Progress](), run.progress, run.job
-    while progress:
-        steps.insert(0, progress)
-        progress = progress.outer
+    progress, job = run.progress, run.job  # The Run's thread may clear them.
+    steps = progress.nested() if progress else []
     seconds = time.time() - run.start_ts if run.state == "running" else run.seconds
     memory = job.report() if job else run.memory
     return JobRow(
