@@ -9,9 +9,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Any, TextIO
 
 from lowmem.utils import progress as plain_lines
@@ -30,16 +32,17 @@ def progress_bars(is_leader: bool = True) -> Iterator[None]:
     if not _is_ours(sys.stderr) or os.environ.get("TERM") == "dumb" or os.environ.get("TQDM_DISABLE"):
         yield
         return
-    import tqdm  # noqa: F401  On Windows, this wraps stderr so that old consoles understand the escape codes.
-
+    before = sys.stderr
+    import_module("tqdm")  # On Windows, this wraps stderr so that old consoles understand the escape codes.
     handlers = [each for each in logging.root.handlers if isinstance(each, logging.StreamHandler)]
-    screen = _Screen(sys.stderr, is_leader)
+    terminal, screen = sys.stderr, _Screen(sys.stderr)
+    around: Callable[[TextIO], Any] = partial(_Stream, screen=screen) if is_leader else _OtherRanksStream
     with ExitStack() as stack:
-        stack.enter_context(redirect_stderr(stderr := screen.around(sys.stderr)))
-        if sys.stdout:  # A pipe may lead to the same terminal, as through `tee`.
-            stack.enter_context(redirect_stdout(screen.around(sys.stdout)))
+        stack.enter_context(redirect_stderr(stderr := around(terminal)))
+        if sys.stdout and (is_leader or sys.stdout.isatty()):  # A pipe may lead to the terminal too, through `tee`.
+            stack.enter_context(redirect_stdout(around(sys.stdout)))
         for handler in handlers:
-            if handler.stream in (sys.__stderr__, screen.terminal):
+            if handler.stream in (before, terminal):
                 stack.callback(handler.setStream, handler.setStream(stderr))
         stack.callback(plain_lines.logger.setLevel, plain_lines.logger.level)
         plain_lines.logger.setLevel(logging.WARNING)
@@ -61,8 +64,8 @@ def _is_ours(stream: TextIO | None) -> bool:
 class _Screen:
     """A thread draws the latest report, so a report costs the work next to nothing, and Ctrl+C cuts no frame."""
 
-    def __init__(self, terminal: TextIO, is_leader: bool) -> None:
-        self.terminal, self._is_leader, self._lock = terminal, is_leader, threading.RLock()
+    def __init__(self, terminal: TextIO) -> None:
+        self._terminal, self._lock = terminal, threading.RLock()
         self._latest: Progress | None = None
         self._idle_until = 0.0
         self._frame = ""  # as it stands on the screen
@@ -73,14 +76,10 @@ class _Screen:
             self._idle_until = time.monotonic() + _DELAY_SECONDS
         self._latest = progress.outer if progress.is_over else progress
 
-    def around(self, stream: TextIO) -> Any:
-        return _Stream(stream, self)
-
     def write(self, stream: TextIO, text: str) -> int:
         with self._lock:
-            if text and (self._frame or not (self._is_leader or self._is_in_a_line)):
-                self._show("")
             if text:
+                self._erase()
                 self._is_in_a_line = not text.endswith("\n")
             return stream.write(text)
 
@@ -91,7 +90,7 @@ class _Screen:
         def draw() -> None:
             while not over.wait(_FRAME_SECONDS):
                 with self._lock, suppress(OSError):  # The work goes on if the terminal has been closed.
-                    if not over.is_set() and _is_ours(self.terminal) and (frame := self._next_frame()) != self._frame:
+                    if not over.is_set() and _is_ours(self._terminal) and (frame := self._next_frame()) != self._frame:
                         self._show(frame)
 
         threading.Thread(target=draw, name="Progress bars", daemon=True).start()
@@ -100,22 +99,25 @@ class _Screen:
         finally:
             over.set()
             with self._lock:
-                if self._frame:
-                    self._show("")
+                self._erase()
+
+    def _erase(self) -> None:
+        if self._frame:
+            self._show("")
 
     def _next_frame(self) -> str:
         if not (latest := self._latest) or self._is_in_a_line or time.monotonic() < self._idle_until:
             return ""
-        columns, rows = os.get_terminal_size(self.terminal.fileno())
+        columns, rows = os.get_terminal_size(self._terminal.fileno())
         # A line that fills the last column wraps in some terminals. One that does not know its size says 0.
-        lines = bar_lines(latest, min((columns or 80) - 1, _WIDEST), self.terminal.encoding)[: rows or None]
+        lines = bar_lines(latest, min((columns or 80) - 1, _WIDEST), self._terminal.encoding)[: rows or None]
         return f"{_ERASE_REST_OF_LINE}\n".join(lines) + "\x1b[J" + "\x1b[A" * (len(lines) - 1) + "\r"
 
     def _show(self, frame: str) -> None:
         self._frame = frame
         with suppress(OSError):
-            self.terminal.write(f"\r{frame}" if frame else _ERASE_BELOW)
-            self.terminal.flush()
+            self._terminal.write(f"\r{frame}" if frame else _ERASE_BELOW)
+            self._terminal.flush()
 
 
 class _Stream:
@@ -126,6 +128,22 @@ class _Stream:
 
     def write(self, text: str) -> int:
         return self._screen.write(self._stream, text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _OtherRanksStream:
+    """This erases the leader's bars and writes a whole line in one go, so that no frame can come between."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._pending = stream, ""
+
+    def write(self, text: str) -> int:
+        lines, end, self._pending = (self._pending + text).rpartition("\n")
+        if end:
+            self._stream.write(f"{_ERASE_BELOW}{lines}{end}")
+        return len(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
