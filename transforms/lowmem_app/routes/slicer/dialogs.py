@@ -44,4 +44,4 @@ def dialog(opening: str, messages: Sequence[str], advice: str) -> PlainTextRespo
 
 def tooltip(text: str) -> str:
     """Qt does not break the lines of a plain tooltip."""
-    return "\n".join(textwrap.fill(line, 100) for line in text.split("\n"))
+    return "\n".join(textwrap.fill(line, 100, break_on_hyphens=False) for line in text.split("\n"))

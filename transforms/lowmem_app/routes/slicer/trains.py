@@ -58,9 +58,9 @@ def _warnings(stats: Mapping[str, Any]) -> list[str]:
     doubtful = (DoubtfulLabel(**each) for each in stats.get("doubtful_labels", ()))
     return [
         *([_UNPUBLISHED] if stats.get("published") is False else []),
-        *stats.get("warnings", ()),
         *(f"Skipped {case}: {reason}" for case, reason in stats.get("skipped", {}).items()),
         *(f"Check the label of {each}." for each in doubtful),
+        *stats.get("warnings", ()),
     ]
 
 
