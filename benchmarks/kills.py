@@ -7,8 +7,6 @@ could do harm, and a random time would seldom hit one.
 import argparse
 import itertools
 import logging
-import multiprocessing
-import os
 import re
 import sys
 import time
@@ -21,6 +19,7 @@ import psutil
 
 import lowmem
 from benchmarks.common import scratch_folder
+from benchmarks.forking import warm_context
 from lowmem.cache.store import Cache
 from lowmem.models.checkpoint import read_checkpoint
 from lowmem.models.model import Model
@@ -65,17 +64,9 @@ def _leftovers(folder: Path) -> list[Path]:
     return [*folder.rglob("*.partial"), *folder.glob("cache/*/leases/*")]
 
 
-def trainer_context() -> Any:
-    """Return a multiprocessing context whose processes have MONAI imported already, where the system allows."""
-    context: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    if os.name != "nt":
-        context.set_forkserver_preload(["lowmem.training.trainer", "torch._dynamo", "torch.utils.tensorboard"])
-    return context
-
-
 def kill_trainers(folder: Path, kills: int, seed: int = 0) -> Counter[str]:
     """Return how many kills came in each stage of Train. Raise AssertionError at the first sign of harm."""
-    context = trainer_context()
+    context = warm_context()
     write_studies(folder / "studies", 4, 0, (64, 64, 48), (1.5, 1.5, 2.0), organs=2)
     model, random = _model(folder), np.random.default_rng(seed)
     stages: Counter[str] = Counter()

@@ -1,6 +1,8 @@
 import gc
 import logging
 import os
+import subprocess
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,7 +11,8 @@ import torch
 
 from lowmem.devices.gpu import find_gpu
 from sample_data.phantom import write_studies
-from tests.support.helpers import affine_for, blobs, save_nifti, simulated
+from tests.support.forked import ForkedPython
+from tests.support.helpers import simulated, write_scan
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # a thread each, for the servers that they start too
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -18,10 +21,39 @@ _STARTUP = str(Path(__file__).parent / "support" / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Begin with the files that have the largest share of slow tests, so that no worker ends long after the others."""
+    counts = Counter(item.path for item in items)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow[item.path] / counts[item.path], item.path))
+
+
 def pytest_collection_finish():
     """Spare each `gc.collect()` the walk through all that has been imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_servers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("benchmarks.server.start_process", ForkedPython)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. The processes that the tests start do wait."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture
+def cold_starts(monkeypatch):
+    """Start servers and their tasks just as a user does: in a new interpreter, with all that is installed."""
+    monkeypatch.setattr("benchmarks.server.start_process", subprocess.Popen)
+    others = [path for path in os.environ["PYTHONPATH"].split(os.pathsep) if path != _STARTUP]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(others))
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +73,7 @@ def with_the_default_log_level():
 
 @pytest.fixture
 def scan(tmp_path):
-    return save_nifti(tmp_path / "scan.nii.gz", blobs((30, 26, 21)), affine_for("LPS", (1.1, 0.9, 2.0)))
+    return write_scan(tmp_path)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The cache stays right when it is damaged, full, shared or no longer needed."""
 
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -10,6 +9,7 @@ import psutil
 import pytest
 
 import lowmem
+from benchmarks.forking import warm_context
 from lowmem.cache.entry import disk_bytes
 from lowmem.cache.store import Cache
 from lowmem.data.cached_cases import cache_case
@@ -162,7 +162,7 @@ def die_with_an_entry_in_use(folder, path):
 
 @pytest.mark.slow
 def test_processes_that_fill_and_evict_at_once_and_one_that_is_killed(tmp_path, scans, room_for_two):
-    context = multiprocessing.get_context("spawn")
+    context = warm_context()
     killed = context.Process(target=die_with_an_entry_in_use, args=(tmp_path, scans["a"]), daemon=True)
     killed.start()
     with context.Pool(2) as pool:

@@ -96,7 +96,7 @@ def test_cuda_that_fails_at_its_start_is_a_finding_and_a_refusal(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_server_works_beside_a_gpu_on_which_cuda_cannot_start(tmp_path, monkeypatch):
+def test_a_server_works_beside_a_gpu_on_which_cuda_cannot_start(tmp_path, monkeypatch, cold_starts):
     """Its model is a bare `.pt` file, as one is passed to a colleague."""
     app = copy_app(tmp_path / "app")
     (app / "main.py").write_text(BROKEN_CUDA + (app / "main.py").read_text())

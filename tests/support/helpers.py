@@ -88,6 +88,10 @@ def save_nifti(path, voxels, affine=None):
     return Path(path)
 
 
+def write_scan(folder):
+    return save_nifti(folder / "scan.nii.gz", blobs((30, 26, 21)), affine_for("LPS", (1.1, 0.9, 2.0)))
+
+
 def read_with_itk(path):
     """(I, J, K) voxels and their RAS affine, by the library that Slicer reads with."""
     image = sitk.ReadImage(str(path))

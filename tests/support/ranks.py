@@ -2,13 +2,10 @@
 
 import itertools
 import os
-import socket
-import sys
 from contextlib import closing
 
 import psutil
 import torch
-from torch.distributed import TCPStore, run
 
 from lowmem.cache.store import Cache
 from lowmem.data.batches import batches
@@ -30,14 +27,6 @@ class Patch:
     """This replaces `monkeypatch` for `spy`, in a process that ends with the test."""
 
     setattr = staticmethod(setattr)
-
-
-def store_on_loopback():
-    """Open a store on 127.0.0.1. By itself, torch would listen on every interface."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        return TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
 def steps(settings, cases, group, patch=Patch):
@@ -94,8 +83,3 @@ def die_as_second(group):
     if group.rank == 1:
         psutil.Process().kill()
     group.gather(None)
-
-
-if __name__ == "__main__":  # torchrun, which shares a store of its own process
-    store = store_on_loopback()
-    run.main(["--master-addr=127.0.0.1", f"--master-port={store.port}", *sys.argv[1:]])

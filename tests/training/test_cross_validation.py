@@ -41,7 +41,6 @@ def steps(monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *arguments: taken.append(1) or step(*arguments))
     monkeypatch.setattr("lowmem.reporting.reporter.Reporter.open", lambda *_: None)
     monkeypatch.setattr("lowmem.reporting.worst_cases.WorstCases.overlays", lambda *_: [])
-    monkeypatch.setattr("os.fsync", lambda _: None)
     return taken
 
 

@@ -11,12 +11,13 @@ import torch
 from torch.multiprocessing import start_processes
 
 import lowmem
-from benchmarks.kills import trainer_context
+from benchmarks.forking import warm_context
 from lowmem.devices.process_group import SINGLE_PROCESS, ProcessGroup
 from lowmem.reporting.stats import read_stats
 from lowmem.training import trainer
 from lowmem.training.launch import launch
 from tests.support import ranks
+from tests.support import torchrun as launcher
 from tests.support.helpers import ORGANS, TINY_NETWORK, publish_random_weights, quick_model
 
 U_NET = {"_target_": "DynUNet", "kernel_size": [3, 3, 3], "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
@@ -26,7 +27,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 @pytest.fixture
 def quick_starts(monkeypatch):
-    context = trainer_context()
+    context = warm_context()
 
     def start(*arguments, **options):
         return start_processes(*arguments, **options | {"start_method": context.get_start_method()})
@@ -36,7 +37,7 @@ def quick_starts(monkeypatch):
 
 
 def torchrun(*arguments):
-    command = [sys.executable, ranks.__file__, "--nproc-per-node=2", "-m", "lowmem", *arguments]
+    command = [sys.executable, launcher.__file__, "--nproc-per-node=2", "-m", "lowmem", *arguments]
     root = str(Path(__file__).parents[2])
     paths = {"PYTHONPATH": os.pathsep.join([root, os.environ["PYTHONPATH"]])}
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | paths | LOOPBACK)
@@ -78,7 +79,7 @@ def test_ranks_divide_caching_and_validation_and_end_with_one_network(tmp_path, 
 )
 def test_a_lost_rank_ends_the_run_and_it_can_be_resumed(tmp_path, studies, quick_starts, fate, message):
     """No launcher ends the survivor, as on two hosts."""
-    model, cases, store = quick_model(tmp_path), lowmem.find_cases(studies), ranks.store_on_loopback()
+    model, cases, store = quick_model(tmp_path), lowmem.find_cases(studies), launcher.store_on_loopback()
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True"} | LOOPBACK
     processes = [
