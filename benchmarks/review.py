@@ -20,7 +20,7 @@ from benchmarks.models import write_model
 from benchmarks.server import Server
 from lowmem.review.slices import LONGEST_SIDE
 from lowmem.utils.units import GIB, MIB
-from tests.support.browser import chromium, open_page
+from tests.support.browser import chromium
 
 TARGET = 10  # slices a second, in each plane of a scan of 500 slices
 _AXES = {"axial": 2, "coronal": 1, "sagittal": 0}
@@ -28,12 +28,14 @@ _WAIT_SECONDS = 3600
 # It moves the slider by one slice whenever the last has been drawn, and returns the slices a second.
 _SCROLL = """async ([plane, count]) => {
   const [slider, caption] = ["input", ".caption"].map((part) => document.querySelector(`#${plane} ${part}`));
+  let onDrawn = () => {};
+  new MutationObserver(() => onDrawn()).observe(caption, { childList: true });
   const start = performance.now();
   for (let n = 0; n < count; n++) {
-    const before = caption.textContent;
     slider.value = Math.floor((slider.max - count) / 3) + n + 1;
     slider.dispatchEvent(new Event("input"));
-    while (caption.textContent === before) await new Promise((resolve) => setTimeout(resolve));
+    const wanted = slider.ariaValueText;
+    while (!caption.textContent.endsWith(`\\n${wanted}`)) await new Promise((resolve) => (onDrawn = resolve));
   }
   return (1000 * count) / (performance.now() - start);
 }"""
@@ -98,7 +100,8 @@ def scroll_whole_volumes(scan: Path, shape: tuple[int, ...], count: int, cap_gib
 
 
 def scroll_in_chromium(server: Server, count: int) -> dict[str, float]:
-    with chromium() as browser, open_page(browser, viewport={"width": 1440, "height": 900}) as page:
+    with chromium() as browser, browser.new_page(viewport={"width": 1440, "height": 900}) as page:
+        page.set_default_timeout(1000 * _WAIT_SECONDS)
         page.goto(f"{server.url}/review/?scan=scan0")
         page.wait_for_selector("#legend [aria-current=true]")
         return {plane: page.evaluate(_SCROLL, [plane, count]) for plane in _AXES}

@@ -73,7 +73,6 @@ class TestReviewPage:
             expect(page.locator("#readout")).to_contain_text(re.compile(r"(19|20)\d.* · lesion"))
             shown = found.all_inner_texts()
 
-            page.keyboard.press("c")
             page.keyboard.press("m")
             for plane in ("axial", "coronal", "sagittal"):
                 wait_for(lambda plane=plane: not bounds(page, plane, is_grey=False))
@@ -124,7 +123,7 @@ class TestReviewPage:
             page.locator("#coronal input").evaluate("""(slider) => {
                 for (let n = 1; n <= 12; n++) { slider.value = n; slider.dispatchEvent(new Event("input")); } }""")
             expect_slice(page, "coronal", 12)
-            assert sum("plane=coronal" in url for url in asked) <= 2
+            assert sum("plane=coronal" in url for url in asked) <= 3  # the first, the last, and the one after it
 
             page.get_by_role("button", name="Cancel").click()
             expect(page.locator("#job")).to_be_hidden()

@@ -11,7 +11,7 @@ const post = async (path, query, signal) => (await request(`review/${path}`, { m
 const get = async (path, query) => (await request(`review/${path}`, { query })).json();
 
 let scan, viewer;
-let masks = []; // Each has a `title`, and a `tag` in the studies or the key of a `view`.
+let masks = []; // Each has a `title`, and a `tag` in the studies or else the key of a Run's `view`.
 let chosen = null; // the one that is shown
 let job = null;
 let isAccepting = false;
@@ -102,7 +102,7 @@ function show(mask, view) {
 
 async function choose(mask) {
   if (!mask) return show(null, scan.bare);
-  if (mask.view) return show(mask, await get("kept", { view: mask.view }));
+  if (mask.view) return show(mask, (mask.description ??= await get("kept", { view: mask.view })));
   const query = { view: scan.bare.view, tag: mask.tag, model: byId("model").value };
   const view = await withProgress("Reading the mask", "label", query);
   if (view) show(mask, view);
@@ -112,7 +112,7 @@ async function run() {
   const model = byId("model").value;
   const view = await withProgress(`Running ${model}`, "run", { view: scan.bare.view, model });
   if (!view) return;
-  masks.push({ view: view.view });
+  masks.push({ view: view.view, description: view });
   show(masks.at(-1), view);
 }
 

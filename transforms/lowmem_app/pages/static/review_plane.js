@@ -1,6 +1,6 @@
 // Draw one plane in its true proportions, and follow the mouse, the fingers and the keys in it.
 
-import { Slices, largestFirst, outlines, paintFill, paintGreys } from "./review_slices.js";
+import { Slices, clearedPen, largestFirst, outlines, paintFill, paintGreys } from "./review_slices.js";
 
 const MARGIN = 18; // pixels around the picture, for the side markers
 const FILL_OPACITY = 0.25;
@@ -93,53 +93,56 @@ export class Plane {
   }
 
   #draw() {
-    const { canvas, slice, viewer } = this;
-    [canvas.width, canvas.height] = [canvas.clientWidth, canvas.clientHeight].map((side) => Math.round(side * devicePixelRatio));
-    const pen = canvas.getContext("2d");
+    const { slice, viewer } = this;
     const [down, across] = this.#placement();
-    const toScreen = new DOMMatrix([across.size * this.steps[1], 0, 0, down.size * this.steps[0], across.start, down.start]);
-    if (this.#painted.slice !== slice) this.#painted = { slice };
-    if (this.#painted.window !== viewer.window) paintGreys(this.#greys, slice, viewer.scan, viewer.window);
-    this.#painted.window = viewer.window;
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    const place = [across.start, down.start, slice.columns * toScreen.a, slice.rows * toScreen.d];
-    pen.drawImage(this.#greys, ...place);
-    if (slice.codes && viewer.shows.mask) this.#drawMask(pen, toScreen, place);
-    if (viewer.shows.crosshair) this.#drawCrosshair(pen, down, across);
+    const [y, x] = [down, across].map(({ axis, size, start }) => {
+      return start + (viewer.scan.shape[axis] - viewer.voxel[axis] - 0.5) * size;
+    });
+    const crosshair = this.element.querySelector(".crosshair");
+    crosshair.hidden = !viewer.shows.crosshair;
+    Object.assign(crosshair.firstChild.style, { left: `${x}px`, top: `${y}px` });
+    this.#drawPicture(new DOMMatrix([across.size * this.steps[1], 0, 0, down.size * this.steps[0], across.start, down.start]));
     const title = this.name[0].toUpperCase() + this.name.slice(1);
     this.element.querySelector(".caption").textContent = `${title}\n${this.#numberText(slice.index)}`;
     viewer.onDrawn();
   }
 
-  #drawMask(pen, toScreen, place) {
-    if (!this.#painted.outlines) {
-      this.#painted.outlines = outlines(this.slice);
-      paintFill(this.#fill, this.slice);
-    }
-    pen.save();
-    Object.assign(pen, { imageSmoothingEnabled: false, globalAlpha: FILL_OPACITY, lineWidth: 1.25, lineCap: "square" });
-    if (this.viewer.shows.fill) pen.drawImage(this.#fill, ...place);
-    pen.globalAlpha = 1;
-    for (const { number, colour } of largestFirst(this.slice.view)) {
-      if (!this.#painted.outlines.has(number)) continue;
-      const path = new Path2D();
-      path.addPath(this.#painted.outlines.get(number), toScreen);
-      pen.strokeStyle = `rgb(${colour})`;
-      pen.stroke(path);
-    }
-    pen.restore();
+  /** While one plane scrolls, only the crosshair moves in the others, and their pictures stay. */
+  #drawPicture(toScreen) {
+    const { canvas, slice, viewer } = this;
+    const size = [canvas.clientWidth, canvas.clientHeight].map((side) => Math.round(side * devicePixelRatio));
+    const look = `${size} ${toScreen} ${viewer.shows.mask} ${viewer.shows.fill}`;
+    if (this.#painted.slice !== slice) this.#painted = { slice };
+    if (this.#painted.window !== viewer.window) paintGreys(this.#greys, slice, viewer.scan, viewer.window);
+    else if (this.#painted.look === look) return;
+    Object.assign(this.#painted, { look, window: viewer.window });
+    const pen = clearedPen(canvas, ...size);
+    const { a, d, e, f } = new DOMMatrix().scale(devicePixelRatio).multiply(toScreen);
+    const place = [e, f, slice.columns * a, slice.rows * d];
+    pen.drawImage(this.#greys, ...place);
+    if (slice.codes && viewer.shows.mask) this.#drawMask(pen, place);
   }
 
-  /** The lines leave a gap around the voxel, and stop short of the side markers. */
-  #drawCrosshair(pen, down, across) {
-    const { scan, voxel } = this.viewer;
-    const [y, x] = [down, across].map(({ axis, size, start }) => start + (scan.shape[axis] - voxel[axis] - 0.5) * size);
-    const [gap, rim] = [12, MARGIN + 6];
-    pen.fillStyle = "#6cb0ffa0";
-    pen.fillRect(rim, y - 0.5, Math.max(x - gap - rim, 0), 1);
-    pen.fillRect(x + gap, y - 0.5, Math.max(this.canvas.clientWidth - rim - x - gap, 0), 1);
-    pen.fillRect(x - 0.5, rim, 1, Math.max(y - gap - rim, 0));
-    pen.fillRect(x - 0.5, y + gap, 1, Math.max(this.canvas.clientHeight - rim - y - gap, 0));
+  #drawMask(pen, [left, top, width, height]) {
+    const { slice } = this;
+    if (!this.#painted.outlines) {
+      this.#painted.outlines = outlines(slice);
+      paintFill(this.#fill, slice);
+    }
+    pen.save();
+    Object.assign(pen, { imageSmoothingEnabled: false, globalAlpha: FILL_OPACITY });
+    if (this.viewer.shows.fill) pen.drawImage(this.#fill, left, top, width, height);
+    pen.restore();
+    // Rectangles of whole pixels are sharper than a stroked path, and much quicker without a GPU.
+    const thickness = Math.max(Math.round(devicePixelRatio), 1);
+    const across = (x) => Math.round(left + (x * width) / slice.columns - thickness / 2);
+    const down = (y) => Math.round(top + (y * height) / slice.rows - thickness / 2);
+    for (const { number, colour } of largestFirst(slice.view)) {
+      pen.fillStyle = `rgb(${colour})`;
+      for (const [x, y, toX, toY] of this.#painted.outlines.get(number)) {
+        pen.fillRect(across(x), down(y), across(toX) - across(x) + thickness, down(toY) - down(y) + thickness);
+      }
+    }
   }
 
   #pointAt({ offsetX, offsetY }) {
