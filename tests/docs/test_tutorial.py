@@ -35,6 +35,7 @@ def test_a_reader_gets_from_an_installation_to_a_trained_model(tmp_path):
     assert "has no login" not in terminal
     assert "Run is not possible yet" in reader.served_log
     assert reader.statuses == {"own": [200, 200, 200], "other": [403, 403, 403]}
+    assert terminal.count("A page of http://127.0.0.1:1 may not use this server") == 1
     assert reader.left_running == []
     assert {path.name for path in Path(server.__file__).parent.iterdir() if path.suffix != ".py"} <= {"__pycache__"}
     assert reader.info["name"] in page

@@ -5,6 +5,7 @@ sets itself decide instead. A program such as Slicer sends none of them, and pas
 """
 
 import argparse
+import functools
 import ipaddress
 import logging
 import os
@@ -16,6 +17,7 @@ from fastapi import HTTPException, Request
 from monailabel.config import settings
 
 from lowmem.utils.origins import ALLOWED_ORIGINS, parse_origins
+from lowmem.utils.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +28,13 @@ _WAY_OUT = f"give its address to 'lowmem serve --allow-origin', or in the enviro
 async def require_same_origin(request: Request) -> None:
     """Answer with 403 if another site has made the request. Use it as a FastAPI dependency."""
     if reason := refusal(request.method, request.headers, allowed_origins(), is_loopback(listening_host(sys.argv))):
+        _log_once(reason)  # a page such as OHIF does not show it
         raise HTTPException(403, reason)
+
+
+@functools.lru_cache(maxsize=100)
+def _log_once(reason: str) -> None:
+    logger.warning("A request was refused. %s", printable(reason))
 
 
 def refusal(method: str, headers: Mapping[str, str], allowed: Collection[str], is_private: bool) -> str | None:

@@ -6,6 +6,7 @@ MONAI Label's own start would create folders, and write its log, beside the inst
 import json
 import os
 import socket
+from contextlib import redirect_stdout
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,11 @@ def listen(host: str, port: int, app_dir: Path) -> None:
             f"The weights and the log cannot be kept in {log.parent}: {error.strerror}. {advice}"
         ) from error
     call_before(logs, "get_logs", lambda arguments: arguments.update(logger_file=str(log)))
-    options: dict[str, Any] = {"log_config": _log_config(log), "timeout_graceful_shutdown": _CLOSING_SECONDS}
-    config = uvicorn.Config("monailabel.app:app", host, port, access_log=False, **options)
+    with redirect_stdout(None):  # it would print that every origin is allowed
+        from monailabel.app import app
+    config = uvicorn.Config(
+        app, host, port, log_config=_log_config(log), access_log=False, timeout_graceful_shutdown=_CLOSING_SECONDS
+    )
     app_instance()  # uvicorn would bury a refusal in a traceback
     _Server(config, announcement(host, port, settings.MONAI_LABEL_STUDIES, log)).run()
 
