@@ -41,6 +41,7 @@ class Flags(BaseModel):
     skip_scoring: bool = False
     sam2: bool = False
     bundles: str = ""
+    warning_dialog: bool = True
 
 
 _APP_FLAGS = ("models", "server_mode", *Flags.model_fields)

@@ -40,7 +40,8 @@ def serve_in_threads(is_local: bool) -> None:
     _move_to_threads(session, ("PUT",), take_turns=False)
     for module in (activelearning, train, batch_infer, scoring):
         _move_to_threads(module, ("POST",), take_turns=True)
-    _move_to_threads(train, ("DELETE",), take_turns=False)
+    for module in (train, batch_infer, scoring):
+        _move_to_threads(module, ("DELETE",), take_turns=False)
     _move_to_threads(logs, ("GET",), take_turns=False)
     _move_to_threads(model, ("GET", "PUT", "DELETE"), take_turns=True)
     gc.freeze()  # otherwise each full collection stops all threads to walk through what torch has imported
