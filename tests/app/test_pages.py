@@ -9,11 +9,11 @@ import requests
 from playwright.sync_api import expect
 
 from benchmarks.server import copy_app, serving
-from tests.app.clients import GRID, TRUTH, run, submit, wait_for
+from tests.app.clients import GRID, run, submit, wait_for
 from tests.app.review_page import TestReviewPage  # noqa: F401
 from tests.support import balls
 from tests.support.browser import DEADLINE_MS, chromium, open_page
-from tests.support.helpers import blobs, make_model, save_nifti
+from tests.support.helpers import affine_for, blobs, make_model, save_nifti
 from tests.support.loopback import answering
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_the_routes_are_listed_offline_and_swagger_stays(status, served):
 def test_scans_are_refused_or_skipped_with_a_reason_until_they_are_mended(status, served, folder):
     (broken := folder / "studies" / "broken.nii.gz").write_bytes(b"no scan")
     (stray := folder / "studies" / "labels" / "final" / "nobody.nii.gz").write_bytes(b"")
-    assert submit(served, "three", TRUTH[:20], affine=GRID[1] + [[0, 0, 0, 900]] * 3 + [[0] * 4]).ok
+    assert submit(served, "three", affine=affine_for(origin=(900, 900, 900))).ok
     expect(scan_row(status, "broken")).to_contain_text(re.compile(r"refused.*broken\.nii\.gz", re.S))
     expect(scan_row(status, "nobody")).to_contain_text("no scan of that name is served")
     expect(scan_row(status, "three")).to_contain_text(re.compile("skipped.*Train will skip this label", re.S))
