@@ -137,7 +137,7 @@ def test_train_is_started_followed_and_stopped(status, served):
     expect(status.get_by_role("alert")).to_contain_text("There is no labelled scan yet")
     assert all(submit(served, name).ok for name in ("one", "two", "three"))
     status.get_by_role("button", name="Train m").dblclick()
-    expect(status.locator("#jobs article")).to_contain_text(re.compile(r"Epochs: [1-9].* left.*planned", re.S))
+    expect(status.locator("#jobs article")).to_contain_text(re.compile(r"Epochs:\s+[1-9].* left.*planned", re.S))
     expect(status.get_by_role("img", name="Training loss")).to_be_visible()
     assert len(requests.get(f"{served.url}/train/?all=true").json()) == 1
     wait_for(lambda: requests.get(f"{served.url}/status/report?model=m").ok)
@@ -160,7 +160,7 @@ def test_earlier_weights_are_served_again_and_none_is_lost(status, served, folde
     assert run(served).json()["label_names"] == {"spleen": 1}
 
     status.get_by_text("Earlier weights").first.click()
-    status.locator(".version").filter(has_text="liver").first.get_by_role("button").click()
+    status.locator(".version").filter(has_text="liver", has_not_text="not published").first.get_by_role("button").click()
     agree(status)
     expect(status.locator(".version").filter(has_text="labels: spleen").get_by_role("button")).to_be_visible()
     assert weights.read_bytes() == first

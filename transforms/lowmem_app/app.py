@@ -38,6 +38,7 @@ from lowmem_app.routes.proxy import serve_archive
 from lowmem_app.routes.run_queue import prefetcher, serve_runs_in_a_thread
 from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.sessions import TidySessions
+from lowmem_app.routes.slicer.trains import serve_slicer
 from lowmem_app.routes.subprocesses import end_with_server, supervise_subprocesses
 from lowmem_app.routes.threads import serve_in_threads
 from lowmem_app.routes.weights_upload import check_uploaded_weights
@@ -128,6 +129,7 @@ class RadiologyLowmem(MONAILabelApp):
         guard_routes()  # wrapped last, so that the guards run first
         serve_in_threads(is_ours := isinstance(studies := self.datastore(), Studies | ArchiveStudies))
         serve_runs_in_a_thread()
+        serve_slicer(self._flags.warning_dialog)
         if is_ours:
             serve_downloads()
         if isinstance(studies, ArchiveStudies):

@@ -24,6 +24,7 @@ from lowmem.models.model import Model
 from lowmem.utils.progress import CancelledError, cancelled_by
 from lowmem_app.routes.guards import check_run
 from lowmem_app.routes.run_records import runs
+from lowmem_app.routes.slicer.runs import with_warnings_first
 from lowmem_app.routes.threads import add_route
 from lowmem_app.utils.http_errors import as_http_errors
 
@@ -83,6 +84,7 @@ async def _infer_route(
 ) -> Any:
     await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
     work = partial(run_inference, cleanup, model, image, session_id, params, file, label, output)
+    work = partial(with_warnings_first, work, model, image, session_id, params, has_upload=bool(file or label))
     return await run_in_turn(request, work, scan=image or (file and file.filename) or "an upload", model=model)
 
 
