@@ -151,8 +151,8 @@ class _OtherRanksStream:
 
 def bar_lines(progress: Progress, width: int, encoding: str) -> list[str]:
     """Return a line of at most `width` columns for each loop. A narrow one gives up its bar, and then its title."""
-    from tqdm import tqdm
-    from tqdm.utils import disp_len, disp_trim
+    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm.utils import disp_len, disp_trim  # type: ignore[import-untyped]
 
     *outer, innermost = progress.nested()
     loops = [*(loop for loop in outer if loop.total != 1), innermost]
@@ -183,8 +183,8 @@ def _figures(loop: Progress) -> str:
     if loop.total is None:
         return f"{done}{unit} so far" if loop.done else ""
     count = "" if loop.unit == "percent" else f"{done}/{total}{unit}"
-    is_due = loop.seconds_left is not None and loop.done < loop.total
-    return ", ".join(filter(None, [count, is_due and f"{duration_text(loop.seconds_left or 0)} left"]))
+    left = "" if loop.seconds_left is None or loop.done >= loop.total else f"{duration_text(loop.seconds_left)} left"
+    return ", ".join(filter(None, [count, left]))
 
 
 def _printable(text: str, encoding: str) -> str:

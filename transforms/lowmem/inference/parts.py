@@ -70,7 +70,13 @@ class Segmenter:
         return self._blocks(self.served, scan, box, clicks, memo)
 
     def _blocks(
-        self, served: Served, scan: Entry, box: Box | None = None, clicks: Clicks = NO_CLICKS, memo: Memo | None = None
+        self,
+        served: Served,
+        scan: Entry,
+        box: Box | None = None,
+        clicks: Clicks = NO_CLICKS,
+        memo: Memo | None = None,
+        cascade: PartsProgress | None = None,  # A first stage is reported as a step of this.
     ) -> Blocks:
         crop = None
         if served.coarse and not (crop := self._region(served.coarse, served.margin_mm, scan)):
@@ -81,7 +87,8 @@ class Segmenter:
         boxes = [box] * len(parts)
         if served.scout and not box:
             boxes = self._part_boxes(served.scout, served.margin_mm, parts, scan)
-        with PartsProgress(scan, parts, [own_box or crop for own_box in boxes]).reported() as progress:
+        regions = [own_box or crop for own_box in boxes]
+        with nullcontext(cascade) if cascade else PartsProgress(scan, parts, regions).reported() as progress:
             for number, (part, own_box) in enumerate(zip(parts, boxes, strict=True), start=1):
                 if len(served.parts) > 1:
                     logger.info("Running part %d of %d on %s.", number, len(served.parts), scan.source.name)
@@ -100,10 +107,10 @@ class Segmenter:
         part: Served,
         scan: Entry,
         progress: PartsProgress,
-        box: Box | None = None,
-        clicks: Clicks = NO_CLICKS,
-        memo: Memo | None = None,
-        crop: Box | None = None,
+        box: Box | None,
+        clicks: Clicks,
+        memo: Memo | None,
+        crop: Box | None,
     ) -> Blocks:
         settings, fallback, on_window = part.settings, self._fallback, progress.on_window
         with self._mask(part.previous_stage, scan, progress) if part.previous_stage else nullcontext() as previous:
@@ -169,7 +176,7 @@ class Segmenter:
         @contextmanager
         def slabs(plain: Geometry) -> Iterator[Iterator[np.ndarray]]:
             with (
-                closing(self._part_blocks(stage, scan, progress)) as blocks,
+                closing(self._blocks(stage, scan, cascade=progress)) as blocks,
                 closing(file_slabs(blocks, plain, scratch, spill_bytes)) as in_order,
             ):
                 yield in_order

@@ -20,7 +20,10 @@ class PartsProgress:
 
     def __init__(self, scan: Entry, parts: Sequence[Served], boxes: Sequence[Box | None]) -> None:
         self._scan, self._step = scan, "part" if len(parts) > 1 else "stage"
-        self._networks = [each for part, box in zip(parts, boxes, strict=True) for each in _stages(part, box)]
+        self._networks: list[tuple[Served, Box | None]] = []
+        for part, box in zip(parts, boxes, strict=True):
+            earlier = part.previous_stage.networks() if part.previous_stage else ()
+            self._networks += [*((stage, None) for stage in earlier), (part, box)]
         self._work: list[float] = []
         self._done, self._share, self._start = 0, 0.0, time.monotonic()
         self._tell: Callable[[], None] = lambda: None
@@ -46,13 +49,9 @@ class PartsProgress:
     def _describe(self) -> Progress:
         done, work = self._done, self._work
         behind = sum(work[:done]) + self._share * sum(work[done : done + 1])
-        left = (time.monotonic() - self._start) * (sum(work) / behind - 1) if behind else None
+        left = (time.monotonic() - self._start) * max(sum(work) / behind - 1, 0) if behind else None
         what, current = f"{self._step.title()}s of {self._scan.source.name}", f"{self._step} {min(done + 1, len(work))}"
         return Progress(what, done, len(work), left, current=current)
-
-
-def _stages(part: Served, box: Box | None) -> list[tuple[Served, Box | None]]:
-    return [*(_stages(part.previous_stage, None) if part.previous_stage else ()), (part, box)]
 
 
 def _work(scan: Entry, settings: RunSettings, box: Box | None) -> int:

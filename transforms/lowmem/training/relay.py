@@ -47,22 +47,26 @@ class _Loop:
 def receiving(pipes: Sequence[Connection]) -> Iterator[Callable[[float], object]]:
     """Give a function that waits some seconds for the ranks' messages, and treats them as this process's own."""
     with closing(_Receiver(pipes)) as receiver:
-        yield receiver.receive
+        try:
+            yield receiver.receive
+        except KeyboardInterrupt:  # It may have cut a message in two, so nothing more can be read.
+            receiver.pipes.clear()
+            raise
 
 
 class _Receiver:
     def __init__(self, pipes: Sequence[Connection]) -> None:
-        self._pipes = list(pipes)
+        self.pipes = list(pipes)
         self._loops: list[_Loop] = []  # The outermost is first.
 
     def receive(self, seconds: float) -> bool:
         """Pass on a message from each rank that has one, and return whether any had."""
-        ready = wait(self._pipes, seconds)
-        for pipe in [pipe for pipe in self._pipes if pipe in ready]:
+        ready = wait(self.pipes, seconds)
+        for pipe in [pipe for pipe in self.pipes if pipe in ready]:
             try:
                 message = pipe.recv()
             except (EOFError, OSError):  # The rank has ended.
-                self._pipes.remove(pipe)
+                self.pipes.remove(pipe)
                 continue
             if isinstance(message, Progress):
                 self._report(message)
