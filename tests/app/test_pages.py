@@ -19,7 +19,7 @@ from tests.support.loopback import answering
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=DEADLINE_MS)
 
-MARKUP = "<img src=x onerror=throw(1)>&amp; \"O'Brien\" #1 ü"
+MARKUP = '<img src=x onerror=throw(1)>&amp; "O\'Brien" #1 ü'
 PHONE = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
 
 
@@ -126,8 +126,8 @@ def test_a_run_shows_its_progress_and_is_stopped_by_keyboard(status, served):
         expect(job).not_to_have_text(before, use_inner_text=True)
         for key in ("Enter", "Tab", "Enter"):  # The button has kept the focus while the page has changed.
             status.keyboard.press(key)
-        assert "stopped on the server's status page" in endless.result().json()["detail"]
-        assert queued.result().ok
+        assert "stopped on the server's status page" in endless.result(60).json()["detail"]
+        assert queued.result(60).ok
     expect(status.locator("#jobs")).to_contain_text("Nothing is running")
     assert requests.post(f"{served.url}/status/stop", params=json.loads(query)).status_code == 409
 
@@ -160,7 +160,9 @@ def test_earlier_weights_are_served_again_and_none_is_lost(status, served, folde
     assert run(served).json()["label_names"] == {"spleen": 1}
 
     status.get_by_text("Earlier weights").first.click()
-    status.locator(".version").filter(has_text="liver", has_not_text="not published").first.get_by_role("button").click()
+    status.locator(".version").filter(has_text="liver", has_not_text="not published").first.get_by_role(
+        "button"
+    ).click()
     agree(status)
     expect(status.locator(".version").filter(has_text="labels: spleen").get_by_role("button")).to_be_visible()
     assert weights.read_bytes() == first

@@ -115,7 +115,9 @@ def _train_remarks(model: str, stats: dict[str, Any]) -> Iterator[tuple[str, _Re
     for scan, reason in stats.get("skipped", {}).items():
         yield scan, _Remark(f"The last Train of {model} skipped it. {reason}", True, start)
     for each in stats.get("doubtful_labels", ()):
-        text = f"{model} disagrees with its {each['label']} (Dice {each['dice']:.2f}). Look at it over the scan."
+        text = (
+            f"The model {model} disagrees with the label {each['label']} (Dice {each['dice']:.2f}). Check that label."
+        )
         yield each["case"], _Remark(text, False, start)
 
 
