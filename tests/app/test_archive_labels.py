@@ -62,6 +62,13 @@ def test_a_label_is_a_valid_seg_that_a_person_stands_for():
     assert dciodvfy_errors(SEG) == []
 
 
+def test_an_accepted_mask_is_a_label_that_names_its_model():
+    series(SCAN)
+    submit(plain(), named("a", "b", "c") | {"accepted_in_review": {"model": "phantom model"}})
+    assert not read_label_file(SEG).is_ours and read_label_file(SEG).is_automatic
+    assert {each.SegmentAlgorithmName for each in pydicom.dcmread(SEG).SegmentSequence} == {"phantom model"}
+
+
 def test_cropped_layers_keep_their_overlap_there_and_back():
     series(SCAN)
     masks, scan = awkward_masks(), open_volume(SCAN)

@@ -160,16 +160,18 @@ def test_a_label_of_bare_bytes_takes_the_scans_grid(archive):
     np.testing.assert_array_equal(trained_on(archive), MASK)
 
 
-def test_next_sample_passes_over_a_series_with_a_gap_and_one_just_labelled(archive):
+def test_next_sample_passes_over_a_series_with_a_gap_and_those_just_labelled_or_deleted(archive):
     uids = [add_scan(archive, "gap", (0, 1, 2, 3, 5, 6, 7, 8, 9)), add_scan(archive, "taken"), add_scan(archive)]
+    uids.insert(0, add_scan(archive, "deleted", [0]))
     studies = started(archive)
+    archive.instances.pop()
     add_seg(archive, MASK, "taken")
-    assert CheckedInArchive(ByName(lambda ids: min(ids, key=uids.index), ""))({}, studies) == {"id": uids[2]}
-    assert ["are missing" in row.fault for row in studies.overview()] == [True, False, False]
+    assert CheckedInArchive(ByName(lambda ids: min(ids, key=uids.index), ""))({}, studies) == {"id": uids[3]}
+    assert ["are missing" in row.fault for row in studies.overview()] == [True, False, False, False]
     with pytest.raises(lowmem.LowmemError, match=r"CT 2 gap cannot be used.*are missing"):
-        studies.get_image_uri(uids[0])
+        studies.get_image_uri(uids[1])
     add_scan(archive, "gap", [4])
-    np.testing.assert_array_equal(read_with_itk(studies.get_image_uri(uids[0]))[0], VOXELS)
+    np.testing.assert_array_equal(read_with_itk(studies.get_image_uri(uids[1]))[0], VOXELS)
 
 
 def test_the_clicks_of_ohif_count_uneven_slices(archive):

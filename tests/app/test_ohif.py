@@ -12,8 +12,11 @@ import SimpleITK as sitk
 
 import lowmem
 from tests.app.clients import AS_SLICER, GRID, TRUTH, mask_in, run, submit, wait_for
+from tests.app.ohif_page import TestInOhif  # noqa: F401
+from tests.data.test_ohif_segmentations import OHIF, WARNING
 from tests.support import balls
 from tests.support.archive_site import archive_site, write_phantom
+from tests.support.dicom_forms import edit
 from tests.support.helpers import dice, make_model, read_with_itk, write_dicom_seg
 from tests.support.orthanc import PASSWORD, USER
 
@@ -188,7 +191,8 @@ def test_the_labels_come_back_after_a_restart(restarted, order):
 def test_another_users_scan_and_label_are_noticed(restarted):
     scan = write_phantom(Path("other"), list(range(GRID[0][2])))
     masks = {"Lesion": TRUTH == 3, "liver": TRUTH == 1, "spleen": TRUTH == 2}
-    restarted.store(Path("other"), write_dicom_seg(Path("label.dcm"), scan.files, masks))
+    edit(label := write_dicom_seg(Path("label.dcm"), scan.files, masks), **OHIF)
+    restarted.store(Path("other"), label)
     wait_for(lambda: counts(restarted) == (3, 4))
 
 
@@ -207,5 +211,7 @@ def test_submit_then_next_sample_and_every_trainer_at_once(restarted):
     assert ends == [("b", "done", 6), ("a", "done", 1)]
     split = json.loads(next((restarted.folder / "app" / "model").rglob("split.json")).read_text())
     assert len({*split["train"], *split["validation"]}) == counts(restarted)[0] == counts(restarted)[1]
+    (warning,) = [each for each in stats["b"]["warnings"] if WARNING in each]
+    assert warning.startswith("PHANTOM-OTHER, 2024-01-15, CT 2 Three balls")
     mask = run_as_ohif(restarted, restarted.scans["descending"], "b")
     assert min(dice(mask == value, value == TRUTH) for value in (1, 2, 3)) > 0.85

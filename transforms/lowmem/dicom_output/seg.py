@@ -41,13 +41,13 @@ def write_seg(
     names: Sequence[str],
     algorithm: str,
     *,
-    is_label: bool = False,
+    submitted_in: str = "",
     replaces: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Write the masks atomically, and return notes for the user. Structure number n is `names[n - 1]`.
 
-    `algorithm` is the model's name or, if the file `is_label`, that of the program from which a person submits it.
-    A label `replaces` earlier ones, which are given as the study's UID by each series' UID.
+    `algorithm` is the model's name. A label that a person has `submitted_in` some program may have none. It `replaces`
+    earlier labels, which are given as the study's UID by each series' UID.
     Peak memory is one structure's part of a slab, and a few numbers for each frame.
     """
     structures = structures_named(names)
@@ -63,9 +63,9 @@ def write_seg(
             "Keep fewer structures, or write the mask in another format."
         )
     with copying_faults(), atomic_write(path) as file:
-        header = _header(source, structures, algorithm)
-        if is_label:
-            _mark_as_label(header, algorithm, replaces or {})
+        header = _header(source, structures, algorithm or submitted_in)
+        if submitted_in:
+            _mark_as_label(header, submitted_in, replaces or {}, is_drawn=not algorithm)
         header.NumberOfFrames, (header.Columns, header.Rows) = count, masks.shape[:2]
         header.SegmentsOverlap = "YES" if masks.any_overlap() else "NO"
         encoder = Encoder.of(header)
@@ -116,12 +116,13 @@ def _header(source: ReferencedSeries, structures: Sequence[Structure], algorithm
     return header
 
 
-def _mark_as_label(header: Dataset, program: str, replaces: Mapping[str, str]) -> None:
+def _mark_as_label(header: Dataset, program: str, replaces: Mapping[str, str], is_drawn: bool) -> None:
     """Say that a person stands for the segments. Train tells a model's own mask by its ManufacturerModelName."""
     header.ManufacturerModelName = long_string(program)
     header.SeriesDescription = long_string(f"Label submitted in {program}")
-    header.ContentLabel, header.ContentDescription = "SUBMITTED", "Drawn, corrected or accepted by a person"
-    for segment in header.SegmentSequence:
+    header.ContentLabel = "SUBMITTED"
+    header.ContentDescription = "Drawn or reviewed by a person" if is_drawn else "Accepted unchanged by a person"
+    for segment in header.SegmentSequence if is_drawn else ():
         segment.SegmentAlgorithmType = "SEMIAUTOMATIC"  # Nothing tells how much of it a model has drawn.
         (algorithm,) = segment.SegmentationAlgorithmIdentificationSequence
         algorithm.AlgorithmFamilyCodeSequence = [code_item("DCM.ManualProcessing")]

@@ -39,14 +39,12 @@ def write_submit_as_seg(
     cache: Cache,
 ) -> list[str]:
     """Write the segments under the names that Train would read from `label` and its `info`, and return any warnings."""
-    source = source_series(scan)
+    source, accepted = source_series(scan), info.get("accepted_in_review")
+    model = str(accepted.get("model") or "") if isinstance(accepted, Mapping) else ""  # It has drawn all of the label.
     case = Case(label.name, scan.path, label, _names_by_value(label, info, scan, declared, cache))
     with _structures(case, scan, cache) as (names, masks, notes):
-        return [
-            *notes,
-            *source.notes,
-            *write_seg(target, source, masks, names, PROGRAM, is_label=True, replaces=replaces),
-        ]
+        notes += write_seg(target, source, masks, names, model, submitted_in=PROGRAM, replaces=replaces)
+    return [*notes, *source.notes]
 
 
 def write_seg_as_nrrd(target: Path, files: Sequence[Path], scan: Volume, cache: Cache) -> list[str]:

@@ -123,6 +123,10 @@ class ArchiveScans(Datastore):
 
         return self._listed(unlabelled)
 
+    def refuse(self, series: Series, reason: str) -> None:
+        """Offer a scan no more, until the list shows that its series has changed or a Run has opened it."""
+        self._refused[series.uid] = self.index.scans.get(series.uid, series).stated_instances, reason
+
     def title(self, image_id: str) -> str:
         return series_title(series) if (series := self.known_series(image_id)) else image_id
 
@@ -221,7 +225,7 @@ class ArchiveScans(Datastore):
         except (ArchiveError, DiskError):
             raise
         except LowmemError as error:
-            self._refused[series.uid] = self.index.scans.get(series.uid, series).stated_instances, str(error)
+            self.refuse(series, str(error))
             kind, verb = (UnusableScanError, "used") if folder else (LowmemError, "downloaded")
             raise kind(f"The series {series_title(series)} cannot be {verb}. {error}") from error
         self._refused.pop(series.uid, None)

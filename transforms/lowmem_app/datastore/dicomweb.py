@@ -191,11 +191,13 @@ class ArchiveStudies(ArchiveScans):
         with suppress(LowmemError):  # Storing will fail too, and say why.
             self.index.refresh_study(scan.series.study)
         replaces = {each.uid: each.study for each in self.index.labels_of(image_id)}
+        new = self._backup_folder(image_id) / "label.dcm"
         with self._new_cache() as cache:
-            warnings = write_submit_as_seg(new := waiting / "new", label, info, scan, self._declared(), replaces, cache)
+            warnings = write_submit_as_seg(new, label, info, scan, self._declared(), replaces, cache)
         if earlier := list(waiting.glob("*.dcm")):
             move_away(earlier, waiting, self._backup_folder(image_id))
         (instance,) = find_instances([new], all_objects=False)
+        waiting.mkdir(parents=True, exist_ok=True)
         replace_patiently(new, path := waiting / f"{instance.series_uid}.dcm")
         return replace(instance, path=path), warnings
 

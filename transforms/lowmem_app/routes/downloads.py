@@ -60,11 +60,11 @@ def _download_scan(image: str, check_only: bool = False, check_sum: str | None =
 
 def _download_label(label: str, tag: str, check_only: bool = False) -> Any:
     scan = (studies := app_instance().datastore()).require(label)
-    if tag not in studies.get_labels_by_image_id(scan.id):
+    if not (uri := tag and studies.get_label_uri(scan.id, tag)):
         raise HTTPException(404, f"The scan {label!r} has no label with the tag {tag!r}.")
     if check_only:
         return {}
-    path = Path(studies.get_label_uri(scan.id, tag))
+    path = Path(uri)
     if path.is_dir() or (extension_of(path) in DETACHED and open_volume(path).channels > 1):
         raise HTTPException(400, f"The label of {label!r} is several files. GET /datastore/dataset has them.")
     if tag == _PREDICTED and extension_of(path) == ".nrrd" and _has_layers(path):

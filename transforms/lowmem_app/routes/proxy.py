@@ -32,6 +32,7 @@ _BAD_GATEWAY = 502
 
 def serve_archive(archive: ArchiveStudies) -> None:
     """Start to keep the archive's lists current, and to pass requests on to it."""
+    logging.getLogger("dicomweb_client").setLevel(logging.WARNING)  # It would log each page of each listing.
     archive.index.serve(_FIRST_LIST_SECONDS)
     for path in archive.unsent():
         logger.warning("The archive has not taken the Submit %s. Send it with 'lowmem archive store'.", path)

@@ -12,6 +12,7 @@ from monailabel.interfaces.tasks.strategy import Strategy
 from lowmem import LowmemError
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
+from lowmem.volumes.volume import Volume
 from lowmem_app.datastore.archive_queries import UnusableScanError
 from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.pairing import FINAL
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class CheckedInArchive(Strategy):
-    """This asks `strategy` again while it offers a series that somebody has just labelled, or that is no volume."""
+    """This asks `strategy` again while it offers a series that has just been labelled or deleted, or is no volume."""
 
     def __init__(self, strategy: Strategy) -> None:
         super().__init__(strategy.description)
@@ -30,6 +31,9 @@ class CheckedInArchive(Strategy):
 
     def __call__(self, request: dict[str, Any], datastore: ArchiveStudies) -> dict[str, Any] | None:
         while (sample := self._strategy(request, datastore)) and (series := datastore.known_series(sample["id"])):
+            if not datastore.index.look_up(series.uid):
+                datastore.refuse(series, "The archive no longer has this series.")
+                continue
             datastore.index.refresh_study(series.study.uid)
             if datastore.index.labels_of(series.uid):
                 continue
@@ -52,10 +56,12 @@ def infer_in_archive(task: Any, request: dict[str, Any], archive: ArchiveStudies
         )
     scan = archive.require(str(request.get("image")))
     request = request | {"image": str(scan.path), "description": task.description}
-    if archive.converts and not request.get("result_extension") and "painted" not in (task.config() or {}):
+    volume = open_volume(scan.path)
+    is_nifti = archive.converts and not volume.geometry.is_sheared
+    if is_nifti and not request.get("result_extension") and "painted" not in (task.config() or {}):
         request["result_extension"] = ".nii.gz"  # the format of the scan, as clients know it
     is_ohif = request.get("result_extension") == ".nrrd" and not wants_compression(request)
-    planes = _planes_of_slices(scan.path) if is_ohif else []
+    planes = _planes_of_slices(volume) if is_ohif else []
     mask, reply = task(request | _clicks_in_planes(request, planes))
     label = mask
     if request.get("save_label"):
@@ -65,13 +71,12 @@ def infer_in_archive(task: Any, request: dict[str, Any], archive: ArchiveStudies
     return {"label": label, "tag": "original", "file": mask, "params": reply}
 
 
-def _planes_of_slices(scan: Path) -> list[int]:
+def _planes_of_slices(scan: Volume) -> list[int]:
     """Return the mask's plane for each slice if those are unevenly spaced, or else an empty list.
 
     OHIF ignores a mask's geometry. It lays the nth plane on the nth slice, and its clicks count slices too.
     """
-    series = open_volume(scan).series
-    return [round(place) for place in series.slices] if series else []
+    return [round(place) for place in scan.series.slices] if scan.series else []
 
 
 def _clicks_in_planes(request: Mapping[str, Any], planes: list[int]) -> dict[str, Any]:
