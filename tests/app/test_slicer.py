@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import psutil
 import pytest
 import requests
 from scipy.spatial.transform import Rotation
@@ -19,9 +20,10 @@ from lowmem.data.cached_cases import cache_case
 from lowmem.volumes.files import open_volume, write_volume
 from lowmem.volumes.geometry import Geometry
 from run import INTERPRETER, SLICER_VENV
-from tests.app.clients import AS_SLICER, default_options, mask_in, run, submit
+from tests.app.clients import AS_SLICER, default_options, mask_in, run, submit, wait_for
 from tests.support import balls, nested
 from tests.support.helpers import affine_for, blobs, dice, make_model, save_nifti
+from tests.support.slicer_panel import Panel
 from tests.volumes import header_forms as headers
 
 needs_slicer = pytest.mark.skipif(
@@ -153,6 +155,58 @@ def edit(slicer, number, allows_overlap):
     slicer("rename", "liver", "Liver")
 
 
+def assert_a_runs_warning_comes_before_its_mask(panel, slicer, server, studies, grids):
+    def open_scan(name):
+        slicer("open", next(studies.glob(f"{name}.n*")), server.client.info()["labels"])
+        panel.open(name)
+
+    def click_run():
+        """Return the dialog's text, how many masks Slicer has got, and how many the server has made."""
+        masks, made = panel.masks_imported, server.log.read_text().count("Segmented ")
+        text = panel.click("onClickSegmentation")
+        return text, panel.masks_imported - masks, server.log.read_text().count("Segmented ") - made
+
+    open_scan("two forms")
+    text, *counts = click_run()
+    assert ("qform" in text, "Click Run to get the mask" in text, counts) == (True, True, [0, 1])
+    assert click_run() == ("", 1, 0)
+    assert_on_its_ball(slicer, "liver", grids["two forms"][1:])
+    assert click_run() == ("", 1, 1)
+    open_scan("plain")
+    assert click_run() == ("", 1, 1)
+
+    open_scan("tilted sform")
+    panel.set_options("infer", warning_dialog=False)
+    assert click_run() == ("", 1, 1)
+    panel.set_options("infer", warning_dialog=True)
+    assert "qform" in click_run()[0]
+    os.utime(studies / "tilted sform.nii.gz")  # a kept mask is not that of another scan, or of other weights
+    assert click_run()[1:] == (0, 1)
+    os.utime(studies.parent / "app" / "model" / "m.pt")
+    assert click_run() == ("", 1, 1)
+
+
+def follow_training(panel):
+    """Fire the panel's timer until the panel stops it, and return the text of the dialog that then opens."""
+    wait_for(lambda: panel.click("monitorTraining") or panel.widget.timer is None, 300)
+    return "\n".join(panel.dialogs)
+
+
+def assert_a_train_that_dies_says_so(panel, server):
+    assert panel.click("onTraining") == panel.click("onStopTraining") == follow_training(panel) == ""
+    assert panel.ui.trainingProgressBar.tooltip == "Training: STOPPED"
+    assert panel.click("onTraining") == panel.click("monitorTraining") == ""
+    (trainer,) = psutil.Process(server.process.pid).children()
+    trainer.kill()
+    assert server.wait_for_training(30)["status"] == "ERROR"
+    assert "The Train of m has failed. The process gave no reason" in follow_training(panel)
+    assert panel.click("onClickFetchInfo") == ""
+    assert panel.ui.appComboBox.currentText.startswith("⚠ Train of m: failed")
+    assert "lack of memory" in " ".join(panel.ui.segmentationModelSelector.item_tooltips["m"].split())
+    for info in (server.client.info(), requests.get(f"{server.url}/info/").json()):  # scripts see none of this
+        assert ("⚠" in info["name"], "warning_dialog" in json.dumps(info)) == (False, False)
+
+
 def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
     studies, app = tmp_path / "studies", copy_app(tmp_path / "app")
     grids = write_scans(studies)
@@ -167,6 +221,8 @@ def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
             slicer("import_result", mask, reply["label_names"])
             return " ".join(reply["warnings"])
 
+        panel = Panel(server.url, tmp_path / "panel", slicer)
+        assert_a_runs_warning_comes_before_its_mask(panel, slicer, server, studies, grids)
         for number, (name, (extension, *grid)) in enumerate(list(grids.items())[:-1]):
             warnings = run_in_slicer(name)
             assert ("qform" in warnings) == (name in ("two forms", "tilted sform"))
@@ -187,8 +243,13 @@ def test_run_edit_submit_train_and_run_again(slicer, tmp_path):
             expected = Geometry(*grids[case.name][1:]).file_to_ras(balls.truth(*grids[case.name][1:]))
             assert min(dice(classes == value, expected == value) for value in (1, 2, 3)) > 0.995, case.name
 
-        server.client.train_start("m", {"pretrained": False, "max_epochs": 6, "learning_rate": 0.3})
-        assert server.wait_for_training(300)["status"] == "DONE", server.log.read_text()[-3000:]
+        assert_a_train_that_dies_says_so(panel, server)
+        panel.set_options("train", pretrained=False, max_epochs=6, learning_rate=0.3)
+        assert panel.click("onTraining") == ""
+        dialog = follow_training(panel)
+        assert panel.ui.trainingProgressBar.tooltip == "Training: DONE", server.log.read_text()[-3000:]
+        assert ("lesion over Liver" in dialog, panel.click("onClickFetchInfo")) == (True, "")
+        assert "warning(s)" in panel.ui.appComboBox.currentText
         stats = server.client.info()["train_stats"]["m"]
         assert (stats["skipped"], stats["train_cases"] + stats["val_cases"]) == ({}, 6)
         assert "lesion over Liver" in " ".join(stats["warnings"])

@@ -113,7 +113,7 @@ def test_a_double_click_queues_each_model_once_and_stop_ends_them_all(served):
     assert "Still running when this was written" in report.read_text()
 
     assert server.client.train_stop()["request"]["model"] == "m"
-    assert "Stopped before its end. The next Train goes on" in report.read_text()
+    assert "Stopped before its end. The next Train can go on" in report.read_text()
     assert read_stats(model)["stage"] == "stopped"  # as a restarted server reads it
     assert states() == [("m", "STOPPED"), ("n", "STOPPED")]
     assert server.client.train_stop() is None

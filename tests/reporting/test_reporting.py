@@ -78,7 +78,15 @@ def test_the_report_is_whole_in_one_file_and_names_stay_text(tmp_path):
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
     assert [Image.open(io.BytesIO(base64.b64decode(each.split(",")[1]))).format for each in sources] == ["PNG"] * 3
     assert [tag for tag, _ in page.tags].count("polyline") == 6
-    for text in (NASTY, "{{ 6 * 7 }}", "肾", "in no held-out scan", "Finished", "Planned", f"Dice {scores.mean:.3f}"):
+    for text in (
+        NASTY,
+        "{{ 6 * 7 }}",
+        "肾",
+        "in no held-out scan",
+        "all its epochs",
+        "Planned",
+        f"Dice {scores.mean:.3f}",
+    ):
         assert text in page.text
     worst = sorted(scores.by_case, key=lambda name: sum(scores.by_case[name].values()))[:3]
     assert [attributes["alt"] for tag, attributes in page.tags if tag == "img"] == [
@@ -122,7 +130,6 @@ def test_the_report_gives_the_titles_of_cases_that_are_named_by_a_uid(tmp_path, 
 @pytest.mark.parametrize(
     ("settings", "fault", "ending"),
     [
-        ({}, None, "Finished: it has done all its epochs."),
         ({"max_minutes": 1e-6}, None, "Finished: the time of 'max_minutes' was up."),
         ({"max_epochs": 9, "early_stop_patience": 1, "learning_rate": 1e-12}, None, "Finished early"),
         ({}, KeyboardInterrupt(), "Stopped before its end."),

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from lowmem.errors import DiskError
 from lowmem.utils.atomic import atomic_write
 
-_RESUMES = "The next Train goes on from its last saved step."
+_RESUMES = "The next Train can go on from its last saved step."
 _FINISHED = {
     "max_epochs": "Finished: it has done all its epochs.",
     "max_minutes": "Finished: the time of 'max_minutes' was up.",
