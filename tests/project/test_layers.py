@@ -1,6 +1,7 @@
 """Imports point down the list of layers and form no cycle, wherever in a file they stand."""
 
 import ast
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def module_name(file, root):
     return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
+@cache
 def import_graph(root):
     """Give each module under `root` the modules that it imports. `lowmem` itself only hands on public names."""
     files = {module_name(file, root): file for file in root.rglob("*.py")}
