@@ -84,7 +84,8 @@ def scroll(
 
 
 def scroll_whole_volumes(scan: Path, shape: tuple[int, ...], count: int, cap_gib: float) -> Scrolled:
-    command = [sys.executable, str(Path(__file__).parent / "peers" / "whole_volume_viewer.py"), scan, label_path(scan)]
+    script = Path(__file__).parent / "peers" / "whole_volume_viewer.py"
+    command = [sys.executable, *map(str, (script, scan, label_path(scan)))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
             assert process.stdout is not None

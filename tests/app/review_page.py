@@ -132,7 +132,7 @@ class TestReviewPage:
     def test_a_finger_scrolls_on_a_phone_and_warnings_and_errors_come_first(self, reviewing, folder):
         tilted = GRID[1].copy()
         tilted[:3, :3] = [[0.96, -0.28, 0], [0.28, 0.96, 0], [0, 0, 1]] @ tilted[:3, :3]
-        save_nifti(folder / "studies" / f"{NAME}.nii.gz", balls.scanned(*GRID), tilted)
+        save_nifti(folder / "studies" / f"{NAME}.nii.gz", balls.scanned(*GRID) + 5000, tilted)
         with reviewing(PHONE) as page:
             expect(page.locator("#warnings")).to_contain_text("oblique, by up to 16°")
             expect(page.locator("#coronal")).to_be_hidden()
@@ -145,6 +145,8 @@ class TestReviewPage:
             page.get_by_role("radio", name="Coronal").tap()
             expect_slice(page, "coronal", 16)
 
+            page.get_by_role("button", name="Run").tap()
+            expect(page.locator("#warnings p").first).to_contain_text(f"The intensities of {NAME}.nii.gz")
             save_nifti(folder / "studies" / f"{NAME}.nii.gz", balls.scanned(*GRID, 1), GRID[1])
             page.get_by_role("button", name="Run").tap()
             expect(page.locator("#warnings .fault")).to_contain_text(f"{NAME} has changed since this page opened it")

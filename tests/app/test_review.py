@@ -6,6 +6,7 @@ import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import pydicom
 import pytest
 from fastapi import HTTPException
 from monailabel.config import settings
@@ -18,6 +19,9 @@ from lowmem.volumes.geometry import whole
 from lowmem_app.app import RadiologyLowmem
 from lowmem_app.pages import review, review_views
 from lowmem_app.utils.temp_files import new_temp_folder
+from sample_data.dicom import write_series
+from tests.archive.fake import FakeArchive
+from tests.dicom_output.helpers import read_back
 from tests.support import balls, nested
 from tests.support.helpers import make_model, read_with_itk, save_nifti
 
@@ -32,7 +36,7 @@ VOXEL_ML = 1.5**3 / 1000
 class Reviewer:
     """A reviewer calls the routes as the page's script does."""
 
-    def __init__(self, folder, monkeypatch, models="m", **conf):
+    def __init__(self, folder, monkeypatch, models="m", archive="", **conf):
         self.studies = folder / "studies"
         for seed, name in enumerate(["a", "b", "c"]):
             save_nifti(self.studies / f"{name}.nii.gz", balls.scanned(*GRID, seed), GRID[1])
@@ -40,7 +44,7 @@ class Reviewer:
         nested.publish_knowing_weights(make_model(folder, "nested", **nested.SETTINGS))
         monkeypatch.setattr(settings, "MONAI_LABEL_DATASTORE_AUTO_RELOAD", False)
         conf = {"models": models, "cache_dir": str(folder / "cache"), "scribbles": "false", "sam2": "false"} | conf
-        self.app = RadiologyLowmem(str(folder), str(self.studies), conf)
+        self.app = RadiologyLowmem(str(folder), archive or str(self.studies), conf)
         monkeypatch.setattr(review, "app_instance", lambda: self.app)
         self.page = review.ReviewPage(self.app._models, self.app._model_tasks, self.app._settings[0])
 
@@ -190,6 +194,23 @@ def test_labels_that_overlap_are_shown_and_stored_whole(serve):
     assert asked["questions"] == ["Structures overlap in the mask. Where they do, m will learn only the smaller one."]
     assert reviewer.accept(shown, asked["key"]) == {"warnings": []}
     np.testing.assert_equal(reviewer.as_train_reads_it("nested"), WHOLE)
+
+
+def test_with_an_archive_the_mask_becomes_a_seg_there(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(settings, "MONAI_LABEL_DICOMWEB_CACHE_PATH", str(tmp_path / "downloads"))
+    with FakeArchive() as archive:
+        archive.pages = lambda matches, offset: matches[offset:]
+        archive.instances += map(pydicom.dcmread, write_series(tmp_path / "ct", balls.scanned(*GRID), GRID[1]))
+        reviewer = serve("nested", archive=archive.url)
+        reviewer.app.datastore().index.serve(30)
+        shown = reviewer.run("nested", uid := reviewer.page.next()["scan"])
+        assert "questions" not in reviewer.accept(shown)
+        (case,) = reviewer.app.datastore().cases()
+        np.testing.assert_array_equal(read_back(case.label, case.scan)[0], list(WHOLE.values()))
+        assert volumes(reviewer.show("final", uid)) == volumes(shown)
+        assert "stays in the archive" in reviewer.accept(shown)["questions"][0]
+        assert reviewer.page.next()["scan"] is None
 
 
 def test_next_goes_round_the_unlabelled_scans_and_click_models_are_not_offered(serve):

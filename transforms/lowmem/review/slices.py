@@ -45,7 +45,7 @@ class Plane:
     @property
     def sides(self) -> dict[str, str]:
         """Return the side of the patient at each edge of the picture."""
-        _, down, across = PLANES[self.name]
+        down, across = tuple(PLANES[self.name][1:])
         letters = {"top": _OPPOSITE[down], "bottom": down, "left": _OPPOSITE[across], "right": across}
         return {edge: letter.upper() for edge, letter in letters.items()}
 

@@ -85,7 +85,10 @@ class ReviewPage:
             shown = view.scan.description()
             if isinstance(studies, Studies):
                 shown["notes"] += [*found.warnings, *studies.catalog.series_warnings(found)]
-            shown |= {"id": found.id, "title": found.id if isinstance(studies, Studies) else studies.title(found.id)}
+                title, short_path = found.id, found.path.name
+            else:
+                title = short_path = studies.title(found.id)
+            shown |= {"id": found.id, "title": title, "path": str(found.path), "short_path": short_path}
             return shown | {"masks": masks, "models": self._automatic_models(), "bare": view.description()}
 
         return await self._open(request, job, work)
@@ -119,7 +122,7 @@ class ReviewPage:
                 options = {"model": model, "image": require_unchanged(bare, studies), "result_extension": LAYERED}
                 result = app_instance().infer(options)
                 require_unchanged(bare, studies)
-                file = MaskCopy(Path(result["file"]), f"Run of {model} at {datetime.now():%H:%M:%S}")
+                file = MaskCopy(Path(result["file"]), f"Run of {model} at {datetime.now():%H:%M}")
                 shown = with_models_mask(bare, file, model, result["params"], self._settings(model), is_run=True)
             return self._views.add(shown).description()
 

@@ -72,7 +72,7 @@ function updateButtons() {
 function warn(fault = "") {
   const warnings = new Set([...(viewer?.view.warnings ?? []), ...(scan?.notes ?? [])]);
   const note = (tone, word, text) => element("p", `note ${tone}`, element("strong", "", word), " ", text);
-  const notes = [...warnings].map((text) => note("warning", "Warning.", text));
+  const notes = [...warnings].map((text) => note("warning", "Warning.", text.split(scan.path).join(scan.short_path)));
   byId("warnings").replaceChildren(...(fault ? [note("fault", "Error.", fault)] : []), ...notes);
   byId("warnings").hidden = !byId("warnings").children.length;
   if (fault) byId("warnings").scrollIntoView({ block: "nearest" });
