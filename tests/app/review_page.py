@@ -148,6 +148,6 @@ class TestReviewPage:
             page.get_by_role("button", name="Run").tap()
             expect(page.locator("#warnings p").first).to_contain_text(f"The intensities of {NAME}.nii.gz")
             save_nifti(folder / "studies" / f"{NAME}.nii.gz", balls.scanned(*GRID, 1), GRID[1])
-            page.get_by_role("button", name="Run").tap()
+            page.get_by_role("button", name="Accept as the label").tap()
             expect(page.locator("#warnings .fault")).to_contain_text(f"{NAME} has changed since this page opened it")
             expect(page.locator("#warnings .fault")).to_be_in_viewport()

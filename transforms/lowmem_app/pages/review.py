@@ -136,7 +136,7 @@ class ReviewPage:
         """Answer with the scan's stored values, row by row, and then with the mask's codes as uint16."""
         shown = self._views.get(view)
         async with self._slicing:
-            if await request.is_disconnected():  # The user has scrolled on while this waited.
+            if await request.is_disconnected():  # The page has been left while this waited.
                 return Response(status_code=_CLIENT_HUNG_UP)
             body = await run_in_threadpool(_packed_slice, shown, plane, index, channel)
         return Response(body, media_type="application/octet-stream", headers={"Content-Encoding": "gzip"})
@@ -148,7 +148,7 @@ class ReviewPage:
     def next(self, after: str = "") -> dict[str, Any]:
         """Name the unlabelled scan that follows by name. After the last comes the first."""
         others = [scan for scan in _studies().get_unlabeled_images() if scan != after]
-        return {"scan": min(others, key=lambda scan: (scan < after, scan), default=None), "unlabelled": len(others)}
+        return {"scan": min(others, key=lambda scan: (scan < after, scan), default=None)}
 
     def _automatic_models(self) -> list[str]:
         return [name for name, task in self._tasks.items() if task.info()["type"] == InferType.SEGMENTATION]

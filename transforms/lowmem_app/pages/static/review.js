@@ -63,7 +63,8 @@ function clock(seconds) {
 function updateButtons() {
   const isBusy = Boolean(job) || isAccepting;
   byId("job").hidden = !job;
-  for (const id of ["run", "accept", "mask"]) byId(id).ariaDisabled = isBusy; // A disabled control would lose the focus.
+  // A disabled control would lose the focus.
+  for (const id of ["run", "accept", "mask"]) byId(id).ariaDisabled = isBusy;
   byId("run").classList.toggle("primary", !viewer?.view.has_mask);
   byId("accept").hidden = !viewer?.view.may_accept;
 }
@@ -93,7 +94,9 @@ function show(mask, view) {
   viewer.show(view);
   const [largest] = largestFirst(view);
   if (largest && !hadMask) viewer.goTo(largest); // Two masks are compared at one place.
-  const hint = scan.models.length ? "Run a model to see its mask." : "The server has no model that works without clicks.";
+  const hint = scan.models.length
+    ? "Run a model to see its mask."
+    : "The server has no model that works without clicks.";
   byId("hint").textContent = view.has_mask ? (largest ? "" : "The mask is empty.") : hint;
   listMasks();
   updateButtons();
@@ -124,7 +127,10 @@ async function accept() {
     reply = await post("accept", { view, agreed: reply.key });
   }
   masks = [{ tag: "final", title: "Label" }, ...masks.filter(({ tag }) => tag !== "final")];
-  say(["The mask is now the label of this scan.", ...reply.warnings].join("\n"), reply.warnings.length ? "warning" : "good");
+  say(
+    ["The mask is now the label of this scan.", ...reply.warnings].join("\n"),
+    reply.warnings.length ? "warning" : "good",
+  );
   await choose(masks[0]); // What is shown from here on is what Train will read.
   byId("next").focus();
 }
@@ -133,11 +139,14 @@ async function next() {
   const reply = await get("next", { after: scan?.id ?? address.get("scan") ?? "" });
   if (reply.scan === null) return say("There is no other scan without a label.", "good");
   const model = byId("model").value || address.get("model");
-  location.assign(new URL(`review/?${new URLSearchParams({ scan: reply.scan, ...(model && { model }) })}`, document.baseURI));
+  location.assign(
+    new URL(`review/?${new URLSearchParams({ scan: reply.scan, ...(model && { model }) })}`, document.baseURI),
+  );
 }
 
 async function open() {
-  if (!address.get("scan")) return void (byId("facts").textContent = "Choose a scan on the status page, or take the next one.");
+  if (!address.get("scan"))
+    return void (byId("facts").textContent = "Choose a scan on the status page, or take the next one.");
   const query = { scan: address.get("scan"), model: address.get("model") ?? "" };
   byId("title").textContent = query.scan;
   scan = await withProgress("Opening the scan", "scan", query);
@@ -148,7 +157,8 @@ async function open() {
   byId("model").replaceChildren(...scan.models.map((name) => new Option(name, name, false, name === query.model)));
   byId("running").hidden = !scan.models.length;
   byId("masks").hidden = false;
-  if (query.model && !scan.models.includes(query.model)) say(`The server has no model ${query.model} that works without clicks.`, "warning");
+  if (query.model && !scan.models.includes(query.model))
+    say(`The server has no model ${query.model} that works without clicks.`, "warning");
   viewer = new Viewer(scan, (error) => warn(error.message));
   masks = scan.masks;
   show(null, scan.bare);

@@ -33,7 +33,7 @@ export class Plane {
     this.slider.addEventListener("input", () => viewer.moveTo({ [this.axes[0]]: this.slider.value - 1 }));
     this.slider.addEventListener("keydown", (event) => {
       const pages = { PageUp: 10, PageDown: -10 }[event.key];
-      if (pages) event.preventDefault(), this.scroll(pages);
+      if (pages) (event.preventDefault(), this.scroll(pages));
     });
     this.#followWheel();
     this.#followPointers();
@@ -68,7 +68,9 @@ export class Plane {
     return `${this.viewer.scan.is_reversed[this.axes[0]] ? this.count - index : index + 1} of ${this.count}`;
   }
 
-  /** Return for the rows and for the columns: the RAS axis, a voxel's size on the screen, and where the first begins. */
+  /**
+   * Return for the rows and for the columns: the RAS axis, a voxel's size on the screen, and where the first begins.
+   */
   #placement() {
     const { scan, zoom, centre } = this.viewer;
     const room = [this.canvas.clientHeight, this.canvas.clientWidth];
@@ -101,7 +103,9 @@ export class Plane {
     const crosshair = this.element.querySelector(".crosshair");
     crosshair.hidden = !viewer.shows.crosshair;
     Object.assign(crosshair.firstChild.style, { left: `${x}px`, top: `${y}px` });
-    this.#drawPicture(new DOMMatrix([across.size * this.steps[1], 0, 0, down.size * this.steps[0], across.start, down.start]));
+    this.#drawPicture(
+      new DOMMatrix([across.size * this.steps[1], 0, 0, down.size * this.steps[0], across.start, down.start]),
+    );
     const title = this.name[0].toUpperCase() + this.name.slice(1);
     this.element.querySelector(".caption").textContent = `${title}\n${this.#numberText(slice.index)}`;
     viewer.onDrawn();
@@ -206,7 +210,10 @@ export class Plane {
         if (!drag.isTap) viewer.moveTo({ [this.axes[0]]: drag.index + Math.round(up / pixelsPerSlice) });
       }
     });
-    canvas.addEventListener("pointerup", (event) => event.pointerType === "touch" && drag?.isTap && this.#pointAt(event));
+    canvas.addEventListener(
+      "pointerup",
+      (event) => event.pointerType === "touch" && drag?.isTap && this.#pointAt(event),
+    );
     canvas.addEventListener("lostpointercapture", (event) => pressed.delete(event.pointerId));
   }
 }

@@ -3,13 +3,20 @@
 import { request } from "./page.js";
 
 const ARRAYS = {
-  int8: Int8Array, uint8: Uint8Array, int16: Int16Array, uint16: Uint16Array,
-  int32: Int32Array, uint32: Uint32Array, float32: Float32Array,
+  int8: Int8Array,
+  uint8: Uint8Array,
+  int16: Int16Array,
+  uint16: Uint16Array,
+  int32: Int32Array,
+  uint32: Uint32Array,
+  float32: Float32Array,
 };
 const KEPT_BYTES = 32 * 2 ** 20;
 const keyOf = ({ view, channel, index }) => `${view.view} ${channel} ${index}`;
 
-/** A plane has one request under way at most. It then asks for the slice that is wanted by then, or else for the next. */
+/**
+ * A plane has one request under way at most. It then asks for the slice that is wanted by then, or else for the next.
+ */
 export class Slices {
   #kept = new Map();
   #wanted = null;
@@ -39,7 +46,7 @@ export class Slices {
   async #fetchMissing() {
     this.#isFetching = true;
     try {
-      for (let asked; (asked = this.#missing()); ) {
+      for (let asked; (asked = this.#missing());) {
         const wasWanted = asked === this.#wanted;
         const slice = await this.#fetch(asked);
         // While the user scrolls, a slice on the way is better than none. One of another mask is never shown.
@@ -93,7 +100,10 @@ export function paintFill(canvas, { view, rows, columns, codes }) {
   put(canvas, image);
 }
 
-/** Return each structure's outline by its number, as lines [x, y, toX, toY] between voxels, also beneath other structures. */
+/**
+ * Return each structure's outline by its number, as lines [x, y, toX, toY] between voxels, also beneath other
+ * structures.
+ */
 export function outlines({ view, rows, columns, codes }) {
   const lines = new Map(view.structures.map(({ number }) => [number, []]));
   const addLine = (code, otherCode, line) => {
@@ -115,7 +125,9 @@ export function outlines({ view, rows, columns, codes }) {
   return lines;
 }
 
-/** Return the context of a blank canvas of this size. Setting a canvas's size takes new memory, even if it is the same. */
+/**
+ * Return the context of a blank canvas of this size. Setting a canvas's size takes new memory, even if it is the same.
+ */
 export function clearedPen(canvas, width, height) {
   if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   const pen = canvas.getContext("2d");

@@ -84,7 +84,9 @@ export class Viewer {
     const under = this.planes.map((plane) => plane.underCrosshair()).find(Boolean);
     const numbers = this.view.codes[under?.code] ?? [];
     const { scan, view } = this;
-    view.structures.forEach(({ number }, n) => (byId("legend").children[n].firstChild.ariaCurrent = numbers.includes(number)));
+    view.structures.forEach(
+      ({ number }, n) => (byId("legend").children[n].firstChild.ariaCurrent = numbers.includes(number)),
+    );
     const names = view.structures.filter(({ number }) => numbers.includes(number)).map(({ name }) => name);
     const value = under && `${figure(under.value * scan.slope + scan.intercept)} ${scan.channels[this.channel].unit}`;
     byId("readout").textContent = `At the crosshair: ${under ? [value.trim(), ...names].join(" · ") : "…"}`;
@@ -117,7 +119,9 @@ export class Viewer {
     this.presets = this.scan.channels[number].windows;
     const custom = Object.assign(new Option("Custom"), { disabled: true, hidden: true });
     byId("window").replaceChildren(...this.presets.map(({ name }) => new Option(name)), custom);
-    this.#setWindow(this.presets.find(({ name }) => name === sessionStorage.getItem("review-window")) ?? this.presets[0]);
+    this.#setWindow(
+      this.presets.find(({ name }) => name === sessionStorage.getItem("review-window")) ?? this.presets[0],
+    );
     this.show(this.view);
   }
 
@@ -164,11 +168,21 @@ export class Viewer {
 
   /** A plane's slider takes the arrow keys itself. The other keys work wherever nothing is typed or chosen. */
   #followKeys() {
-    const buttons = { m: "show-mask", f: "show-fill", c: "show-crosshair", "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-fit" };
+    const buttons = {
+      m: "show-mask",
+      f: "show-fill",
+      c: "show-crosshair",
+      "+": "zoom-in",
+      "=": "zoom-in",
+      "-": "zoom-out",
+      0: "zoom-fit",
+    };
     document.addEventListener("keydown", (event) => {
       const { target, key } = event;
       if (event.ctrlKey || event.metaKey || event.altKey || target.closest("dialog, select, [type=number]")) return;
-      const slices = target.closest("input, #warnings") ? 0 : { ArrowUp: 1, ArrowDown: -1, PageUp: 10, PageDown: -10 }[key];
+      const slices = target.closest("input, #warnings")
+        ? 0
+        : { ArrowUp: 1, ArrowDown: -1, PageUp: 10, PageDown: -10 }[key];
       if (slices && this.layout === "all") this.planes[0].scroll(slices);
       else if (/^[1-9]$/.test(key)) this.#choosePreset(key - 1);
       else if (buttons[key.toLowerCase()]) byId(buttons[key.toLowerCase()]).click();
