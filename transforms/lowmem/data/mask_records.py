@@ -28,6 +28,7 @@ class ScanRecord(BaseModel):
     units: list[str] = []  # of each channel, or empty where the file does not say
     structures: list[StructureStatistics] = []
     preview: bytes = b""  # a JPEG
+    legend: dict[str, int] = {}  # the classes of the labels in it; empty if an earlier release has painted them there
     mask_sha256: str = ""
     weights_sha256: str = ""  # It is empty if the mask was there already.
     source: str = ""  # a digest of the scan's series UID, or else of its path
