@@ -26,6 +26,7 @@ from lowmem.models.model import Model
 from lowmem.models.pipeline import Pipeline, stages_of
 from lowmem.models.sam import SamModel
 from lowmem.postprocessing.summary import MaskSummary
+from lowmem.reporting.overlays import with_legend
 from lowmem.settings.mask_formats import PER_STRUCTURE
 from lowmem.settings.schema import RunSettings
 from lowmem.utils.atomic import atomic_write
@@ -229,14 +230,19 @@ class Worker:
         mask: Path,
         weights: str,
     ) -> None:
-        picture = draw_preview(summary)
+        picture, legend = draw_preview(summary)
         if self._keeps_records:
-            of_mask = {"labels": labels, "mask_sha256": mask_sha256(mask), "preview": as_jpeg(picture)}
+            of_mask = {
+                "labels": labels,
+                "mask_sha256": mask_sha256(mask),
+                "preview": as_jpeg(picture),
+                "legend": legend,
+            }
             origin = {"weights_sha256": weights, "source": _source_of(scan), "scan_key": key_of(summary.scan.folder)}
             write_record(record_path(self.records, mask), record.model_copy(update=of_mask | origin))
         if self.options.preview:
             with atomic_write(preview_path(mask)) as file:
-                file.write(picture)
+                file.write(with_legend(picture, legend))
 
 
 def _source_of(scan: ModelScan) -> str:
