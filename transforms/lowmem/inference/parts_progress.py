@@ -34,8 +34,11 @@ class PartsProgress:
             yield self
             return
         self._work = [_work(self._scan, network.settings, box) for network, box in self._networks]
-        with reporting(self._describe) as self._tell:
-            yield self
+        try:
+            with reporting(self._describe) as self._tell:
+                yield self
+        finally:  # It refers back to this object, which would keep the weights until a garbage collection.
+            self._tell = lambda: None
 
     def on_window(self, share: float) -> None:
         self._share = share

@@ -37,8 +37,12 @@ class Loop:
     @contextmanager
     def reported(self) -> Iterator["Loop"]:
         """Report the whole schedule as one loop, within which the epochs and the validations run."""
-        with reporting(self._describe) as self._tell:
-            yield self
+        silent = self._tell
+        try:
+            with reporting(self._describe) as self._tell:
+                yield self
+        finally:
+            self._tell = silent  # The other refers back to this loop, which would keep its weights on the GPU.
 
     @property
     def share_done(self) -> float:
