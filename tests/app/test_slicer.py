@@ -199,7 +199,7 @@ def assert_a_train_that_dies_says_so(panel, server):
     (trainer,) = psutil.Process(server.process.pid).children()
     trainer.kill()
     assert server.wait_for_training(30)["status"] == "ERROR"
-    assert "The Train of m has failed. The process gave no reason" in follow_training(panel)
+    assert "The Train of m has failed. The trainer gave no reason" in follow_training(panel)
     assert panel.click("onClickFetchInfo") == ""
     assert panel.ui.appComboBox.currentText.startswith("⚠ Train of m: failed")
     assert "lack of memory" in " ".join(panel.ui.segmentationModelSelector.item_tooltips["m"].split())

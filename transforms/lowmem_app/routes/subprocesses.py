@@ -194,4 +194,4 @@ def _explain_failures() -> None:
             if task["status"] == "ERROR" and "error" not in task:
                 is_latest = method == "train" and task is latest_train_task(task["request"].get("model"))
                 stats = app_instance().trainer(task["request"]).stats() if is_latest else {}
-                task["error"] = as_strict_json(stats.get("error") or last_error(task))
+                task["error"] = as_strict_json(stats.get("error") or last_error(task, is_training=method == "train"))

@@ -25,7 +25,7 @@ from lowmem_app.tasks.options import HARDWARE_OPTIONS, known_options, option_tab
 
 TASK_TIME = "%Y-%m-%d %H:%M:%S"  # the form of a task's `end_ts`
 NEVER_STARTED = "Stopped before it had started."
-_KILLED = "The process gave no reason. The system may have killed it for lack of memory; see the server's log."
+_KILLED = "The trainer gave no reason. The system may have killed it for lack of memory; see the server's log."
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception): (.*)")
 _HARDWARE = ("multi_gpu", *HARDWARE_OPTIONS, "checkpointing")
 _DURATION = ("max_epochs", "steps_per_epoch", "max_minutes")
@@ -112,10 +112,10 @@ def latest_train_task(model: str) -> dict[str, Any]:
     return next((task for task in own if task.get("details") != [NEVER_STARTED]), {})
 
 
-def last_error(task: dict[str, Any]) -> str:
+def last_error(task: dict[str, Any], is_training: bool = True) -> str:
     """Return the message of the last exception in a task's output."""
     errors = [match[1] for line in list(task.get("details", ())) if (match := _EXCEPTION.match(line))]
-    return errors[-1] if errors else _KILLED
+    return errors[-1] if errors else _KILLED if is_training else "The task gave no reason. See the server's log."
 
 
 def _check_cases(model: Model, datastore: Datastore, starts_now: bool) -> None:
