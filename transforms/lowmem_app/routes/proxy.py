@@ -25,8 +25,10 @@ _FIRST_LIST_SECONDS = 5  # Slicer reads the counts once, when it connects.
 _OF_CONTENT = ("content-type", "content-encoding")
 # A user's cookies and token are meant for this server, and stay here.
 _REQUEST_HEADERS = (*_OF_CONTENT, "accept", "accept-charset", "accept-encoding", "range", "if-none-match")
-_REPLY_HEADERS = (*_OF_CONTENT, "content-length", "content-range", "content-location", "content-disposition")
-_REPLY_HEADERS += ("cache-control", "etag", "expires", "last-modified", "retry-after", "vary", "warning")
+_REPLY_HEADERS = (
+    *(*_OF_CONTENT, "content-length", "content-range", "content-location", "content-disposition"),
+    *("cache-control", "etag", "expires", "last-modified", "retry-after", "vary", "warning"),
+)
 _BAD_GATEWAY = 502
 
 
