@@ -45,6 +45,7 @@ def accept(app: Any, view: View, agreed: str, user: str, learners: Mapping[str, 
         scan_id = require_unchanged(view, studies)
         if old := studies.get_label_uri(scan_id, FINAL):
             kept = f"is kept in the folder {BACKUPS} of the studies" if is_local else "stays in the archive"
+            kept = "stays in its folder, unused" if Path(old).is_dir() else kept
             lost = _names_lost(view, Path(old), studies.get_label_info(scan_id, FINAL))
             besides = f" Only that one has {list_text(lost)}." if lost else ""
             questions.insert(0, f"This scan has a label already. The mask replaces it. The old one {kept}.{besides}")
