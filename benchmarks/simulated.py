@@ -10,6 +10,7 @@ and never beside a real GPU.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,7 +21,8 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 from benchmarks.simulated_streams import Event, Queues, Stream
 from lowmem.devices import gpu
-from lowmem.memory.tensor_counter import TensorCounter, tensors_in
+from lowmem.memory.tensor_counter import TensorCounter
+from lowmem.utils.tensors import tensors_in
 from lowmem.utils.units import GIB
 
 KIND = "simulated"
@@ -29,6 +31,7 @@ _plain_backward = torch.Tensor.backward
 _aten = torch.ops.aten
 _LOOKUPS = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SEQUENCES = (list, tuple)
 
 
 def fail(error: Exception) -> None:
@@ -59,7 +62,9 @@ class Driver(_DummyBackendModule):
 
     def allocate(self, values: torch.Tensor) -> None:
         size, total = self.counter.new_bytes(values), self.facts.total_memory
-        if size and self.counter.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
+        if not size:
+            return
+        if self.counter.live_bytes + size > min(self.fraction * total, total - self.taken_by_others):
             fail(torch.OutOfMemoryError(f"The simulated GPU has no room for {size} more bytes."))
         else:
             self.counter.add(values)
@@ -142,23 +147,28 @@ class _GpuTensor(torch.Tensor):
 class _CreationMode(TorchDispatchMode):
     """This mode catches the operations that create a simulated tensor, which no such tensor would dispatch."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and telling the compiler so would slow every operation."""
+        return False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return _compute(op, args, kwargs or {})
 
 
 def _compute(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Compute an operation on the CPU, and wrap the results that belong on the simulated GPU."""
-    inputs = tensors_in((args, *kwargs.values()))
-    device_types = {tensor.device.type for tensor in inputs}
+    inputs = tensors_in((*args, *kwargs.values()))
     destination = kwargs["device"].type if kwargs.get("device") else None
     if kwargs.get("pin_memory"):
         return DRIVER.queues.pin(op(*args, **kwargs | {"pin_memory": False}))
-    if KIND not in (*device_types, destination):
+    if destination != KIND and _GpuTensor not in map(type, inputs):
         return op(*args, **kwargs)
     # As on CUDA, a CPU tensor may take part only as a scalar, as the indices of a lookup, or in a copy.
-    cpu_tensors = [tensor for tensor in inputs if tensor.device.type != KIND and tensor.ndim]
+    cpu_tensors = [tensor for tensor in inputs if type(tensor) is not _GpuTensor and tensor.ndim]
     if cpu_tensors and not destination and op.overloadpacket not in (_aten.copy_, _aten.index):
-        fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {sorted(device_types)}."))
+        device_types = sorted({tensor.device.type for tensor in inputs})
+        fail(RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {device_types}."))
 
     if destination == "cpu" and kwargs.get("non_blocking"):  # Torch pins the result of such a copy.
         place = DRIVER.queues.pin(torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype))
@@ -178,9 +188,16 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _mapped(function: Callable[[torch.Tensor], torch.Tensor], values: Any) -> Any:
-    if isinstance(values, list | tuple):
-        return type(values)([_mapped(function, each) for each in values])
-    return function(values) if isinstance(values, torch.Tensor) else values
+    if isinstance(values, torch.Tensor):
+        return function(values)
+    if isinstance(values, _SEQUENCES):
+        return type(values)([each if type(each) is int else _mapped(function, each) for each in values])
+    return values
+
+
+@cache
+def _needs_values(op: Any) -> bool:
+    return not _NEEDS_VALUES.isdisjoint(op.tags)
 
 
 def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -203,7 +220,7 @@ def _queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     elif op.overloadpacket in _LOOKUPS:  # A mask is counted first, and indices in RAM are copied.
         must_wait = any(each.dtype == torch.bool or each.is_cpu for each in args[1] if each is not None)
     else:
-        must_wait = not _NEEDS_VALUES.isdisjoint(op.tags)
+        must_wait = _needs_values(op)
     if not op.is_view:
         queues.launch()
     if must_wait:

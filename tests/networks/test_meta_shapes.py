@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from monai.networks.nets import SegResNet, UNet
 
 from lowmem.memory.tensor_counter import LiveBytes
-from lowmem.networks import skip_connections
+from lowmem.networks import meta_shapes, skip_connections
 from lowmem.networks.copies import META, copy_to
 from lowmem.networks.meta_shapes import MetaShapes
 from lowmem.networks.nnunet import PlainConvUNet, ResidualEncoderUNet
@@ -28,6 +29,35 @@ def test_a_forward_pass_is_counted_as_with_real_tensors(monkeypatch, cls, shape,
         expected = shape_and_bytes(network, torch.zeros(shape))
         with MetaShapes():
             assert shape_and_bytes(meta_network, torch.zeros(shape, device=META)) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "build", [lambda: SegResNet(3, 8, 1, 4, blocks_down=(1, 1), blocks_up=(1,)), lambda: UNet(3, 1, 4, (4, 8), (2,), 3)]
+)
+def test_a_step_from_kept_answers_is_counted_as_by_torchs_rules(monkeypatch, build, dtype):
+    def step():
+        network = copy_to(build(), META).to(dtype)
+        with MetaShapes(), LiveBytes("meta") as live:
+            output = network(torch.zeros((2, 1, 8, 12, 4), dtype=dtype, device=META)).log_softmax(1)
+            output.square().mean().backward()
+        return output.shape, output.stride(), output.dtype, live.counter.peak_bytes, live.peak_with_copies
+
+    first, second = step(), step()
+    monkeypatch.setattr(meta_shapes, "_recalled", lambda op, args, kwargs: op(*args, **kwargs))
+    assert first == second == step()
+
+
+def test_a_kept_answer_serves_only_the_same_question():
+    whole = torch.zeros((2, 3), dtype=torch.int32, device=META)
+    with MetaShapes():
+        for _ in range(2):
+            assert [(whole * factor).dtype for factor in (1, 1.0)] == [torch.int32, torch.float32]
+            assert [each.abs().stride() for each in (whole.T, whole.view(3, 2))] == [(1, 3), (2, 1)]
+            assert [whole.sum(axis).shape for axis in (0, 1)] == [(3,), (2,)]
+            assert whole.add_(1) is whole
+            reshaped = torch.ops.aten._unsafe_view(whole, (6,))  # a view that does not declare itself as one
+            assert reshaped.untyped_storage()._cdata == whole.untyped_storage()._cdata
 
 
 def test_shapes_that_do_not_fit_are_refused():

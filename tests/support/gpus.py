@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowmem.memory.tensor_counter import tensors_in
+from lowmem.utils.tensors import tensors_in
 from tests.support.helpers import simulated
 
 
@@ -17,6 +17,10 @@ class Allocations(TorchDispatchMode):
     def __init__(self, gpu, failing=()):
         super().__init__()
         self.kind, self.failing, self.count = gpu.device.type, failing, 0
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))

@@ -9,19 +9,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowmem.devices.onednn import has_onednn
+from lowmem.utils.tensors import tensors_in
 
 BLOCK_BYTES = 512  # CUDA's allocator rounds every size up to a multiple of this.
 
 
 def block_bytes(size: int) -> int:
     return -(-size // BLOCK_BYTES) * BLOCK_BYTES
-
-
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    """List the tensors among an operation's arguments or results. Torch's pytree takes ten times as long."""
-    if isinstance(values, list | tuple):
-        return [tensor for each in values for tensor in tensors_in(each)]
-    return [values] if isinstance(values, torch.Tensor) else []
 
 
 class TensorCounter:
