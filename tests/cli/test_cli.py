@@ -10,6 +10,7 @@ from tests.support.helpers import read_with_itk
 MODEL = """
 labels: {spleen: 2, liver: 1, kidney_right: 3}
 roi_size: 16
+spacing: 1.6
 network: {_target_: SegResNet, init_filters: 8, blocks_down: [1, 1], blocks_up: [1]}
 max_epochs: 1
 """

@@ -64,7 +64,7 @@ def test_evaluate_tells_the_training_scans_by_their_voxels(tmp_path, capsys, cap
         scores = lowmem.evaluate(model, lowmem.find_cases(folder))
         return scores.trained_on and (sorted(scores.trained_on.by_case), sorted(scores.held_out.by_case))
 
-    model = quick_model(tmp_path, labels="liver,spleen,lesion", max_epochs=1)
+    model = quick_model(tmp_path, labels="liver,spleen,lesion", max_epochs=1, spacing=2.5)
     lowmem.train(model, lowmem.find_cases(nnunet()))
     split = json.loads((model.run_dir / "split.json").read_text())
     assert apart(model, "raw") == (split["train"], split["validation"])

@@ -31,35 +31,45 @@ from tests.support.helpers import (
     read_with_itk,
     simulated,
     whole_volume_mask,
+    write_scan,
 )
 
+BASE = {"network": TINY_NETWORK, "spacing": 1.3, "device": "cuda", "labels": [f"l{n}" for n in range(12)]}
 WINDOWS = 18  # of the fixture `scan` at this spacing
 
 
-@pytest.fixture
-def run(tmp_path, scan, gpu):
-    """Segment on the GPU, check the mask against the whole-volume one, and return the result."""
-    base = {"network": TINY_NETWORK, "spacing": 1.3, "device": "cuda", "labels": [f"l{n}" for n in range(12)]}
-    model = make_model(tmp_path, **base)
+@pytest.fixture(scope="module")
+def cpu_mask(tmp_path_factory):
+    """Segment on the CPU, and check the mask against the whole-volume one."""
+    folder = tmp_path_factory.mktemp("cpu")
+    scan, model = write_scan(folder), make_model(folder, **BASE | {"device": "cpu"})
     expected = whole_volume_mask(scan, publish_random_weights(model), model.configured)
+    mask = read_with_itk(lowmem.segment(scan, model, folder / "cpu.nii").path)[0]
     assert len(np.unique(expected)) > 3
-    masks = []
+    assert np.mean(mask == expected) >= 0.9995
+    return mask
+
+
+@pytest.fixture
+def run(tmp_path, scan, cpu_mask, gpu):
+    """Segment on the GPU, check the mask against the CPU's, and return the result."""
+    publish_random_weights(make_model(tmp_path, **BASE))
 
     def run(**settings):
-        if not masks:
-            on_cpu = lowmem.segment(scan, make_model(tmp_path, **base | {"device": "cpu"}, cache_dir="own"), "cpu.nii")
-            masks.append(read_with_itk(on_cpu.path)[0])
-            assert np.mean(masks[0] == expected) >= 0.9995
         with counting(gpu) as counter:
-            result = lowmem.segment(scan, make_model(tmp_path, **base | settings), tmp_path / "mask.nii")
+            result = lowmem.segment(scan, make_model(tmp_path, **BASE | settings), tmp_path / "mask.nii")
         run.peak = counter.peak_bytes
         assert counter.live_bytes == 0
         if settings.get("precision", "fp32") == "fp32":
-            assert np.mean(read_with_itk(result.path)[0] == masks[0]) >= 0.9999
+            assert np.mean(read_with_itk(result.path)[0] == cpu_mask) >= 0.9999
         return result
 
-    run(device="cpu", cache_dir="own")
     return run
+
+
+@pytest.mark.slow
+def test_a_run_can_stay_on_the_cpu_beside_a_gpu(run):
+    assert run(device="cpu").memory["device"] == "cpu"
 
 
 @pytest.mark.slow

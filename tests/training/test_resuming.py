@@ -30,9 +30,8 @@ def cases(studies):
 
 
 def model_in(folder, **settings):
-    return quick_model(
-        folder, **{"network": TINY_NETWORK | {"dropout_prob": 0.1}, "max_epochs": 3, "val_interval": 1} | settings
-    )
+    base = {"network": TINY_NETWORK | {"dropout_prob": 0.1}, "max_epochs": 3, "val_interval": 1, "spacing": 1.6}
+    return quick_model(folder, **base | settings)
 
 
 def rates_of(model, cases, stop_after=None):
