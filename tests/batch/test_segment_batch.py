@@ -120,6 +120,7 @@ def test_the_page_shows_failures_outliers_and_warnings_first_and_names_stay_text
     first = ["Failed", "z&amp;", "Outlying volumes", "s4", "s5", "Warnings", "s6"]
     assert sections(batch.review) == [*first, "Nothing stands out", "s0", "s1", "s2", "s3"]
     page = batch.review.read_text(encoding="utf-8")
+    assert page.count('<ul class="legend">\n<li><svg class="swatch"') == page.count("<img") > 0
     assert "&lt;script&gt; has 0.008 mL" in page
     assert "=1+1 was not found, though it was in 6 of 7 scans" in page
     assert "<script" not in page
