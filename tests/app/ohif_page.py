@@ -12,6 +12,8 @@ from tests.support.contours import read_masks
 from tests.support.helpers import dice
 
 IS_LOADED = "() => window.cornerstone?.cache.getVolumes()[0]?.loadStatus.loaded"
+# OHIF drops the reply to a Run that comes before it has made its empty mask.
+HAS_MASK = "() => (s => s.getSegmentations().length && !!s.getLabelmapVolume('1'))(services.segmentationService)"
 SERIES = "() => services.displaySetService.getActiveDisplaySets().map(each => each.SeriesInstanceUID)"
 SEGMENTS = "() => Object.values(services.segmentationService.getSegmentation('1').segments)"
 # Each slice of the mask, after the height of the scan's slice on which OHIF has laid it.
@@ -43,7 +45,7 @@ def connect(page, server):
     page.wait_for_function(IS_LOADED, polling=200)
     page.fill("#monailabelServerURL", server.url)  # It has the port 8000 at first, whatever the server's is.
     page.locator(".settingsTable button").click()
-    page.wait_for_function("() => services.segmentationService.getSegmentations().length", polling=200)
+    page.wait_for_function(HAS_MASK, polling=200)
 
 
 def shown_masks(page, shape):
