@@ -26,6 +26,7 @@ from tests.support.helpers import TINY_NETWORK, needs_simulated_gpu, publish_ran
 # Dropout draws other numbers for another micro-batch or on another device.
 NO_DROPOUT = TINY_NETWORK | {"dropout_prob": None}
 BATCH_NORM = {"_target_": "UNet", "channels": [4, 8, 8], "strides": [2, 2], "num_res_units": 1, "norm": "batch"}
+COARSE = "1.4,1.6,1.6"  # A scan of `studies` then has 12 windows, and not 48.
 
 
 @pytest.fixture
@@ -35,7 +36,8 @@ def train(tmp_path, studies, gpu):
 
     def train(**settings):
         base = {"network": NO_DROPOUT, "device": "cuda", "precision": "fp32", "steps_per_epoch": 2, "batch_size": 2}
-        train.model = quick_model(tmp_path, name=next(names), **base | {"val_interval": 2} | settings)
+        base |= {"val_interval": 2, "spacing": COARSE}
+        train.model = quick_model(tmp_path, name=next(names), **base | settings)
         with counting(gpu) as counter:
             result = lowmem.train(train.model, lowmem.find_cases(studies))
         train.peak = counter.peak_bytes
