@@ -86,7 +86,7 @@ def _is_new(result: Any, inputs: Sequence[torch.Tensor]) -> bool:
     return len(new) == len(tensors) and sizes == [each.nbytes() for each in storages]
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     """Return all that torch's rules can see of an argument or a result."""
     if isinstance(value, torch.Tensor):
         return _Layout(value.shape, value.stride(), value.dtype)
