@@ -112,6 +112,24 @@ def test_warnings_and_failures_of_runs_outlast_many_clean_runs(status, served):
     expect(recent.first).to_contain_text(re.compile("RAM: .* used at most, .* planned"))
 
 
+def test_a_batch_says_which_scans_it_has_skipped(status, served, folder):
+    (cut := folder / "studies" / "cut.nii.gz").write_bytes((folder / "studies" / "one.nii.gz").read_bytes()[:9000])
+    expect(scan_row(status, "cut")).to_be_visible()
+    requests.post(f"{served.url}/batch/infer/m", json={"images": ["cut", "two"]}).raise_for_status()
+    expect(status.locator("#recent article").first).to_contain_text(re.compile("Batch m.*skipped cut.*truncated", re.S))
+    expect(scan_row(status, "cut")).to_contain_text("The last batch of m skipped it")
+    cut.unlink()
+
+
+def test_the_stats_of_the_stock_app_or_of_another_computer_are_no_running_train(served, folder):
+    (stats := folder / "app" / "model" / "empty" / "train_stats.json").parent.mkdir(exist_ok=True)
+    for content, is_shown in [({"epoch": 50, "total_epochs": 50}, False), ({"stage": "training", "epoch": 1}, True)]:
+        stats.write_text(json.dumps(content))
+        page = requests.get(f"{served.url}/status/models").text
+        assert ("Still running" in page, "Interrupted" in page) == (False, is_shown)
+    stats.unlink()
+
+
 def test_a_run_shows_its_progress_and_is_stopped_by_keyboard(status, served):
     with ThreadPoolExecutor() as clients:
         endless = clients.submit(run, served, "large", overlap=0.95)

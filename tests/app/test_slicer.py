@@ -171,7 +171,8 @@ def assert_a_runs_warning_comes_before_its_mask(panel, slicer, server, studies, 
     assert ("qform" in text, "Click Run to get the mask" in text, counts) == (True, True, [0, 1])
     assert click_run() == ("", 1, 0)
     assert_on_its_ball(slicer, "liver", grids["two forms"][1:])
-    assert click_run() == ("", 1, 1)
+    again, *counts = click_run()  # This may be someone else, at the same address.
+    assert ("qform" in again, "training only" in text, "training only" in again, counts) == (True, True, False, [0, 1])
     open_scan("plain")
     assert click_run() == ("", 1, 1)
 
@@ -183,7 +184,8 @@ def assert_a_runs_warning_comes_before_its_mask(panel, slicer, server, studies, 
     os.utime(studies / "tilted sform.nii.gz")  # a kept mask is not that of another scan, or of other weights
     assert click_run()[1:] == (0, 1)
     os.utime(studies.parent / "app" / "model" / "m.pt")
-    assert click_run() == ("", 1, 1)
+    assert click_run()[1:] == (0, 1)
+    assert click_run() == ("", 1, 0)
 
 
 def follow_training(panel):

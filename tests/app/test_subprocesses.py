@@ -111,11 +111,15 @@ def test_a_double_click_queues_each_model_once_and_stop_ends_them_all(served):
     report = wait_for(lambda: next(model.runs_dir.glob("*/report.html"), None))
     assert states() == [("m", "RUNNING"), ("n", "SUBMITTED")]
     assert "Still running when this was written" in report.read_text()
+    requests.post(f"{server.url}/status/stop", params={"id": first["n"]["result"]["id"]}).raise_for_status()
+    assert states() == [("m", "RUNNING"), ("n", "STOPPED")]
+    assert "It never began" in requests.get(f"{server.url}/status/recent").text
+    requests.post(f"{server.url}/status/train", params={"model": "n"}).raise_for_status()
 
     assert server.client.train_stop()["request"]["model"] == "m"
     assert "Stopped before its end. The next Train can go on" in report.read_text()
     assert read_stats(model)["stage"] == "stopped"  # as a restarted server reads it
-    assert states() == [("m", "STOPPED"), ("n", "STOPPED")]
+    assert states() == [("m", "STOPPED"), ("n", "STOPPED"), ("n", "STOPPED")]
     assert server.client.train_stop() is None
     assert psutil.Process(server.process.pid).children() == []
     assert server.client.info()["train_stats"]["n"] == {}

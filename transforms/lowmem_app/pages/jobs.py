@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from fastapi import HTTPException
@@ -13,12 +14,13 @@ from monailabel.utils.async_tasks.task import AsyncTask
 from lowmem.reporting.stats import ENDED
 from lowmem.utils.progress import Progress
 from lowmem_app.routes.run_records import RunRecord, runs
-from lowmem_app.routes.subprocesses import task_list
+from lowmem_app.routes.subprocesses import BEGAN, Task, stop_task, task_list, unfinished_tasks
+from lowmem_app.routes.task_logs import TaskLog
 
 _KINDS = {"train": "Train", "batch_infer": "Batch", "scoring": "Scoring"}  # by MONAI Label's name for each
 _STATES = {"SUBMITTED": "waiting", "RUNNING": "running", "DONE": "done", "STOPPED": "stopped", "ERROR": "failed"}
 _UNFINISHED = ("waiting", "running")
-_MOST_WITHOUT_WARNINGS = 10
+_MOST_WITHOUT_WARNINGS, _MOST_SKIPS = 10, 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class JobRow:
     state: str
     start_ts: float
     scan: str = ""
-    seconds: float | None = None
+    seconds: float | None = None  # It is None until the job has begun.
     steps: list[Progress] = field(default_factory=list)  # The outermost loop is first.
     memory: Mapping[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -77,8 +79,8 @@ def stop_job(id: str) -> str:
             run.cancel.set()
             return "The Run stops after its current step."
     for method in _KINDS:
-        if any(task["id"] == id and _STATES[task["status"]] in _UNFINISHED for task in task_list(method)):
-            AsyncTask.stop(method)
+        if task := next((each for each in unfinished_tasks(method) if each["id"] == id), None):
+            stop_task(method, task)
             return f"{_KINDS[method]} is stopped."
     raise HTTPException(409, "That job has ended already.")
 
@@ -94,28 +96,23 @@ def _of_run(run: RunRecord) -> JobRow:
 
 
 def _tasks() -> Iterator[JobRow]:
-    for method, kind in _KINDS.items():
-        for task in task_list(method):
-            state, log = _STATES[task["status"]], list(task.get("details", ()))
-            model, start = (
-                str(task["request"].get("model") or task["request"].get("method")),
-                _seconds(task["start_ts"]),
-            )
-            seconds = (_seconds(task["end_ts"]) if "end_ts" in task else time.time()) - start
-            steps, memory = _logged_steps(log) if state == "running" else [], {}
-            if state == "running" and method == "train":
-                stats = app_instance()._trainers[model].stats()
-                steps, memory = [*_epochs(stats), *steps[-1:]], stats.get("memory", {})
-            yield JobRow(
-                task["id"], kind, model, state, start, "", seconds, steps, memory, [], task.get("error", ""), log
-            )
+    return (_of_task(method, task) for method in _KINDS for task in task_list(method))
 
 
-def _logged_steps(log: list[str]) -> list[Progress]:
-    """Return the progress over the scans, and that of an inner loop if the last line tells of one."""
-    lines = list(map(Progress.from_line, log))
-    over_scans = [each for each in lines if each and each.what in ("Scans", "Scoring")]
-    return list(dict.fromkeys(filter(None, [*over_scans[-1:], *lines[-1:]])))
+def _of_task(method: str, task: Task) -> JobRow:
+    state, log = _STATES[task["status"]], task.get("details", ())
+    model = str(task["request"].get("model") or task["request"].get("method"))
+    end = _seconds(task["end_ts"]) if "end_ts" in task else time.time()
+    start, seconds = (task[BEGAN], max(end - task[BEGAN], 0)) if BEGAN in task else (end, None)
+    job = JobRow(task["id"], _KINDS[method], model, state, start, "", seconds, error=task.get("error", ""), log=[*log])
+    if isinstance(log, TaskLog):
+        skips = [f"It has skipped {scan}. {reason}" for scan, reason in islice(log.skipped.copy().items(), _MOST_SKIPS)]
+        count = [f"It has skipped {len(log.skipped):,} scan(s), which the list of scans names."] * (len(skips) > 1)
+        job = replace(job, steps=log.steps(), warnings=[*count, *skips])
+    if state == "running" and method == "train":
+        stats = app_instance()._trainers[model].stats()
+        job = replace(job, steps=[*_epochs(stats), *job.steps[-1:]], memory=stats.get("memory", {}))
+    return job
 
 
 def _epochs(stats: Mapping[str, Any]) -> list[Progress]:

@@ -1,7 +1,8 @@
 """Describe the served models with their weights and their last training, and serve earlier weights again."""
 
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ from lowmem.models.model import Model
 from lowmem.models.training_summary import StoredScore
 from lowmem.reporting.curves import DICE, LOSS, charts_html
 from lowmem.reporting.endings import ending_text
+from lowmem.reporting.stats import ENDED
 from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights, serve_imported_weights
 from lowmem_app.tasks.infer import LowmemInferTask
+from lowmem_app.tasks.train import LowmemTrainTask
 
 _IMPORTED = "imported"  # This stands for another program's own weights, in the place of a file's name.
 
@@ -46,13 +49,13 @@ class Version:
     is_served: bool
 
 
-def model_cards() -> list[ModelCard]:
+def model_cards(in_training: Collection[str]) -> list[ModelCard]:
     """Describe each model once. DeepEdit has a second task, for the Run button."""
     tasks = (task for task in app_instance()._infers.values() if isinstance(task, LowmemInferTask))
-    return [_card(name, task) for name, task in {task.model.name: task for task in tasks}.items()]
+    return [_card(name, task, name in in_training) for name, task in {task.model.name: task for task in tasks}.items()]
 
 
-def _card(name: str, task: LowmemInferTask) -> ModelCard:
+def _card(name: str, task: LowmemInferTask, is_in_training: bool) -> ModelCard:
     app, score = app_instance(), None
     try:
         summary = summary_of(name, task.model)
@@ -64,11 +67,13 @@ def _card(name: str, task: LowmemInferTask) -> ModelCard:
             score = meta_checkpoint(path).summary.score
     except (LowmemError, OSError) as error:
         summary = Summary(name, error=str(error))
-    if not (trainer := app._trainers.get(name)):
-        return ModelCard(summary, score, can_restore=name in app._models)
-    stats = trainer.stats()
-    ending, charts = ending_text(stats) if stats else "", charts_html(trainer.curves(), (LOSS, DICE))
-    return ModelCard(summary, score, True, True, stats, ending, charts)
+    card = ModelCard(summary, score, can_train=name in app._trainers, can_restore=name in app._models)
+    # The stats that the stock app has left have no stage.
+    if not (isinstance(trainer := app._trainers.get(name), LowmemTrainTask) and "stage" in (stats := trainer.stats())):
+        return card
+    if stats["stage"] not in ENDED and not is_in_training:  # Its computer, or its container, is no longer the same.
+        stats |= {"stage": "interrupted"}
+    return replace(card, stats=stats, ending=ending_text(stats), charts=charts_html(trainer.curves(), (LOSS, DICE)))
 
 
 def versions(model: Model) -> list[Version]:

@@ -13,6 +13,8 @@ from lowmem_app.datastore.header_checks import HeaderChecks
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.datastore.submit_warnings import WILL_BE_SKIPPED
 from lowmem_app.routes.run_records import runs
+from lowmem_app.routes.subprocesses import task_list
+from lowmem_app.routes.task_logs import TaskLog
 
 STATES = LABELLED, UNLABELLED, SKIPPED, REFUSED = ("labelled", "unlabelled", "skipped", "refused")
 WITH_NOTES = "with notes"
@@ -92,12 +94,16 @@ class ScanList:
             yield _with_remarks(row, remarks.get(scan.id, []) + remarks.get(scan.name, []), labelled_at=0)
 
     def _remarks(self) -> dict[str, list["_Remark"]]:
-        """Return what each model's last Train and last Run have said of each scan."""
+        """Return what each model's last Train, last batch and last Run have said of each scan."""
         remarks = defaultdict(list)
         for model, trainer in self._app._trainers.items():
             stats = trainer.stats()
             for scan, remark in _train_remarks(model, stats):
                 remarks[scan].append(remark)
+        for model, task in {str(task["request"].get("model")): task for task in task_list("batch_infer")}.items():
+            skipped = log.skipped.copy() if isinstance(log := task.get("details"), TaskLog) else {}
+            for scan, reason in skipped.items():
+                remarks[scan].append(_Remark(f"The last batch of {model} skipped it. {reason}"))
         for run in {(run.scan, run.model): run for run in reversed(runs.recent()) if run.state != "stopped"}.values():
             texts = [f"The last Run of {run.model} failed. {run.error}"] if run.error else run.warnings
             remarks[run.scan] += [_Remark(text) for text in texts]

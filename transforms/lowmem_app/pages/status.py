@@ -14,6 +14,7 @@ from lowmem.devices.ram import free_ram
 from lowmem.doctor import examine
 from lowmem.errors import DiskError
 from lowmem.reporting.curves import CHART_STYLE
+from lowmem.reporting.stats import ENDED
 from lowmem_app.pages.frame import ADMIN, add_page, add_page_route, render
 from lowmem_app.pages.jobs import recent_jobs, start_training, stop_job, unfinished_jobs
 from lowmem_app.pages.model_cards import model_cards, serve_version, versions
@@ -47,7 +48,7 @@ def _jobs() -> HTMLResponse:
 
 def _models() -> HTMLResponse:
     in_training = {job.model for job in unfinished_jobs() if job.kind == "Train"}
-    return render("status_models.html", cards=model_cards(), in_training=in_training)
+    return render("status_models.html", cards=model_cards(in_training), in_training=in_training, ended=ENDED)
 
 
 def _weights(model: str) -> HTMLResponse:

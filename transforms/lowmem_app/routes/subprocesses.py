@@ -21,13 +21,15 @@ from monailabel.utils.async_tasks.utils import processes, tasks
 
 from lowmem.utils.process_ids import exit_with_ancestor
 from lowmem_app.routes.guards import call_before
-from lowmem_app.tasks.train import NEVER_STARTED, TASK_TIME, last_error, latest_train_task
+from lowmem_app.routes.task_logs import TaskLog
+from lowmem_app.tasks.train import NEVER_STARTED, TASK_TIME, LowmemTrainTask, last_error, latest_train_task
 from lowmem_app.utils.http_errors import as_http_errors
 from lowmem_app.utils.params import as_strict_json
 
 logger = logging.getLogger(__name__)
 
 Task = dict[str, Any]
+BEGAN = "began"  # the key for the time at which a task has left the queue
 _SERVER_PID = "LOWMEM_SERVER_PID"  # a server sets this variable for the subprocesses that it starts
 _STOP_SECONDS = 10
 _TITLES = {"train": "The training of", "batch_infer": "A batch of", "scoring": "The scoring"}
@@ -67,11 +69,11 @@ def supervise_subprocesses() -> None:
                     return None, f"{_describe(method, task)}, with other options. Wait for it to end, or stop it."
             if method == "train":
                 _explain_failures()  # before the next run replaces the stats
-                app_instance().trainer(options).check(options, app_instance().datastore(), starts_now=not ahead)
+                app_instance().trainer(options).check(options, app_instance().datastore())
             return run(method, request, params, force_sync, enqueue)
 
     AsyncTask.run, AsyncTask.stop = staticmethod(checked_run), staticmethod(_stop_all)
-    utils._task_func = partial(_run_unless_stopped, run_task)
+    utils._task_func, utils.deque = partial(_run_unless_stopped, run_task), TaskLog
     call_before(AsyncTask, "status", lambda _: _explain_failures())
     train.run = _train_all
 
@@ -107,7 +109,9 @@ def _run_unless_stopped(run_task: Callable[..., None], task: Task, method: str, 
         with _starting:
             if task["status"] == "STOPPED":
                 return
+            task[BEGAN] = time.time()
         trainer = app_instance().trainer(task["request"]) if method == "train" else None
+        trainer = trainer if isinstance(trainer, LowmemTrainTask) else None  # a user's app may bring its own
         try:
             if trainer:
                 trainer.begin_run()
@@ -119,6 +123,17 @@ def _run_unless_stopped(run_task: Callable[..., None], task: Task, method: str, 
             _end(task, "ERROR", f"{type(error).__name__}: {error}")
         if trainer:
             trainer.end_run()
+
+
+def stop_task(method: str, task: Task) -> None:
+    """Take a waiting task out of its queue. Stopping the running one drops all that wait for it too."""
+    with _turn(method):
+        with _starting:
+            if task in unfinished_tasks(method)[1:] and BEGAN not in task:
+                _end(task, "STOPPED", NEVER_STARTED)
+                return
+        if task in unfinished_tasks(method):
+            _stop_all(method)
 
 
 def _stop_all(method: str) -> Task | None:

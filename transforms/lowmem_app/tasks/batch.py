@@ -10,7 +10,7 @@ from monailabel.interfaces.tasks.batch_infer import BatchInferTask
 
 from lowmem.devices.gpu import gpu_names
 from lowmem.models.model import Model
-from lowmem.utils.progress import counting
+from lowmem.utils.progress import Progress, counting, log_progress
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ def run_batch(model: Model, request: dict[str, Any], datastore: Any, infer: Call
     devices = {"device": device, "multi_gpu": on_all_gpus, "max_workers": gpus if on_all_gpus else 1}
     task, lock = BatchInferTask(), threading.Lock()
     count, most = len(task.get_images(request, datastore)), request.get("max_batch_size", 0)
-    with counting("Scans", min(count, most) if most > 0 else count) as advance:
+    log_progress(first := Progress("Scans", 0, min(count, most) if most > 0 else count, None))
+    with counting(first.what, first.total) as advance:
         results = task(request | devices, datastore, infer_or_skip)
     if (faults := [result.get("error") for result in results.values()]) and all(faults):
         raise HTTPException(400, f"No scan of the batch could be segmented. {faults[0]}")

@@ -80,9 +80,10 @@ class LowmemTrainTask(TrainTask):
         """Tell whether any process is training the model, whoever has started it."""
         return is_in_training(self._model)
 
-    def check(self, request: dict[str, Any], datastore: Datastore, starts_now: bool) -> None:
+    def check(self, request: dict[str, Any], datastore: Datastore) -> None:
         """Refuse a request that is sure to fail. If training starts at once, reset the stats."""
         model = self.requested_model(request)
+        starts_now = not any(task["status"] in ("SUBMITTED", "RUNNING") for task in tasks("train"))
         if not isinstance(datastore, Studies | ArchiveStudies):
             raise LowmemError("Train needs --studies to be a folder or a DICOMweb archive.")
         if starts_now and self.is_running():

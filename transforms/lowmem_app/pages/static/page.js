@@ -4,13 +4,14 @@ const TOKEN = "monailabel-token";
 let loggingIn = null;
 
 /** Fetch a path from the server's root. An Error has the server's reason, and the reply's `status` if there was one. */
-export async function request(path, { method = "GET", query = {}, signal } = {}) {
+export async function request(path, { method = "GET", query = {}, signal, seconds } = {}) {
   const url = new URL(path, document.baseURI);
   url.search = new URLSearchParams(query);
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
-    const reply = await fetch(url, { method, headers, signal }).catch((error) => {
+    const limits = [signal, seconds && AbortSignal.timeout(1000 * seconds)].filter(Boolean);
+    const reply = await fetch(url, { method, headers, signal: AbortSignal.any(limits) }).catch((error) => {
       throw signal?.aborted ? error : new Error("The server does not answer.");
     });
     if (reply.ok) return reply;

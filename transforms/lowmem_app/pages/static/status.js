@@ -11,7 +11,8 @@ async function load(element) {
   const query = element.id === "scans" ? new FormData(filter) : JSON.parse(element.dataset.query ?? "{}");
   const fresh = document.createElement("template");
   try {
-    fresh.innerHTML = await (await request(element.dataset.source, { query, signal: state.abort.signal })).text();
+    const seconds = Math.max(15, element.dataset.seconds);
+    fresh.innerHTML = await (await request(element.dataset.source, { query, signal: state.abort.signal, seconds })).text();
   } catch (error) {
     if (state.abort.signal.aborted) return;
     // What is no longer known must not look current.

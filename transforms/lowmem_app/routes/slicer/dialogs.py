@@ -12,20 +12,22 @@ _MOST_REMEMBERED = 10_000
 
 
 class Told:
-    """This remembers a warning until it has not come up for `seconds`."""
+    """This remembers a warning for `seconds` after it was shown."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._lock = seconds, threading.Lock()
         self._times: dict[Hashable, float] = {}  # the oldest first
 
     def news(self, warnings: Mapping[str, Hashable]) -> list[str]:
-        """Return the warnings that are new under their keys. All of them count as told from now on."""
+        """Return the warnings that are new under their keys. Those that fit in a dialog count as told from now on."""
         with self._lock:
             now, fresh = time.monotonic(), []
             for text, key in warnings.items():
-                if (last := self._times.pop((key, text), None)) is None or now - last > self._seconds:
+                if (last := self._times.get((key, text))) is None or now - last > self._seconds:
                     fresh.append(text)
-                self._times[key, text] = now
+                    if len(fresh) <= _MOST_SHOWN:
+                        self._times.pop((key, text), None)
+                        self._times[key, text] = now
             while len(self._times) > _MOST_REMEMBERED:
                 del self._times[next(iter(self._times))]
             return fresh

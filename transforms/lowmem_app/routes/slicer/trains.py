@@ -13,6 +13,7 @@ from monailabel.interfaces.utils.app import app_instance
 
 from lowmem.reporting.doubtful_labels import DoubtfulLabel
 from lowmem.reporting.endings import ending_text
+from lowmem.utils.text import list_text
 from lowmem_app.routes.slicer.dialogs import Told, as_list, dialog, tooltip
 from lowmem_app.routes.slicer.recognition import recognise_slicer, slicer_host
 from lowmem_app.routes.subprocesses import unfinished_tasks
@@ -22,6 +23,8 @@ from lowmem_app.tasks.train import latest_train_task
 _OPENING = "The server is there, and its address is right. A Train has ended, and there is this to know:"
 _ADVICE = "Click the refresh button to update the panel. The status page, at the server's address, has the report."
 _UNPUBLISHED = "The new weights were not published, so Run goes on with the earlier ones."
+_PUBLISHED = "It had published weights before it ended, and Run uses those. The status page can put earlier ones back."
+_MOST_SKIPS = 2
 _told = Told(seconds=math.inf)  # most of a Train's warnings come up again in the next
 _watched: dict[str, set[str]] = defaultdict(set)  # by host, the models whose Trains its Slicer has been following
 _ended: dict[str, set[str]] = {}  # the same, from when it learns of their end until its next `/info/`
@@ -54,27 +57,30 @@ def serve_slicer(has_dialogs: bool) -> None:
 
 
 def _warnings(stats: Mapping[str, Any]) -> list[str]:
-    """Return what there is to know of a run that is done, with first what says most about its weights."""
-    doubtful = (DoubtfulLabel(**each) for each in stats.get("doubtful_labels", ()))
+    """Return what there is to know of a run that has ended, with first what says most about its weights."""
+    is_done, published, skipped = stats.get("stage") == "done", stats.get("published"), stats.get("skipped", {})
+    skips = [f"Skipped {case}: {reason}" for case, reason in skipped.items()]
+    if len(skips) > _MOST_SKIPS:
+        skips = [f"Skipped {list_text(skipped)}. The status page gives the reasons."]
     return [
-        *([_UNPUBLISHED] if stats.get("published") is False else []),
-        *(f"Skipped {case}: {reason}" for case, reason in stats.get("skipped", {}).items()),
-        *(f"Check the label of {each}." for each in doubtful),
+        *([_UNPUBLISHED] if is_done and published is False else []),
+        *([_PUBLISHED] if published and not is_done else []),
+        *skips,
         *stats.get("warnings", ()),
+        *(f"Check the label of {DoubtfulLabel(**each)}." for each in stats.get("doubtful_labels", ())),
     ]
 
 
 def _news(host: str, model: str, has_dialogs: bool) -> list[str]:
-    """Return why a Train has failed, or else those of its warnings that this host has not been told."""
+    """Return why a Train has failed, and those of its warnings that this host has not been told."""
     task, stats = latest_train_task(model), app_instance().trainer({"model": model}).stats()
-    if not task.get("request", {}).get(WARNING_DIALOG, has_dialogs) or task.get("status") not in ("DONE", "ERROR"):
+    if not task.get("request", {}).get(WARNING_DIALOG, has_dialogs) or "end_ts" not in task:
         return []
-    if task["status"] == "ERROR" and stats.get("stage") != "done":
-        return [f"The Train of {model} has failed. {task.get('error', '')}"]
-    key = (host, model)
-    # That the weights have not changed is news each time.
-    warnings = {text: (key, task["id"]) if text == _UNPUBLISHED else key for text in _warnings(stats)}
-    return [f"{model}: {text}" for text in _told.news(warnings)]
+    has_failed, key = task["status"] == "ERROR" and stats.get("stage") != "done", (host, model)
+    # Whether the weights have changed is news each time.
+    warnings = {text: (key, task["id"]) if text in (_PUBLISHED, _UNPUBLISHED) else key for text in _warnings(stats)}
+    failure = [f"The Train of {model} has failed. {task.get('error', '')}"] if has_failed else []
+    return [*failure, *(f"{model}: {text}" for text in _told.news(warnings))]
 
 
 def _for_slicer(content: dict[str, Any], has_dialogs: bool) -> dict[str, Any]:
@@ -98,5 +104,5 @@ def _for_slicer(content: dict[str, Any], has_dialogs: bool) -> dict[str, Any]:
 
 def _faults(stats: Mapping[str, Any]) -> list[str]:
     if stats.get("stage") in ("failed", "interrupted"):
-        return [ending_text(stats)]
-    return _warnings(stats) if stats.get("stage") == "done" else []
+        return [ending_text(stats), *_warnings(stats)]
+    return _warnings(stats) if stats.get("stage") in ("done", "stopped") else []
