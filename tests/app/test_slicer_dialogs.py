@@ -61,8 +61,7 @@ def test_a_stopped_train_says_that_it_has_published_and_skips_hide_no_warning():
 
 
 def test_a_kept_mask_is_not_for_a_series_that_has_grown_unnoticed(tmp_path, monkeypatch):
-    write_series(tmp_path / "studies" / "ct", np.zeros((4, 4, 9), np.int16), np.eye(4))
-    last = max((tmp_path / "studies" / "ct").iterdir())
+    *_, last = write_series(tmp_path / "ct", np.zeros((4, 4, 9), np.int16), np.eye(4))
     last.rename(aside := tmp_path / "aside")
     monkeypatch.setattr(Studies, "require", lambda *_: SimpleNamespace(path=last.parent))
     monkeypatch.setattr(runs, "app_instance", lambda: SimpleNamespace(datastore=lambda: object.__new__(Studies)))
