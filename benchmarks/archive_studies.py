@@ -38,10 +38,9 @@ def compare_opening(url: str, folder: Path, slices: int) -> None:
     hounsfield = np.zeros((512, 512, slices), np.int16)
     write_ct(folder / "CT", study_tags("PHANTOM-CT", "20240115", 70, derived_uid("benchmark")), hounsfield, np.eye(4))
     lowmem.store_in_archive(url, folder / "CT", all_objects=True)
-    idle_gib, idle_seconds = measure_python("-c", _IMPORTS)
-    for name, code in (("lowmem", _OURS), ("MONAI Label", _STOCK)):
-        gib, seconds = measure_python("-c", _IMPORTS + code + _OPEN, url, folder / "stock")
-        print(f"Opening {slices} slices, {name}: {gib - idle_gib:.3f} GiB, {seconds - idle_seconds:.1f} s", flush=True)
+    for name, code in (("imports alone", ""), ("lowmem", _OURS + _OPEN), ("MONAI Label", _STOCK + _OPEN)):
+        gib, seconds = measure_python("-c", _IMPORTS + code, url, folder / "stock")
+        print(f"Opening {slices} slices, {name}: {gib:.3f} GiB, {seconds:.1f} s in all", flush=True)
 
 
 def compare_counting(url: str, folder: Path, count: int) -> None:

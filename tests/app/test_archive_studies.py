@@ -56,10 +56,11 @@ def add_scan(archive, name="ct", planes=range(SHAPE[2])):
     return str(images[0].SeriesInstanceUID)
 
 
-def add_seg(archive, mask, name="ct", **tags):
+def add_seg(archive, mask, name="ct", how="MANUAL", **tags):
     written(write_seg, Path("seg.dcm"), Path(name), np.array([mask]), ["liver"])
     archive.instances.append(seg := pydicom.dcmread("seg.dcm"))
     seg.update({"ManufacturerModelName": "another program"} | tags)
+    seg.SegmentSequence[0].SegmentAlgorithmType = how
     return seg
 
 
@@ -209,8 +210,9 @@ def test_monai_labels_own_downloads_are_completed_and_its_submits_keep_their_nam
     np.testing.assert_array_equal(read_with_itk(nifti)[0], VOXELS)
     assert len(archive.downloads()) == 1 + 5
     (case,) = studies.cases()
-    assert (case.label.name, case.names, case.folder_notes) == (f"{uid}.nii.gz", {1: "liver", 2: "spleen"}, ())
+    assert (case.names, case.folder_notes) == ({1: "liver", 2: "spleen"}, ())
     studies.remove_image(uid)
+    np.testing.assert_array_equal(read_with_itk(case.label)[0], 2 * MASK)  # A running Train keeps its own copy.
     assert "misnames the segments" in studies.cases()[0].folder_notes[0]
     assert len(list(studies.folder.glob(f".earlier/labels/final/{uid}/*.nii.gz"))) == 1
 

@@ -19,6 +19,7 @@ from lowmem.errors import LowmemError
 logger = logging.getLogger(__name__)
 
 PAGE = 1000
+_TRIES = 3
 _UID = re.compile(r"(?=.{1,128}\Z)[0-9]+(\.[0-9]+)*")  # The standard allows 64 characters, and anonymisers exceed them.
 _ADVICE = {400: URL_ADVICE, 403: "The login may lack the right to search.", 404: URL_ADVICE, 405: URL_ADVICE}
 _OF_SERIES = ("SeriesInstanceUID", "Modality", "SeriesNumber", "SeriesDescription", "NumberOfSeriesRelatedInstances")
@@ -142,24 +143,38 @@ class Catalogue:
 
     def _rows(self, search: Callable[..., Any], *keywords: str) -> list[Row]:
         """Return these attributes of all matches, which the first tells apart. A short page need not be the last."""
+        for _ in range(_TRIES):  # A match that comes or goes meanwhile shifts the later pages.
+            if (rows := self._unshifted_rows(search, keywords)) is not None:
+                return rows
+        raise LowmemError("The archive's list repeats itself or shifts from page to page, so a part may be missing.")
+
+    def _unshifted_rows(self, search: Callable[..., Any], keywords: tuple[str, ...]) -> list[Row] | None:
         rows: dict[str, Row] = {}
-        offset = 0
-        while page := self._page(search, keywords, offset):
-            by_key = {row[keywords[0]]: row for row in page}
-            if by_key.keys() == rows.keys() and len(page) != PAGE:
+        offset, key, page = 0, keywords[0], list[Row]()
+        while True:
+            before, page = page, self._page(search, keywords, offset, PAGE)
+            by_key = {row[key]: row for row in page}
+            if page and by_key.keys() == rows.keys() and len(page) != PAGE:
                 if not self._has_warned:
                     logger.warning("The archive %s does not page, so its lists may be cut short.", self._url)
                 self._has_warned = True
                 break
             if by_key.keys() & rows.keys():
-                raise LowmemError("The archive's list repeats itself from page to page, so a part may be missing.")
+                return None
+            # After a deletion, a match has slipped back to the page before.
+            if before and (page or len(before) == PAGE):
+                seam = self._page(search, keywords, offset - 1, 1)
+                if not seam or seam[0][key] != before[-1][key]:
+                    return None
+            if not page:
+                break
             rows |= by_key
             offset += len(page)
         return list(rows.values())
 
-    def _page(self, search: Callable[..., Any], keywords: tuple[str, ...], offset: int) -> list[Row]:
+    def _page(self, search: Callable[..., Any], keywords: tuple[str, ...], offset: int, limit: int) -> list[Row]:
         try:
-            items = search(limit=PAGE, offset=offset, fields=list(keywords))
+            items = search(limit=limit, offset=offset, fields=list(keywords))
             page = [{keyword: json_text(item, keyword) for keyword in keywords} for item in items]
             if all(row[keywords[0]] for row in page):
                 return page

@@ -42,7 +42,7 @@ def store_in_archive(
     with Connection(url, timeout) as connection:
         instances = find_instances(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths), all_objects)
         catalogue = Catalogue(connection)
-        _check_studies(catalogue, instances, all_objects)
+        check_studies(catalogue, instances, all_objects)
         if dry_run:
             return [instance.path for instance in instances]
         stored, failed = [], []
@@ -66,7 +66,7 @@ def store_instance(connection: Connection, catalogue: Catalogue, instance: Local
         raise LowmemError("The archive neither confirms that it has stored it, nor lists it.")
 
 
-def _check_studies(catalogue: Catalogue, instances: list[LocalInstance], allows_new: bool) -> None:
+def check_studies(catalogue: Catalogue, instances: list[LocalInstance], allows_new: bool) -> None:
     """Few archives let a user delete anything. Asking first also keeps the files from going to a mistyped address."""
     examples = {(instance.study_uid, instance.patient): instance.path for instance in reversed(instances)}
     unknown = []

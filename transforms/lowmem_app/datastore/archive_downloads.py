@@ -1,5 +1,6 @@
 """Keep copies of an archive's series and labels, in the folders in which MONAI Label keeps them."""
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,10 +33,8 @@ class Downloads:
         """Return the folder of a series, once it holds just the instances that the archive lists."""
         folder = self.folder / series.uid
         with self.lock(series.uid):
-            # MONAI Label's own download may have been cut short, and a series may have grown since.
+            # MONAI Label's own download may have been cut short, and a series may have been sent again since.
             present = {path.stem for path in folder.glob("*.dcm") if _is_whole(path)}
-            if present and len(present) == series.stated_instances:
-                return folder
             frames = SeriesInFrames(self._index.connection, series) if self._by_frame else None
             uids = frames.uids if frames else self._index.catalogue.instances(series)
             if present != set(uids):
@@ -46,6 +45,11 @@ class Downloads:
                     move_away(withdrawn, folder, self.folder / BACKUPS / series.uid)
                 fetch_series(self._index.connection, series, uids, folder, frames.download if frames else download)
         return folder
+
+    def remove(self, scan: str) -> None:
+        with self.lock(scan):
+            self.nifti_path(scan).unlink(missing_ok=True)
+            shutil.rmtree(self.folder / scan, ignore_errors=True)
 
     def nifti_path(self, scan: str) -> Path:
         return self.folder / f"{scan}.nii.gz"

@@ -50,12 +50,14 @@ class Segmentation(NamedTuple):
     created: str  # the date and the time, as DICOM spells them
     replaces: list[str]  # the SEG series that were there before this Submit
     is_stock: bool  # MONAI Label's own Submit has written it, with dcmqi
+    is_submit: bool  # A server of this app has written it.
+    is_automatic: bool  # Another program has marked all its segments as made by a program.
     kept_until: float = 0  # A list that was begun before this time may lack it.
 
     @classmethod
     def of(cls, series: Series, headers: Iterable[Dataset]) -> "Segmentation":
         labels: dict[str, list[str]] = {}
-        created, replaces, is_stock = "", list[str](), False
+        created, replaces, is_stock, is_submit, kinds = "", list[str](), False, False, set[str]()
         for header in (each for each in headers if not is_ours(each)):
             with reading(Path(series.uid)):
                 scans = [text_of(item, "SeriesInstanceUID") for item in header.get("ReferencedSeriesSequence") or ()]
@@ -66,9 +68,12 @@ class Segmentation(NamedTuple):
                 times = (text_of(header, f"{at}Date") + text_of(header, f"{at}Time") for at in ("Content", "Series"))
                 created = max(created, re.sub(r"\D", "", next(filter(None, times), "")))
                 is_stock |= text_of(header, "ContentDescription") == _STOCK_DESCRIPTION
+                kinds |= {text_of(item, "SegmentAlgorithmType") for item in header.get("SegmentSequence") or ()}
                 if text_of(header, "ManufacturerModelName") == PROGRAM:
+                    is_submit = True
                     replaces += [item.SeriesInstanceUID for item in header.get("RelatedSeriesSequence") or ()]
-        return cls(series.uid, series.study.uid, series.stated_instances, labels, created, replaces, is_stock)
+        marks = is_stock, is_submit, kinds == {"AUTOMATIC"} and not (is_stock or is_submit)
+        return cls(series.uid, series.study.uid, series.stated_instances, labels, created, replaces, *marks)
 
     @property
     def series(self) -> Series:
@@ -152,11 +157,16 @@ class ArchiveIndex:
             return self._by_scan.keys() & self.scans.keys()
 
     def labels_of(self, scan: str) -> list[Segmentation]:
-        """Return a scan's labels. The last counts: a Submit wins over those that it found, whatever their dates."""
+        """Return a scan's labels. The last counts.
+
+        Whatever their dates, a person's label wins over a program's, and a Submit over those that it found.
+        """
         with self._lock:
             labels = [self._segmentations[uid] for uid in self._by_scan.get(scan, ())]
         replaced = {uid for label in labels for uid in label.replaces}
-        return sorted(labels, key=lambda label: (label.uid not in replaced, label.created, label.uid))
+        return sorted(
+            labels, key=lambda each: (not each.is_automatic, each.uid not in replaced, each.created, each.uid)
+        )
 
     def holds(self, segmentation: str) -> bool:
         return segmentation in self._segmentations

@@ -16,12 +16,13 @@ from lowmem import LowmemError
 from lowmem.archive.connection import ArchiveError
 from lowmem.archive.local_files import LocalInstance, find_instances
 from lowmem.archive.search import Series, Study, is_uid
-from lowmem.archive.store import store_instance
+from lowmem.archive.store import check_studies, store_instance
+from lowmem.cache.keys import hash_files
 from lowmem.cache.store import Cache
 from lowmem.data.case import Case, Found
-from lowmem.data.submissions import submitted_names
+from lowmem.data.submissions import CHECKSUM, submitted_names
 from lowmem.errors import DiskError
-from lowmem.utils.atomic import copy_file, replace_patiently, write_json
+from lowmem.utils.atomic import atomic_write, copy_file, replace_patiently, write_json
 from lowmem.utils.backups import BACKUPS, keep_copy, move_away
 from lowmem.utils.progress import with_progress
 from lowmem.volumes.dicom.headers import read_tags
@@ -45,6 +46,7 @@ Info = dict[str, Any]
 WARNINGS = "warnings"  # the key in a submitted label's `info` for what was noticed while its SEG was written
 _INSTANCES = "SOPInstanceUIDs"  # the key there for the SEG files that it equals. MONAI Label's own Submit has none.
 _RAW = ".bin"
+_PREDICTED = "original"  # the tag of the masks that a batch stores
 _BAD_GATEWAY = 502
 
 
@@ -65,7 +67,7 @@ class ArchiveStudies(ArchiveScans):
             if not is_raw:
                 uploaded_extension(upload, is_scan=False)
             if tag == FINAL:
-                self._submit(image_id, self._back_up(upload, image_id, info), info)
+                self._submit(image_id, self._back_up(upload, image_id, FINAL, info), info)
             else:
                 self._keep(image_id, tag, self._as_volume(upload, self.require(image_id).path), info)
         return image_id
@@ -112,9 +114,7 @@ class ArchiveStudies(ArchiveScans):
             self._refuse_unknown(image_id)
         for tag in self._record(image_id)["labels"]:
             self._forget(image_id, tag)
-        with self.downloads.lock(image_id):
-            self.downloads.nifti_path(image_id).unlink(missing_ok=True)
-            shutil.rmtree(self.folder / image_id, ignore_errors=True)
+        self.downloads.remove(image_id)
 
     def datalist(self, full_path: bool = True) -> list[dict[str, Any]]:
         pairs = ((self.get_image_uri(uid), self.get_label_uri(uid, FINAL)) for uid in self.get_labeled_images())
@@ -135,34 +135,45 @@ class ArchiveStudies(ArchiveScans):
         self.index.refresh()
         scans, found = self.index.scans, Found(notes=[fault for _, fault in self.index.unreadable.values()])
         found.notes += [f"The archive has not taken the Submit {path}, so it is not used." for path in self.unsent()]
-        latest = {uid: labels[-1] for uid in sorted(scans) if (labels := self.index.labels_of(uid))}
-        for uid, label in with_progress(latest.items(), len(latest), "Downloading labelled series"):
-            case = Case(uid, self.folder / uid, self.downloads.label_folder(label.uid), title=self.title(uid))
+        labelled = sorted(self.index.labelled())
+        for uid in with_progress(labelled, len(labelled), "Downloading labelled series"):
             try:
                 self.downloads.scan(scans[uid])
-                found.cases.append(self._with_label(case, label, found.notes))
+                found.cases.append(self.case_of(uid, found.notes))
             except (ArchiveError, DiskError):
                 raise
             except LowmemError as error:
-                found.cases.append(replace(case, fault=f"{case.title} or its label cannot be downloaded. {error}"))
+                fault = f"{self.title(uid)} or its label cannot be downloaded. {error}"
+                found.cases.append(Case(uid, self.folder / uid, self.folder / uid, fault=fault, title=self.title(uid)))
         return found.cases_with_notes()
 
-    def _with_label(self, case: Case, label: Segmentation, notes: list[str]) -> Case:
-        info = self._stored_info(case.name, FINAL)
-        # MONAI Label's own Submit misnames the segments that follow an empty one, so the file that it got comes first.
-        if _INSTANCES not in info and self._is_stored(case.name, label):
-            return replace(case, label=self._stored_path(case.name, FINAL) or case.label, names=submitted_names(info))
+    def case_of(self, image_id: str, notes: list[str]) -> Case:
+        """Return a scan with the label that counts, in files that no Submit changes. Add any warnings to `notes`."""
+        if not (labels := self.index.labels_of(image_id)):
+            raise LowmemError("The archive no longer has its label.")
+        label, title = labels[-1], self.title(image_id)
+        case = Case(image_id, self.folder / image_id, self.downloads.label_folder(label.uid), title=title)
+        if label.is_automatic:
+            notes.append(f"The label of {title} is used, though it is marked as made by a program.")
+        if not label.is_submit and any(each.is_submit for each in labels):
+            notes.append(f"The label of {title} is another program's later SEG ({label.uid}), and not your Submit.")
+        with self.downloads.lock(f"{image_id}.label"):
+            info, path = self._stored_info(image_id, FINAL), self._stored_path(image_id, FINAL)
+            # MONAI Label's own Submit misnames the segments after an empty one, so the file that it got comes first.
+            if path and _INSTANCES not in info and self._is_stored(image_id, label):
+                copy_file(path, copy := case.label / f"submitted{extension_of(path)}")
+                return replace(case, label=copy, names=submitted_names(info))
         if label.is_stock:
             notes.append(
-                f"The label of {case.title} was stored by MONAI Label's own Submit, which misnames the segments that "
+                f"The label of {title} was stored by MONAI Label's own Submit, which misnames the segments that "
                 "follow an empty one. Check its names, and Submit it again."
             )
-        first, *more = self.downloads.label(label, case.name)
+        first, *more = self.downloads.label(label, image_id)
         return replace(case, label=first, more_labels=tuple(more))
 
     def _submit(self, image_id: str, kept: Path, info: Info) -> None:
         try:
-            folder = self.require(image_id).path
+            folder = self._with_current_patient(image_id)
             label = self._as_volume(kept, folder)
             instance, warnings = self._write_seg(image_id, folder, label, info)
         except (LowmemError, OSError, HTTPException) as error:
@@ -170,6 +181,7 @@ class ArchiveStudies(ArchiveScans):
             reason = getattr(error, "detail", error)
             raise _logged(status, f"The label is not in the archive. {reason} Your work is kept as {kept}.") from error
         try:
+            check_studies(self.index.catalogue, [instance], allows_new=True)
             store_instance(self.connection, self.index.catalogue, instance)
         except LowmemError as error:
             advice = f"Submit again, or send it with: lowmem archive store {self.name()} {instance.path.parent}"
@@ -184,6 +196,16 @@ class ArchiveStudies(ArchiveScans):
             instance.path.parent.rmdir()
         self._keep(image_id, FINAL, label, info | self._identity(image_id, stored) | {WARNINGS: warnings})
 
+    def _with_current_patient(self, image_id: str) -> Path:
+        """Return a scan's folder, whose patient the SEG copies. An archive corrects patients under the same UIDs."""
+        self._checked.pop(image_id, None)
+        folder = self.require(image_id).path
+        listed, downloaded = self._opened.get(image_id), open_volume(folder).series
+        if listed and downloaded and listed.study.patient != downloaded.patient:
+            self.downloads.remove(image_id)
+            self.require(image_id)
+        return folder
+
     def _write_seg(self, image_id: str, folder: Path, label: Path, info: Info) -> tuple[LocalInstance, list[str]]:
         """Write the label as the scan's only unsent SEG. Return that, and any warnings."""
         scan, waiting = open_volume(folder), self.folder / UNSENT / image_id
@@ -191,11 +213,11 @@ class ArchiveStudies(ArchiveScans):
         with suppress(LowmemError):  # Storing will fail too, and say why.
             self.index.refresh_study(scan.series.study)
         replaces = {each.uid: each.study for each in self.index.labels_of(image_id)}
-        new = self._backup_folder(image_id) / "label.dcm"
+        new = self._backup_folder(image_id, FINAL) / "label.dcm"
         with self._new_cache() as cache:
             warnings = write_submit_as_seg(new, label, info, scan, self._declared(), replaces, cache)
         if earlier := list(waiting.glob("*.dcm")):
-            move_away(earlier, waiting, self._backup_folder(image_id))
+            move_away(earlier, waiting, self._backup_folder(image_id, FINAL))
         (instance,) = find_instances([new], all_objects=False)
         waiting.mkdir(parents=True, exist_ok=True)
         replace_patiently(new, path := waiting / f"{instance.series_uid}.dcm")
@@ -236,26 +258,31 @@ class ArchiveStudies(ArchiveScans):
         return target
 
     def _keep(self, image_id: str, tag: str, file: Path, info: Info) -> None:
-        """Make `file` the scan's label on this disk. The record goes first, so that it never names other voxels."""
-        self._forget(image_id, tag)
-        copy_file(file, target := self.folder / "labels" / tag / (image_id + extension_of(file)))
-        label = {"ext": extension_of(file), "info": info | {"ts": int(time.time()), "name": target.name}}
+        """Make `file` the scan's label on this disk. The old one goes once that is copied, and its record first."""
+        target = self.folder / "labels" / tag / (image_id + extension_of(file))
+        with file.open("rb") as source, atomic_write(target) as copy:
+            shutil.copyfileobj(source, copy)
+            copy.flush()
+            self._forget(image_id, tag)
+        info = info | {"ts": int(time.time()), "name": target.name, CHECKSUM: hash_files([target])}
+        label = {"ext": extension_of(file), "info": info}
         self._change(image_id, lambda record: record["labels"].update({tag: label}))
 
     def _forget(self, image_id: str, tag: str) -> None:
         path, info = self._stored_path(image_id, tag), self._stored_info(image_id, tag)
-        if path and tag == FINAL and _INSTANCES not in info:  # Any other is in the archive, or was backed up already.
-            self._back_up(path, image_id, info)
+        is_in_archive = tag == FINAL and _INSTANCES in info
+        if path and tag != _PREDICTED and not is_in_archive:
+            self._back_up(path, image_id, tag, info)
         if tag in self._record(image_id)["labels"]:
             self._change(image_id, lambda record: record["labels"].pop(tag, None))
         if path:
             path.unlink(missing_ok=True)
 
-    def _backup_folder(self, image_id: str) -> Path:
-        return self.folder / BACKUPS / "labels" / FINAL / image_id
+    def _backup_folder(self, image_id: str, tag: str) -> Path:
+        return self.folder / BACKUPS / "labels" / tag / image_id
 
-    def _back_up(self, path: Path, image_id: str, info: Info) -> Path:
-        copy = keep_copy(path, self._backup_folder(image_id), extension_of(path) or _RAW)
+    def _back_up(self, path: Path, image_id: str, tag: str, info: Info) -> Path:
+        copy = keep_copy(path, self._backup_folder(image_id, tag), extension_of(path) or _RAW)
         write_json(copy.with_name(f"{copy.name}.json"), info)
         return copy
 

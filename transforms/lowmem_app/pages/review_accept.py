@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -43,13 +43,11 @@ def accept(app: Any, view: View, agreed: str, user: str, learners: Mapping[str, 
         studies.index.refresh_study(series.study)
     with _one_at_a_time, studies.catalog.editing() if is_local else nullcontext():
         scan_id = require_unchanged(view, studies)
-        if old := studies.get_label_uri(scan_id, FINAL):
-            kept = f"is kept in the folder {BACKUPS} of the studies" if is_local else "stays in the archive"
-            kept = "stays in its folder, unused" if Path(old).is_dir() else kept
-            lost = _names_lost(view, Path(old), studies.get_label_info(scan_id, FINAL))
+        old, kept, lost = (_label_in_folder if is_local else _label_in_archive)(view, studies, scan_id)
+        if old:
             besides = f" Only that one has {list_text(lost)}." if lost else ""
             questions.insert(0, f"This scan has a label already. The mask replaces it. The old one {kept}.{besides}")
-        key = digest(ascii([view.key, questions, old and file_signature(Path(old))]))
+        key = digest(ascii([view.key, questions, old]))
         if questions and agreed != key:
             return {"questions": questions, "key": key}
         info = proposal.info | {ACCEPTED: proposal.info[ACCEPTED] | {"user": user}}
@@ -66,10 +64,23 @@ def require_unchanged(view: View, studies: Any) -> str:
     return scan.id
 
 
-def _names_lost(view: View, label: Path, info: Mapping[str, Any]) -> list[str]:
+def _label_in_folder(view: View, studies: Any, scan_id: str) -> tuple[str, str, list[str]]:
+    """Return a text that changes with the scan's label, if it has one, where that would stay, and what is lost."""
+    if not (uri := studies.get_label_uri(scan_id, FINAL)):
+        return "", "", []
+    case = Case(scan_id, view.scan.volume.path, Path(uri), submitted_names(studies.get_label_info(scan_id, FINAL)))
+    kept = "stays in its folder, unused" if case.label.is_dir() else f"is kept in the folder {BACKUPS} of the studies"
+    return file_signature(case.label), kept, _names_lost(view, lambda: case)
+
+
+def _label_in_archive(view: View, studies: Any, scan_id: str) -> tuple[str, str, list[str]]:
+    uids = " ".join(label.uid for label in studies.index.labels_of(scan_id))
+    return uids, "stays in the archive", _names_lost(view, lambda: studies.case_of(scan_id, [])) if uids else []
+
+
+def _names_lost(view: View, case: Callable[[], Case]) -> list[str]:
     """Return the structures that a label names and that the view's mask does not cover."""
     names: list[str] = []
     with suppress(LowmemError):  # A damaged label can be replaced too.
-        case = Case(view.scan_id, view.scan.volume.path, label, submitted_names(info))
-        names = [name for name, _ in named_values(case, view.scan.volume)]
+        names = [name for name, _ in named_values(case(), view.scan.volume)]
     return [name for name in names if is_anatomy(name) and not class_named(name, view.mask.names if view.mask else ())]

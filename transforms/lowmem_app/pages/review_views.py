@@ -25,6 +25,7 @@ from lowmem.review.scan import ShownScan
 from lowmem.settings.schema import RunSettings
 from lowmem.volumes.files import open_label
 from lowmem.volumes.names import extension_of
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.utils.temp_files import unused_temp_path
@@ -111,12 +112,14 @@ def with_label(view: View, studies: Any, tag: str, model: str, settings: RunSett
     """Return a view of the scan with a stored label as it is, whose values are read as Train reads them."""
     path, info = stored_label(studies, view.scan_id, tag)
     case = Case(view.scan_id, view.scan.volume.path, path)
-    if tag == FINAL:
+    warnings = [] if tag == FINAL else [_UNRECORDED]
+    if tag == FINAL and isinstance(studies, ArchiveStudies):
+        case = studies.case_of(view.scan_id, warnings)
+    elif tag == FINAL:
         folder = studies.folder if isinstance(studies, Studies) else None
         case = replace(case, names=submitted_names(info), studies=folder, record={"info": info})
     with open_cache(settings) as cache:
         mask = ShownMask.open(case, view.scan, settings, cache)
-    warnings = [] if tag == FINAL else [_UNRECORDED]
     if mask.found and not mask.has_names:
         warnings.append(f"{path.name} does not name its structures, so they are named as Train reads them for {model}.")
     warnings += mask.truth.notes
