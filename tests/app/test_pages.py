@@ -86,7 +86,7 @@ def test_scans_are_refused_or_skipped_with_a_reason_until_they_are_mended(status
     (broken := folder / "studies" / "broken.nii.gz").write_bytes(b"no scan")
     (stray := folder / "studies" / "labels" / "final" / "nobody.nii.gz").write_bytes(b"")
     assert submit(served, "three", affine=affine_for(origin=(900, 900, 900))).ok
-    expect(scan_row(status, "broken")).to_contain_text(re.compile(r"refused.*broken\.nii\.gz", re.S))
+    expect(scan_row(status, "broken")).to_contain_text(re.compile(r"refused\s+broken\.nii\.gz", re.S))
     expect(scan_row(status, "nobody")).to_contain_text("no scan of that name is served")
     expect(scan_row(status, "three")).to_contain_text(re.compile("skipped.*Train will skip this label", re.S))
 

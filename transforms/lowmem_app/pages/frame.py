@@ -6,6 +6,8 @@ A page itself holds no data, since a browser sends no token when it opens one. I
 import functools
 import hashlib
 import inspect
+import os
+import re
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +18,7 @@ from fastapi import Depends, HTTPException, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from monailabel.config import settings
 from monailabel.endpoints.user.auth import RBAC
+from monailabel.interfaces.utils.app import app_instance
 from starlette.concurrency import run_in_threadpool
 
 from lowmem.reporting.pages import css_colour
@@ -43,6 +46,12 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+
+def _within_studies(text: str) -> str:
+    """Shorten the paths in a message to what follows the studies folder."""
+    return re.sub(rf"(?<!\S){re.escape(app_instance().studies + os.sep)}", "", text)
+
+
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
     autoescape=True,
@@ -53,6 +62,7 @@ _templates = jinja2.Environment(
 _templates.filters |= {
     "colour": css_colour,
     "size": size_text,
+    "within_studies": _within_studies,
     "clock": duration_text,
     "time": lambda seconds: f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M:%S}",
     "id": lambda text: hashlib.sha256(ascii(text).encode()).hexdigest()[:12],
