@@ -55,6 +55,7 @@ def compare_counting(url: str, folder: Path, count: int) -> None:
     lowmem.store_in_archive(url, folder / "many", all_objects=True)
     first = ArchiveStudies(url, Cache)
     stock = DICOMWebDatastore(DICOMwebClient(url, first.connection), {"Modality": "CT"}, str(folder / "stock"))
+    stock._observer.stop()  # It would write its lock file anew while the folder is being deleted.
     steps = {
         "MONAI Label, /info at each start and every two hours": stock.status,
         "lowmem, listing in the background at the first start": first.refresh,
