@@ -181,10 +181,11 @@ def test_the_user_is_asked_before_a_mask_teaches_that_structures_are_absent(serv
 
 def test_labels_that_overlap_are_shown_and_stored_whole(serve):
     reviewer = serve("nested,m")
-    reviewer.predict("nested")
-    painted = reviewer.show("original")
-    assert not painted["may_accept"]
-    assert "later ones cover the earlier" in painted["warnings"][0]
+    for options in ({}, {"painted": True, "result_extension": ".seg.nrrd"}):
+        reviewer.predict("nested", **options)
+        painted = reviewer.show("original")
+        assert not painted["may_accept"]
+        assert "later ones cover the earlier" in painted["warnings"][0]
     assert "nested will learn that its labels do not overlap" in reviewer.accept(reviewer.run("m"))["questions"][0]
 
     shown = reviewer.run("nested")

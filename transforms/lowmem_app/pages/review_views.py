@@ -28,6 +28,7 @@ from lowmem.volumes.names import extension_of
 from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.datastore.edits import Studies
 from lowmem_app.datastore.pairing import FINAL
+from lowmem_app.tasks.infer import PAINTED_NOTE
 from lowmem_app.utils.temp_files import unused_temp_path
 
 ACCEPTED = "accepted_in_review"  # the key in a label's info that says which model's mask it is
@@ -137,7 +138,7 @@ def with_models_mask(
     warnings, header = [*reply.get("warnings", ()), *notes], open_label(file.path)
     if not mask.found:
         warnings.append(f"{model} has found none of its structures in this scan.")
-    if is_flattened(mask, header, maker):
+    if is_flattened(mask, header, maker) or (PAINTED_NOTE in warnings and len(mask.found) > 1):
         return View(view.scan_id, view.scan, mask, file.title, (_FLATTENED, *warnings))
     origin = {"model": model, "weights": reply.get("weights"), "warnings": warnings}
     proposal = Proposal(file, maker, {"label_info": label_info(header, names), "model": model, ACCEPTED: origin})

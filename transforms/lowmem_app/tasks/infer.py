@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _SLIDING_WINDOW_OPTIONS = ("overlap", "roi_size", "speed")
 _INFER_TYPES = {"none": InferType.SEGMENTATION, "labels": InferType.DEEPEDIT}  # by the setting `clicks`
-_PAINTED_NOTE = (
+PAINTED_NOTE = (
     "The model's labels may overlap, and in this mask the later ones cover the earlier. To get each whole in Slicer, "
     "set its MONAI Label file extension to .seg.nrrd, and untick the option 'painted'."
 )
@@ -107,7 +107,7 @@ class LowmemInferTask(InferTask):
             if needs_layers(self.stages[-1].with_request(requested).run_settings()):
                 mask = _layered(mask, request, compress)
             elif needs_layers(self.stages[-1].run_settings()):
-                warnings.append(_PAINTED_NOTE)
+                warnings.append(PAINTED_NOTE)
         model = self.model.with_request(requested)
         result = segment(scan, model, mask, declared_values=declared, roi=roi, clicks=clicks, compress=compress)
         logger.info("Segmented %s with %s in %.1f s", scan.name, result.weights, result.seconds)
@@ -127,7 +127,7 @@ class LowmemInferTask(InferTask):
 
     def general_warnings(self) -> set[str]:
         """Return the warnings that say nothing of a scan, since they are about the model. Call this after a Run."""
-        return {_PAINTED_NOTE, *(note for stage in self.stages for note in served_now(stage).notes)}
+        return {PAINTED_NOTE, *(note for stage in self.stages for note in served_now(stage).notes)}
 
     def _prompts(self, request: dict[str, Any], settings: ModelSettings) -> tuple[Any, Any, list[str]]:
         """Return the request's clicks, its box, and any warnings. Beside clicks, Slicer's box is meant for SAM 2."""
