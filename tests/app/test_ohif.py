@@ -14,6 +14,7 @@ import lowmem
 from tests.app.clients import AS_SLICER, GRID, TRUTH, mask_in, run, submit, wait_for
 from tests.app.ohif_page import TestInOhif  # noqa: F401
 from tests.data.test_ohif_segmentations import OHIF, WARNING
+from tests.dicom_output.helpers import read_back
 from tests.support import balls
 from tests.support.archive_site import archive_site, write_phantom
 from tests.support.dicom_forms import edit
@@ -98,6 +99,17 @@ def test_run_gives_slicer_the_grid_of_its_download(site):
     assert voxels.shape == shown.shape == GRID[0]
     np.testing.assert_allclose(affine, shown_affine, atol=1e-4)
     assert "are interpolated" in " ".join(run(site.server, uid).json()["warnings"])
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_run_gives_a_dicom_seg_without_dcmqi(site, name):
+    scan = site.scans[name]
+    reply = run(site.server, scan.series, query={"output": "dicom_seg"}, label_info=[{"name": "liver"}])
+    assert reply.headers["Content-Type"] == "application/dicom", reply.text
+    (path := Path("mask.dcm")).write_bytes(reply.content)
+    masks, names = read_back(path, scan.files[0].parent)
+    assert names == list(balls.BALLS)
+    assert min(dice(mask, scan.truth == value) for value, mask in enumerate(masks, start=1)) > 0.85
 
 
 def test_the_proxy_keeps_patients_apart(site):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import json
 import logging
 import threading
 from collections.abc import Callable
@@ -22,11 +23,13 @@ from lowmem.devices.ram import release_ram
 from lowmem.inference.segment import prepare
 from lowmem.models.model import Model
 from lowmem.utils.progress import CancelledError, cancelled_by
+from lowmem_app.datastore.pairing import DICOM
 from lowmem_app.routes.guards import check_run
 from lowmem_app.routes.run_records import runs
 from lowmem_app.routes.slicer.runs import with_warnings_first
 from lowmem_app.routes.threads import add_route
 from lowmem_app.utils.http_errors import as_http_errors
+from lowmem_app.utils.params import parse_params
 
 logger = logging.getLogger(__name__)
 
@@ -83,9 +86,14 @@ async def _infer_route(
     output: ResultType | None = None,
 ) -> Any:
     await run_in_threadpool(check_run, model, image, session_id, params, is_upload=file is not None)
+    if is_seg := output == ResultType.dicom_seg:  # MONAI Label would convert the mask with dcmqi.
+        params, output = json.dumps(parse_params(params) | {"result_extension": DICOM}), ResultType.image
     work = partial(run_inference, cleanup, model, image, session_id, params, file, label, output)
     work = partial(with_warnings_first, work, model, image, session_id, params, has_upload=bool(file or label))
-    return await run_in_turn(request, work, scan=image or (file and file.filename) or "an upload", model=model)
+    reply = await run_in_turn(request, work, scan=image or (file and file.filename) or "an upload", model=model)
+    if is_seg:
+        reply.headers["Content-Type"] = "application/dicom"
+    return reply
 
 
 async def run_in_turn(request: Request, work: Callable[[], T], scan: str, model: str) -> T:

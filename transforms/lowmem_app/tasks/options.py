@@ -17,6 +17,7 @@ from lowmem.settings.schema import AUTO, NAMES, TRAINED, SamSettings, Settings
 from lowmem.settings.values import PRECISIONS, SPEEDS
 from lowmem.utils.units import size_text
 from lowmem.volumes.names import EXTENSIONS, split_name
+from lowmem_app.datastore.pairing import DICOM
 from lowmem_app.utils.temp_files import temp_folder
 
 logger = logging.getLogger(__name__)
@@ -114,8 +115,8 @@ def mask_path(scan: Path, request: Mapping[str, Any]) -> Path:
     """Return a new temporary path for the request's mask. The server deletes the file once it has replied."""
     scan_extension = split_name(scan)[1]
     extension = request.get("result_extension") or (scan_extension if scan_extension in EXTENSIONS else ".nrrd")
-    if extension not in EXTENSIONS:
-        raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(EXTENSIONS)}.")
+    if extension not in (choices := (*EXTENSIONS, DICOM)):
+        raise LowmemError(f"result_extension cannot be {extension!r}. Choose from {', '.join(choices)}.")
     return temp_folder() / f"mask-{uuid.uuid4().hex}{extension}"
 
 
