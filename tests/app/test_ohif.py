@@ -112,6 +112,14 @@ def test_run_gives_a_dicom_seg_without_dcmqi(site, name):
     assert min(dice(mask, scan.truth == value) for value, mask in enumerate(masks, start=1)) > 0.85
 
 
+def test_the_status_page_names_a_series_by_its_patient(site):
+    scan = site.scans["uneven"]
+    assert run(site.server, scan.series).ok
+    for section in ("recent", "scans"):
+        page = requests.get(f"{site.server.url}/status/{section}").text
+        assert (f"{scan.patient}, 2024-01-15" in page, "are interpolated" in page) == (True, True), section
+
+
 def test_the_proxy_keeps_patients_apart(site):
     scan, proxy = site.scans["descending"], f"{site.server.url}/proxy/dicom"
     query = f"studies?00100020={scan.patient}&includefield=00081030&includefield=00080060"

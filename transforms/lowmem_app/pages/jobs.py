@@ -13,6 +13,7 @@ from monailabel.utils.async_tasks.task import AsyncTask
 
 from lowmem.reporting.stats import ENDED
 from lowmem.utils.progress import Progress
+from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.routes.run_records import RunRecord, runs
 from lowmem_app.routes.subprocesses import BEGAN, Task, stop_task, task_list, unfinished_tasks
 from lowmem_app.routes.task_logs import TaskLog
@@ -90,8 +91,9 @@ def _of_run(run: RunRecord) -> JobRow:
     steps = progress.nested() if progress else []
     seconds = time.time() - run.start_ts if run.state == "running" else run.seconds
     memory = job.report() if job else run.memory
+    scan = studies.title(run.scan) if isinstance(studies := app_instance().datastore(), ArchiveStudies) else run.scan
     return JobRow(
-        run.id, "Run", run.model, run.state, run.start_ts, run.scan, seconds, steps, memory, run.warnings, run.error
+        run.id, "Run", run.model, run.state, run.start_ts, scan, seconds, steps, memory, run.warnings, run.error
     )
 
 

@@ -1,7 +1,9 @@
 // What all pages share: requests with a login, questions and messages.
 
 const TOKEN = "monailabel-token";
+const GOOD_NEWS_MS = 10000;
 let loggingIn = null;
+let closing = null;
 
 /** Fetch a path from the server's root. An Error has the server's reason, and the reply's `status` if there was one. */
 export async function request(path, { method = "GET", query = {}, signal, seconds } = {}) {
@@ -28,12 +30,14 @@ export async function ask(question, action) {
   return (await answerOf(dialog)) === "yes";
 }
 
-/** Show a message until it is closed or replaced. `tone` is good, warning or fault. An empty text closes it. */
+/** Show a message. `tone` is good, warning or fault, and only a good one closes by itself. An empty text closes it. */
 export function say(text, tone = "fault") {
   const message = document.getElementById("message");
   message.className = tone;
   message.hidden = !text;
   message.querySelector("span").textContent = text;
+  clearTimeout(closing);
+  if (tone === "good") closing = setTimeout(() => say(""), GOOD_NEWS_MS);
 }
 
 async function reasonOf(reply) {
