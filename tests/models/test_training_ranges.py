@@ -22,6 +22,8 @@ CHANGES = {
     "rescaled to 0..1": (lambda hu: (hu - hu.min()) / np.ptp(hu), 1, "intensities"),
     "as bytes": (lambda hu: (hu - hu.min()) / np.ptp(hu) * 127, 1, "intensities"),
     "without its intercept": (lambda hu: hu + 1024, 1, "intensities"),
+    "like an MR": (lambda hu: (hu - hu.min()) / np.ptp(hu) * hu.max(), 1, "intensities"),
+    "like a resampled MR": (lambda hu: (hu - hu.min()) / np.ptp(hu) * hu.max() - 5, 1, "intensities"),
     "in cm": (lambda hu: hu, 0.1, "spacing"),
 }
 
@@ -49,7 +51,20 @@ def test_without_a_record_only_a_window_says_what_to_expect(tmp_path, studies):
     for intensity, expected in [("-175,250", ["intensities"]), ("zscore", [])]:
         publish_random_weights(model := make_model(tmp_path, intensity=intensity))
         assert notes_on(model, studies, "as it is") == []
-        assert notes_on(model, studies, "rescaled to 0..1") == expected
+        assert notes_on(model, studies, "rescaled to 0..1") == notes_on(model, studies, "like an MR") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("known_by", ["its scans' values", "its setting"])
+def test_a_model_for_mr_warns_of_a_ct_that_states_no_modality(tmp_path, studies, known_by):
+    if known_by == "its setting":
+        publish_random_weights(model := make_model(tmp_path, modality="MR", intensity="zscore"))
+    else:
+        image = nib.load((case := lowmem.find_cases(studies)[0]).scan)
+        mr = save_nifti(tmp_path / "mr.nii", CHANGES["like an MR"][0](image.get_fdata()), image.affine)
+        lowmem.train(model := quick_model(tmp_path, intensity="zscore"), [replace(case, scan=mr)])
+    assert notes_on(model, studies, "as it is") == ["intensities"]
+    assert notes_on(model, studies, "like an MR") == notes_on(model, studies, "like a resampled MR") == []
 
 
 def modality_notes(model, folder, voxels, affine, modality):

@@ -15,6 +15,8 @@ Bounds = tuple[float, float]  # the least and the most among the scans
 _MODALITIES = {"CT": "CT", "MR": "MR", "PT": "PET", "NM": "SPECT", "US": "ultrasound"}
 BELOW_MR = -100  # MR has no values this low, and CT has them wherever there is fat or air.
 ABOVE_SUV = 100  # Hardly a voxel has this SUV, and all tissue has more Bq/mL.
+_AIR = -500  # Only air and lung lie below this.
+_UNDERSHOOT = 1 / 20  # Resampling takes an MR's background below zero, by less than this share of its high values.
 _SPACING_FACTOR = 2.5
 _WIDTH_FACTOR = 4
 _USUAL_MM = (0.4, 5.0)
@@ -93,7 +95,7 @@ class TrainingRanges(BaseModel):
             )
         for channel, (low, high) in enumerate(scan.ranges):
             name = _channel_text(scan, channel, settings)
-            if expected := self._missed_range(channel, low, high, settings):
+            if expected := self._missed_range(channel, low, high, settings) or self._missed_air(scan, settings):
                 notes.append(
                     f"The intensities of {name}, {low:.4g} to {high:.4g}, are far from what the model was trained on "
                     f"({expected}). Check the mask. Was the scan rescaled, or is it of another modality?"
@@ -123,6 +125,21 @@ class TrainingRanges(BaseModel):
             is_flattened = min(high, window[1]) - max(low, window[0]) < (window[1] - window[0]) / 20
             return f"the window {as_text(window)}" if is_flattened else None
         return None
+
+    def _missed_air(self, scan: Entry, settings: ModelSettings) -> str | None:
+        """Tell CT from MR by the low values, for a file that states no modality. Their high values are much alike."""
+        if scan.modality or scan.channels > 1:
+            return None
+        ((low, high),) = scan.ranges
+        if self.channels:
+            least, most = self.channels[0].low
+            is_for_ct, is_for_mr = most < _AIR, least >= BELOW_MR
+        else:
+            is_for_mr = settings.modality == "MR"
+            is_for_ct = not is_for_mr and isinstance(window := settings.intensity, tuple) and window[0] < BELOW_MR / 2
+        if is_for_ct and low >= max(BELOW_MR, -_UNDERSHOOT * high):
+            return "CT in HU, where fat and air lie well below 0"
+        return "scans without values far below 0, such as MR" if is_for_mr and low < _AIR else None
 
 
 def swapped_channels(scan: Entry, settings: ModelSettings) -> str:
