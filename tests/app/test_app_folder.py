@@ -17,6 +17,18 @@ pytestmark = pytest.mark.slow
 OVERRIDE = """
     def info(self):
         return super().info() | {"name": "Our department's app"}
+
+    def init_trainers(self):
+        from monailabel.interfaces.tasks.train import TrainTask
+
+        class Theirs(TrainTask):
+            def stats(self):
+                return {"epoch": 3, "total_epochs": 3, "start_ts": 1}
+
+            def __call__(self, request, datastore):
+                return {"epoch": 3}
+
+        return super().init_trainers() | {"theirs": Theirs("Our department's trainer")}
 """
 
 
@@ -62,3 +74,16 @@ def test_the_trainers_process_uses_it_too_and_reaches_the_log_and_the_status(ser
     lines = [each for each in served_log(server).splitlines() if "'unheard_of' is no setting" in each]
     assert [each for each in lines if "(lowmem_app." in each and f"[{server.process.pid}]" not in each]
     assert "(lowmem." in json.dumps(status["details"])
+
+
+def test_a_trainer_of_the_users_own_is_run_and_listed_beside_ours(server):
+    reply = requests.post(f"{server.url}/train/", json={"m": {"max_epochs": 10**6}})
+    assert list(reply.json()) == ["m", "theirs"]
+    assert "theirs" in requests.get(f"{server.url}/status/jobs").text
+    assert [requests.delete(f"{server.url}/train/").ok for _ in range(2)] == [True, True]
+
+    server.client.train_start("theirs", {})
+    assert server.wait_for_training(300, 0.2)["status"] == "DONE", server.log.read_text()[-3000:]
+    assert "theirs" in server.client.info()["train_stats"]
+    for part, code in {"jobs": 200, "recent": 200, "models": 200, "scans": 200, "report?model=theirs": 404}.items():
+        assert requests.get(f"{server.url}/status/{part}").status_code == code, part

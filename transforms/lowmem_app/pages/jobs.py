@@ -15,7 +15,7 @@ from lowmem.reporting.stats import ENDED
 from lowmem.utils.progress import Progress
 from lowmem_app.datastore.dicomweb import ArchiveStudies
 from lowmem_app.routes.run_records import RunRecord, runs
-from lowmem_app.routes.subprocesses import BEGAN, Task, stop_task, task_list, unfinished_tasks
+from lowmem_app.routes.subprocesses import BEGAN, Task, our_trainers, stop_task, task_list, unfinished_tasks
 from lowmem_app.routes.task_logs import TaskLog
 
 _KINDS = {"train": "Train", "batch_infer": "Batch", "scoring": "Scoring"}  # by MONAI Label's name for each
@@ -45,7 +45,7 @@ class JobRow:
 def unfinished_jobs() -> list[JobRow]:
     jobs = [*map(_of_run, runs.unfinished()), *(job for job in _tasks() if job.state in _UNFINISHED)]
     ours = {job.model for job in jobs if job.kind == "Train"}
-    for name, trainer in app_instance()._trainers.items():
+    for name, trainer in our_trainers().items():
         if name not in ours and (stats := trainer.stats()) and stats.get("stage") not in ENDED and trainer.is_running():
             start, memory = stats.get("start_ts", 0), stats.get("memory", {})
             jobs.append(JobRow("", "Train", name, "running", start, "", time.time() - start, _epochs(stats), memory))

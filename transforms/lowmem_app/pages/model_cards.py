@@ -22,8 +22,8 @@ from lowmem.reporting.curves import DICE, LOSS, charts_html
 from lowmem.reporting.endings import ending_text
 from lowmem.reporting.stats import ENDED
 from lowmem.training.rollback import is_served, kept_weights, serve_earlier_weights, serve_imported_weights
+from lowmem_app.routes.subprocesses import our_trainers
 from lowmem_app.tasks.infer import LowmemInferTask
-from lowmem_app.tasks.train import LowmemTrainTask
 
 _IMPORTED = "imported"  # This stands for another program's own weights, in the place of a file's name.
 
@@ -69,7 +69,7 @@ def _card(name: str, task: LowmemInferTask, is_in_training: bool) -> ModelCard:
         summary = Summary(name, error=str(error))
     card = ModelCard(summary, score, can_train=name in app._trainers, can_restore=name in app._models)
     # The stats that the stock app has left have no stage.
-    if not (isinstance(trainer := app._trainers.get(name), LowmemTrainTask) and "stage" in (stats := trainer.stats())):
+    if not ((trainer := our_trainers().get(name)) and "stage" in (stats := trainer.stats())):
         return card
     if stats["stage"] not in ENDED and not is_in_training:  # Its computer, or its container, is no longer the same.
         stats |= {"stage": "interrupted"}

@@ -13,7 +13,7 @@ from lowmem_app.datastore.header_checks import HeaderChecks
 from lowmem_app.datastore.pairing import FINAL
 from lowmem_app.datastore.submit_warnings import WILL_BE_SKIPPED
 from lowmem_app.routes.run_records import runs
-from lowmem_app.routes.subprocesses import task_list
+from lowmem_app.routes.subprocesses import our_trainers, task_list
 from lowmem_app.routes.task_logs import TaskLog
 
 STATES = LABELLED, UNLABELLED, SKIPPED, REFUSED = ("labelled", "unlabelled", "skipped", "refused")
@@ -45,7 +45,7 @@ class ScanList:
     """The list is made from memory, so it neither reads a file nor waits for an archive."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._studies, self._checks = app, app.datastore(), None
+        self._studies, self._checks = app.datastore(), None
         if isinstance(self._studies, Studies):
             self._checks = HeaderChecks(self._studies.catalog, app.label_check, is_busy=runs.unfinished)
 
@@ -96,9 +96,8 @@ class ScanList:
     def _remarks(self) -> dict[str, list["_Remark"]]:
         """Return what each model's last Train, last batch and last Run have said of each scan."""
         remarks = defaultdict(list)
-        for model, trainer in self._app._trainers.items():
-            stats = trainer.stats()
-            for scan, remark in _train_remarks(model, stats):
+        for model, trainer in our_trainers().items():
+            for scan, remark in _train_remarks(model, trainer.stats()):
                 remarks[scan].append(remark)
         for model, task in {str(task["request"].get("model")): task for task in task_list("batch_infer")}.items():
             skipped = log.skipped.copy() if isinstance(log := task.get("details"), TaskLog) else {}

@@ -19,6 +19,7 @@ from lowmem_app.pages.frame import ADMIN, add_page, add_page_route, render
 from lowmem_app.pages.jobs import recent_jobs, start_training, stop_job, unfinished_jobs
 from lowmem_app.pages.model_cards import model_cards, serve_version, versions
 from lowmem_app.pages.scan_list import STATES, WITH_NOTES, ScanList
+from lowmem_app.routes.subprocesses import our_trainer
 
 
 def serve_status_page(app: Any) -> None:
@@ -56,7 +57,7 @@ def _weights(model: str) -> HTMLResponse:
 
 
 def _report(model: str) -> HTMLResponse:
-    if (report := app_instance().trainer({"model": model}).report()) is None:
+    if not (trainer := our_trainer({"model": model})) or (report := trainer.report()) is None:
         raise HTTPException(404, f"The last training of {model} has no report. One is written after the first epoch.")
     return HTMLResponse(report.encode(errors="replace"))
 

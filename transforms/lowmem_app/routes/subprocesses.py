@@ -69,7 +69,8 @@ def supervise_subprocesses() -> None:
                     return None, f"{_describe(method, task)}, with other options. Wait for it to end, or stop it."
             if method == "train":
                 _explain_failures()  # before the next run replaces the stats
-                app_instance().trainer(options).check(options, app_instance().datastore())
+                if trainer := our_trainer(options):
+                    trainer.check(options, app_instance().datastore())
             return run(method, request, params, force_sync, enqueue)
 
     AsyncTask.run, AsyncTask.stop = staticmethod(checked_run), staticmethod(_stop_all)
@@ -87,6 +88,16 @@ def task_list(method: str) -> list[Task]:
 def unfinished_tasks(method: str) -> list[Task]:
     """Return the task that runs or is about to, and then those that wait for it."""
     return [task for task in tasks(method) if task["status"] in ("SUBMITTED", "RUNNING")]
+
+
+def our_trainer(request: dict[str, Any]) -> LowmemTrainTask | None:
+    """Return the trainer that a request names, or None for one that a user has added to their copy of the app."""
+    trainer = app_instance().trainer(request)
+    return trainer if isinstance(trainer, LowmemTrainTask) else None
+
+
+def our_trainers() -> dict[str, LowmemTrainTask]:
+    return {name: trainer for name in app_instance()._trainers if (trainer := our_trainer({"model": name}))}
 
 
 def _turn(method: str, force_sync: bool = False) -> AbstractContextManager[Any]:
@@ -110,8 +121,7 @@ def _run_unless_stopped(run_task: Callable[..., None], task: Task, method: str, 
             if task["status"] == "STOPPED":
                 return
             task[BEGAN] = time.time()
-        trainer = app_instance().trainer(task["request"]) if method == "train" else None
-        trainer = trainer if isinstance(trainer, LowmemTrainTask) else None  # a user's app may bring its own
+        trainer = our_trainer(task["request"]) if method == "train" else None
         try:
             if trainer:
                 trainer.begin_run()
@@ -176,7 +186,7 @@ def _end(task: Task, status: str, reason: str) -> None:
 
 
 def _refuse_if_trained_elsewhere() -> None:
-    for name, trainer in app_instance()._trainers.items():
+    for name, trainer in our_trainers().items():
         if trainer.is_running():
             fault = f"Model {name!r} is being trained, but not by a task of this server, which therefore cannot stop it"
             raise HTTPException(409, f"{fault}. End that run where it was started, as with Ctrl+C for 'lowmem train'.")
@@ -187,7 +197,8 @@ def _train_all(params: dict[str, Any] | None = None, run_sync: bool = False) -> 
     app, options = app_instance(), params or {}
     requests = {model: {"model": model} | (options.get(model) or {}) for model in app.info()["trainers"]}
     for request in requests.values():
-        app.trainer(request | options).requested_model(request | options)
+        if trainer := our_trainer(request | options):
+            trainer.requested_model(request | options)
     replies, refusals = {}, []
     with _turn("train", run_sync):  # a Stop that came in between would leave the later models to train
         for model, request in requests.items():
