@@ -10,6 +10,7 @@ from lowmem.cache.store import Cache
 from lowmem.review import slices
 from lowmem.review.scan import ShownScan
 from lowmem.review.slices import PLANES, Plane
+from sample_data.cohort_images import study_tags, write_pet
 from sample_data.dicom import write_series
 from tests.support import balls
 from tests.support.helpers import ORIENTATIONS, affine_for, blobs, random_affine, save_nifti
@@ -86,6 +87,16 @@ def test_ct_gets_the_hu_windows_and_mr_its_percentiles(tmp_path):
     (window,) = mr["windows"]
     assert (mr["unit"], window["low"], window["high"]) == ("", pytest.approx(5, abs=10), pytest.approx(995, abs=10))
     assert blank["windows"][0]["low"] < blank["windows"][0]["high"]
+
+
+def test_a_pet_is_shown_in_suv(tmp_path):
+    suv = np.arange(48).reshape(4, 4, 3) / 4
+    write_pet(tmp_path / "pet", study_tags("PHANTOM", "20240115", 70, "1.2.3"), suv, np.diag([-1, -1, 1, 1]))
+    described = (scan := shown(tmp_path / "pet")).description()
+    (channel,) = described["channels"]
+    assert (channel["unit"], channel["windows"][1]) == ("SUV", {"name": "SUV 0 to 5", "low": 0, "high": 5})
+    values = Plane("axial", scan.entry.geometry).read(scan.entry, 1) * described["slope"] + described["intercept"]
+    np.testing.assert_allclose(values, suv[::-1, ::-1, 1].T, atol=0.01)
 
 
 def test_a_series_that_has_gained_a_slice_is_another_scan(tmp_path):
