@@ -50,4 +50,6 @@ def test_the_pages_ask_for_the_login_and_keep_to_its_roles(tmp_path, monkeypatch
                 expect(page.get_by_text(outcome)).to_be_visible()
             page.get_by_role("button", name="Train m").click()
             expect(page.get_by_role("alert")).to_contain_text('Role "monailabel-admin" is required')
+            page.get_by_role("link", name="patient").click()
+            expect(page.locator("#axial .caption")).to_contain_text("of 8")
             assert page.script_errors == []

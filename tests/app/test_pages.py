@@ -206,3 +206,11 @@ def test_a_page_does_not_pass_old_news_for_current(status):
     expect(status.locator("#jobs")).to_have_text("The server does not answer.")
     status.unroute("**/status/jobs")
     expect(status.locator("#jobs")).to_contain_text("Nothing is running")
+
+
+def test_a_request_that_is_never_answered_is_given_up(status):
+    expect(status.locator("#jobs")).to_contain_text("Nothing is running")
+    status.evaluate("() => { const real = AbortSignal.timeout; AbortSignal.timeout = (ms) => real(ms / 30); }")
+    status.route("**/status/jobs", lambda route: None)
+    expect(status.locator("#jobs")).to_have_text("The server does not answer.")
+    status.unroute_all(behavior="ignoreErrors")
