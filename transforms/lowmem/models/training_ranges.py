@@ -95,7 +95,10 @@ class TrainingRanges(BaseModel):
             )
         for channel, (low, high) in enumerate(scan.ranges):
             name = _channel_text(scan, channel, settings)
-            if expected := self._missed_range(channel, low, high, settings) or self._missed_air(scan, settings):
+            expected = self._missed_range(channel, low, high, settings)
+            if not expected and not scan.modality and scan.channels == 1:
+                expected = self._missed_air(low, high, settings)
+            if expected:
                 notes.append(
                     f"The intensities of {name}, {low:.4g} to {high:.4g}, are far from what the model was trained on "
                     f"({expected}). Check the mask. Was the scan rescaled, or is it of another modality?"
@@ -126,11 +129,8 @@ class TrainingRanges(BaseModel):
             return f"the window {as_text(window)}" if is_flattened else None
         return None
 
-    def _missed_air(self, scan: Entry, settings: ModelSettings) -> str | None:
+    def _missed_air(self, low: float, high: float, settings: ModelSettings) -> str | None:
         """Tell CT from MR by the low values, for a file that states no modality. Their high values are much alike."""
-        if scan.modality or scan.channels > 1:
-            return None
-        ((low, high),) = scan.ranges
         if self.channels:
             least, most = self.channels[0].low
             is_for_ct, is_for_mr = most < _AIR, least >= BELOW_MR

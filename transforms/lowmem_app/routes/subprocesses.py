@@ -97,7 +97,7 @@ def our_trainer(request: dict[str, Any]) -> LowmemTrainTask | None:
 
 
 def our_trainers() -> dict[str, LowmemTrainTask]:
-    return {name: trainer for name in app_instance()._trainers if (trainer := our_trainer({"model": name}))}
+    return {name: each for name, each in app_instance()._trainers.items() if isinstance(each, LowmemTrainTask)}
 
 
 def _turn(method: str, force_sync: bool = False) -> AbstractContextManager[Any]:
